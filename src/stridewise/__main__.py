@@ -1,0 +1,3 @@
+from stridewise.cli.main import main
+
+main()

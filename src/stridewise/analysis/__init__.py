@@ -1,0 +1,1 @@
+"""Measurement: evaluation and its statistics."""

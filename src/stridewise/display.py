@@ -1,0 +1,63 @@
+"""What people see while a job runs. It all goes to stderr, and users' and models' text stays text."""
+
+import re
+import sys
+import time
+from types import TracebackType
+from typing import Self
+
+_CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+def printable(text: str) -> str:
+    """The text with terminal escapes, direction overrides and lone surrogates spelt out."""
+    return _CONTROL.sub(lambda found: found[0].encode("unicode_escape").decode(), text)
+
+
+def note(text: str) -> None:
+    print(printable(text), file=sys.stderr, flush=True)
+
+
+def warn(text: str) -> None:
+    note(f"warning: {text}")
+
+
+def duration(seconds: float) -> str:
+    minutes, seconds = divmod(round(seconds), 60)
+    hours, minutes = divmod(minutes, 60)
+    return f"{hours}h{minutes:02}m" if hours else f"{minutes}m{seconds:02}s" if minutes else f"{seconds}s"
+
+
+class Progress:
+    """A bar with the time left on a terminal; in a log, a plain line at most every `log_every` seconds."""
+
+    def __init__(self, unit: str, total: int, done: int = 0, log_every: float = 0.0) -> None:
+        from rich import progress
+        from rich.console import Console
+
+        self._unit, self._total, self._first, self._log_every = unit, total, done, log_every
+        self._started = self._logged = time.monotonic()
+        console = Console(stderr=True)
+        self._live = sys.stderr.isatty() and console.is_interactive
+        columns = progress.BarColumn(bar_width=20), progress.TextColumn("{task.description}", markup=False)
+        self._bar = progress.Progress(*columns, console=console, transient=True, redirect_stdout=False)
+        self._task = self._bar.add_task(f"{unit} {done}/{total}", total=total, completed=done)
+
+    def __enter__(self) -> Self:
+        if self._live:
+            self._bar.start()
+        return self
+
+    def __exit__(self, kind: type | None, error: BaseException | None, trace: TracebackType | None) -> None:
+        if self._live:
+            self._bar.stop()
+
+    def update(self, done: int, status: str = "") -> None:
+        now = time.monotonic()
+        left = (now - self._started) / max(done - self._first, 1) * (self._total - done)
+        line = "  ".join(filter(None, [f"{self._unit} {done}/{self._total}", f"{duration(left)} left", status]))
+        if self._live:
+            self._bar.update(self._task, completed=done, description=printable(line))
+        elif now - self._logged >= self._log_every:
+            self._logged = now
+            note(line)

@@ -1,0 +1,34 @@
+"""A checkpoint as an ordinary Hugging Face folder."""
+
+from pathlib import Path
+
+import torch
+from safetensors import SafetensorError
+
+from stridewise.engine.network import add_lora
+from stridewise.engine.source import ModelSource, no_progress_bars
+from stridewise.engine.weights import load_weights
+from stridewise.errors import brief
+
+
+def write_model(source: ModelSource, folder: Path, checkpoint: Path | None, lora: int, dtype: str = "float32") -> None:
+    """The source with a checkpoint's weights, and any adapter merged in. Merging is done in float32."""
+    model = source.load(torch.float32)
+    if checkpoint:
+        adapter = add_lora(model, lora, seed=0) if lora else None
+        load_weights(checkpoint, {name: w for name, w in model.named_parameters() if w.requires_grad})
+        if adapter:
+            model = adapter.merge_and_unload()
+    generation = model.generation_config
+    if stops := sorted(source.codec.stop_ids):
+        generation.eos_token_id = stops if len(stops) > 1 else stops[0]
+    try:
+        generation.validate(strict=True)
+    except ValueError:  # sampling settings without do_sample: transformers reads such a file, but will not write it
+        generation.do_sample = True
+    try:
+        with no_progress_bars():
+            model.to(getattr(torch, dtype)).save_pretrained(folder)
+    except SafetensorError as error:
+        raise OSError(brief(error)) from None
+    source.codec.tokenizer.save_pretrained(folder)

@@ -1,0 +1,56 @@
+"""Log-probs and entropies from logits, a few rows at a time, so that no float32 copy of them all is ever made."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+def rows_at_once(logits: Tensor) -> int:
+    """As many as stay in a CPU's cache, or as keep a GPU busy."""
+    return max(1, (2**20 if logits.device.type == "cpu" else 2**25) // logits.shape[-1])
+
+
+def distribution(logits: Tensor, temperature: float | Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Log-probs, probabilities and entropies of [rows, vocabulary] logits. The sampler and the learner share it."""
+    logprobs = (logits.float() / temperature).log_softmax(dim=-1).clamp_(min=-1e30)  # so that 0 * log 0 is 0
+    probabilities = logprobs.exp()
+    return logprobs, probabilities, -torch.linalg.vecdot(probabilities, logprobs)
+
+
+def token_statistics(logits: Tensor, targets: Tensor, temperature: float) -> tuple[Tensor, Tensor]:
+    """Each target's log-prob and each row's entropy, both differentiable."""
+    return _TokenStatistics.apply(logits, targets, temperature)
+
+
+class _TokenStatistics(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, logits: Tensor, targets: Tensor, temperature: float) -> tuple[Tensor, Tensor]:
+        chosen, entropy = (logits.new_empty(len(logits), dtype=torch.float32) for _ in range(2))
+        size = rows_at_once(logits)
+        for start in range(0, len(logits), size):
+            rows = slice(start, start + size)
+            logprobs, _, entropy[rows] = distribution(logits[rows], temperature)
+            chosen[rows] = logprobs.gather(1, targets[rows, None])[:, 0]
+        ctx.save_for_backward(logits, targets)
+        ctx.temperature = temperature
+        ctx.set_materialize_grads(False)
+        return chosen, entropy
+
+    @staticmethod
+    def backward(ctx: Any, by_chosen: Tensor, by_entropy: Tensor | None) -> tuple[Tensor, None, None]:
+        """With z the logits over the temperature: d log p_y / dz = onehot(y) - p, and dH / dz = -p (log p + H)."""
+        logits, targets = ctx.saved_tensors
+        gradient, size = torch.empty_like(logits), rows_at_once(logits)
+        for start in range(0, len(logits), size):
+            rows = slice(start, start + size)
+            pull = by_chosen[rows, None] / ctx.temperature
+            if by_entropy is None:
+                part = (logits[rows].float() / ctx.temperature).softmax(dim=-1).mul_(-pull)
+            else:
+                logprobs, probabilities, entropy = distribution(logits[rows], ctx.temperature)
+                part = -probabilities * (
+                    pull + by_entropy[rows, None] / ctx.temperature * (logprobs + entropy[:, None])
+                )
+            gradient[rows] = part.scatter_add_(1, targets[rows, None], pull)
+        return gradient, None, None

@@ -1,0 +1,108 @@
+"""A model on its device, in the precision that it computes in."""
+
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers.modeling_layers import GradientCheckpointingLayer
+
+from stridewise import display
+from stridewise.engine import attention
+from stridewise.engine.settings import LearnerSettings, ModelSettings
+from stridewise.engine.source import ModelSource
+from stridewise.errors import InputError
+from stridewise.seeds import derive
+
+
+@dataclass(frozen=True)
+class Network:
+    model: Any
+    """The transformers model, with any LoRA layers inside it."""
+    device: torch.device
+    dtype: torch.dtype
+    """Of the matrix products. Trained weights and the residual stream are float32."""
+    fast: bool
+    adapter: Any = None
+    """The PEFT model around `model`, if it has LoRA layers."""
+
+    def autocast(self) -> AbstractContextManager[Any]:
+        return torch.autocast(self.device.type, torch.bfloat16, enabled=self.dtype == torch.bfloat16)
+
+    def hidden(self, tokens: Tensor, positions: Tensor, layout: attention.Layout) -> Tensor:
+        """The last hidden states on the fast path: [rows, tokens] to [rows, tokens, width]."""
+        embedded = self.model.get_input_embeddings()(tokens).float()
+        body = self.model.base_model
+        return body(inputs_embeds=embedded, position_ids=positions, use_cache=False, layout=layout).last_hidden_state
+
+    def head(self, hidden: Tensor) -> Tensor:
+        return self.model.get_output_embeddings()(hidden)
+
+    def trainable(self) -> dict[str, torch.nn.Parameter]:
+        return {name: weight for name, weight in self.model.named_parameters() if weight.requires_grad}
+
+
+def load_network(
+    source: ModelSource, settings: ModelSettings, training: LearnerSettings | None = None, seed: int = 0
+) -> Network:
+    """Without `training`, nothing in it is trainable."""
+    device = _device(settings.device)
+    dtype = _dtype(settings.dtype, device, source.config.get_text_config())
+    obstacle = attention.obstacle(source.config)
+    if obstacle:
+        display.note(f"Taking the plain transformers path, which is slower: the fast one does not serve {obstacle}.")
+    full = training is not None and not training.lora
+    options = {} if obstacle else {"attn_implementation": attention.NAME}
+    model = source.load(torch.float32 if full else dtype, **options).requires_grad_(full)
+    for weight in model.parameters():
+        if weight.ndim == 1 and not obstacle:  # norms, which act on the float32 residual stream
+            weight.data = weight.data.float()
+    adapter = add_lora(model, training.lora, seed) if training and training.lora else None
+    model.to(device).eval()  # no dropout: the learner must see the distribution that was sampled
+    if training and training.gradient_checkpointing:
+        _checkpoint_layers(model)
+    return Network(model, device, dtype, fast=not obstacle, adapter=adapter)
+
+
+def add_lora(model: Any, rank: int, seed: int) -> Any:
+    from peft import LoraConfig, get_peft_model
+    from transformers.pytorch_utils import Conv1D
+
+    transposed = any(isinstance(module, Conv1D) for module in model.modules())
+    config = LoraConfig(r=rank, lora_alpha=2 * rank, target_modules="all-linear", fan_in_fan_out=transposed)
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(derive(seed, "lora"))
+        return get_peft_model(model, config)
+
+
+def _checkpoint_layers(model: Any) -> None:
+    if not model.supports_gradient_checkpointing:
+        raise InputError(f"{type(model).__name__} has no gradient checkpointing. Set gradient_checkpointing=false.")
+    model.gradient_checkpointing_enable(gradient_checkpointing_kwargs={"use_reentrant": False})
+    for module in model.modules():
+        if isinstance(module, GradientCheckpointingLayer):
+            module.training = True  # a layer only checkpoints in training mode; its children stay free of dropout
+            if isinstance(getattr(module, "dropout", None), float):
+                module.dropout = 0.0
+
+
+def _device(name: str) -> torch.device:
+    if name == "auto":
+        name = "cuda" if torch.cuda.is_available() else "mps" if torch.backends.mps.is_available() else "cpu"
+    device = torch.device(name)
+    present = {"cpu": 1, "cuda": torch.cuda.device_count(), "mps": int(torch.backends.mps.is_available())}
+    if (device.index or 0) >= present[device.type]:
+        raise InputError(f"torch {torch.__version__} finds no device '{name}' here. Set device=auto or device=cpu.")
+    return device
+
+
+def _dtype(name: str, device: torch.device, config: Any) -> torch.dtype:
+    if name != "auto":
+        return getattr(torch, name)
+    if device.type == "cuda":
+        native = torch.cuda.is_bf16_supported(including_emulation=False)
+    else:
+        native = device.type == "cpu" and bool(torch.cpu.get_capabilities().get("avx512_bf16"))
+    wide = getattr(config, "hidden_size", 256) >= 256  # in a narrower model the casts cost more than they save
+    return torch.bfloat16 if native and wide else torch.float32

@@ -1,0 +1,51 @@
+"""The Sampler for architectures that the fast path does not serve: `generate` runs the model, and we draw."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from transformers import GenerationConfig
+
+from stridewise.engine.draws import Draws, Member
+from stridewise.engine.network import Network
+from stridewise.records import Request, Sample
+
+
+class PlainSampler:
+    def __init__(self, network: Network) -> None:
+        self._network = network
+        network.model.generation_config = GenerationConfig()  # the model's own would add penalties and forced tokens
+
+    def refresh(self) -> None:
+        """It samples from the learner's own modules, so there is nothing to take up."""
+
+    def sample(self, requests: Sequence[Request]) -> list[list[Sample]]:
+        return [self._continue(request) for request in requests]
+
+    @torch.no_grad()
+    def _continue(self, request: Request) -> list[Sample]:
+        device = self._network.device
+        draws = Draws([Member(request, index) for index in range(request.count)])
+
+        def choose(_tokens: Tensor, logits: Tensor) -> Tensor:
+            """Scores that leave greedy decoding no choice but our draw."""
+            live, chosen = draws.live, np.zeros(request.count, np.int64)
+            if len(live):
+                chosen[live], _ = draws.advance(logits, lambda rows: rows, live)
+            return torch.zeros_like(logits).scatter_(1, torch.from_numpy(chosen)[:, None].to(device), 1.0)
+
+        def all_ended(tokens: Tensor, _scores: Any, **_: Any) -> Tensor:
+            return torch.full((len(tokens),), not len(draws.live), device=device)
+
+        prompts = torch.from_numpy(request.prompt).to(device).repeat(request.count, 1)
+        with self._network.autocast():
+            self._network.model.generate(
+                prompts,
+                attention_mask=torch.ones_like(prompts),
+                max_new_tokens=request.max_new_tokens,
+                logits_processor=[choose],
+                stopping_criteria=[all_ended],
+            )
+        return [draws.samples[member] for member in range(request.count)]

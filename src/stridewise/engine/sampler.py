@@ -1,0 +1,102 @@
+"""The in-process Sampler on the fast path.
+
+A prompt is prefilled once however many continue it. Continuations share one row for as long as they agree, and a row
+leaves the batch when they end.
+"""
+
+from collections.abc import Sequence
+from functools import cached_property
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from stridewise.engine import served
+from stridewise.engine.cache import DecodeCache, prefill
+from stridewise.engine.draws import Draws
+from stridewise.engine.network import Network
+from stridewise.engine.waves import Start, Wave, plan_waves
+from stridewise.records import Request, Sample, Tokens, as_tokens
+
+PREFILL_TOKENS = 2048
+"""Prompts go through the model in batches of about this many tokens."""
+
+
+class FastSampler:
+    def __init__(self, network: Network, cache_gb: float | None) -> None:
+        self._network = served.served(network)
+        on_cuda = network.device.type == "cuda"
+        default = torch.cuda.get_device_properties(network.device).total_memory / 4 if on_cuda else 2 * 2**30
+        self._bytes = cache_gb * 2**30 if cache_gb else default
+        self._kept: dict[bytes, Tensor] = {}
+        """Lanes of ended continuations, oldest first. They get as much memory again as a wave."""
+        self._kept_tokens = 0
+
+    def refresh(self) -> None:
+        """The weights have changed."""
+        served.refresh(self._network)
+        self._kept, self._kept_tokens = {}, 0
+
+    @torch.inference_mode()
+    def sample(self, requests: Sequence[Request]) -> list[list[Sample]]:
+        samples = iter([sample for wave in plan_waves(requests, self._capacity) for sample in self._decode(wave)])
+        return [[next(samples) for _ in range(request.count)] for request in requests]
+
+    def _decode(self, wave: Wave) -> list[Sample]:
+        first_rows = {start: row for row, start in enumerate(dict.fromkeys(start for start, _ in wave))}
+        longest = max(start.request.max_new_tokens for start in first_rows)
+        cache, feed = self._open(list(first_rows), most_rows=len(wave), more_tokens=longest)
+        draws, rows = Draws([member for _, member in wave]), as_tokens([first_rows[start] for start, _ in wave])
+        while True:
+            members = draws.live
+            tokens, going = draws.advance(cache.forward(self._network, feed)[:, -1], self._network.head, rows)
+            for member, row in zip(members[~going].tolist(), rows[~going].tolist(), strict=True):
+                if (request := wave[member][0].request).keep:
+                    self._keep(np.concatenate([request.prompt, draws.samples[member].tokens[:-1]]), cache.sequence(row))
+            if not going.any():
+                return [draws.samples[member] for member in range(len(wave))]
+            # A child is a row and the token drawn in it: members who drew the same one stay together.
+            children, child_of = np.unique(rows[going] << 32 | tokens[going], return_inverse=True)
+            child_rows = cache.branch(children >> 32)
+            rows, feed = child_rows[child_of], (children & 0xFFFFFFFF)[np.argsort(child_rows), None]
+
+    def _open(self, starts: Sequence[Start], most_rows: int, more_tokens: int) -> tuple[DecodeCache, Tokens]:
+        """A cache with a row for each start, and the suffixes to feed it."""
+        lanes = {start.lane.tobytes(): start.lane for start in starts}
+        numbers = {key: number for number, key in enumerate(lanes)}
+        width = max(len(start.suffix) for start in starts)
+        padding = as_tokens([width - len(start.suffix) for start in starts])
+        cache = DecodeCache(
+            self._lanes(lanes),
+            as_tokens([numbers[start.lane.tobytes()] for start in starts]),
+            as_tokens([start.cut for start in starts]),
+            padding,
+            most_rows,
+            width + more_tokens,
+        )
+        return cache, np.stack([np.pad(start.suffix, (pad, 0)) for start, pad in zip(starts, padding, strict=True)])
+
+    def _lanes(self, wanted: dict[bytes, Tokens]) -> list[Tensor]:
+        found = {b"": self._one_token[:, :, :, :0]} | {key: self._kept[key] for key in wanted if key in self._kept}
+        missing = [key for key in wanted if key not in found]
+        batches = np.cumsum([len(wanted[key]) for key in missing]) // PREFILL_TOKENS
+        for batch in np.unique(batches):
+            keys = [missing[place] for place in np.flatnonzero(batches == batch)]
+            found.update(zip(keys, prefill(self._network, [wanted[key] for key in keys]), strict=True))
+        return [found[key] for key in wanted]
+
+    def _keep(self, tokens: Tokens, lane: Tensor) -> None:
+        if tokens.tobytes() not in self._kept:
+            self._kept[tokens.tobytes()] = lane
+            self._kept_tokens += len(tokens)
+        while self._kept_tokens > self._capacity:
+            self._kept_tokens -= self._kept.pop(next(iter(self._kept))).shape[3]
+
+    @cached_property
+    def _one_token(self) -> Tensor:
+        """Shows the shape of this model's cache."""
+        return prefill(self._network, [as_tokens([0])])[0]
+
+    @property
+    def _capacity(self) -> int:
+        return int(self._bytes // self._one_token.nbytes)

@@ -1,0 +1,59 @@
+"""The sampler's view of the learner's model: the same modules and weights, with linear layers made for decoding."""
+
+import copy
+from dataclasses import replace
+from itertools import chain
+
+import torch
+from torch import Tensor, nn
+from transformers.pytorch_utils import Conv1D
+
+from stridewise.engine.network import Network
+
+
+class ServedLinear(nn.Module):
+    """Computes what autocast would, but casts its weights once per update and not once per token.
+
+    On a CPU it also packs them into oneDNN's own layout, which nearly halves the time of a product with few rows.
+    LoRA layers stay unmerged, since bfloat16 would round a small update away.
+    """
+
+    def __init__(self, layer: nn.Module) -> None:
+        super().__init__()
+        self.weight, self.bias, self._transposed = layer.weight, layer.bias, isinstance(layer, Conv1D)
+        self._packed = layer.weight.device.type == "cpu" and _can_pack()
+        self.refresh()
+
+    def refresh(self) -> None:
+        assert isinstance(self.weight, Tensor)
+        weight = self.weight.detach().to(torch.bfloat16)
+        weight = weight.T if self._transposed else weight
+        self._weight = torch.ops.mkldnn._reorder_linear_weight(weight.contiguous(), 32) if self._packed else weight
+        self._bias = self.bias.detach().to(torch.bfloat16) if isinstance(self.bias, Tensor) else None
+
+    def forward(self, x: Tensor) -> Tensor:
+        if self._packed:
+            return torch.ops.mkldnn._linear_pointwise(x.to(torch.bfloat16), self._weight, self._bias, "none", [], "")
+        return nn.functional.linear(x.to(torch.bfloat16), self._weight, self._bias)
+
+
+def _can_pack() -> bool:
+    return torch.backends.mkldnn.is_available() and bool(torch.ops.mkldnn._is_mkldnn_bf16_supported())
+
+
+def served(network: Network) -> Network:
+    if network.dtype == torch.float32:
+        return network
+    shared = {id(tensor): tensor for tensor in chain(network.model.parameters(), network.model.buffers())}
+    model = copy.deepcopy(network.model, shared)
+    for name, module in list(model.named_modules()):
+        if type(module) in (nn.Linear, Conv1D):
+            model.set_submodule(name, ServedLinear(module))
+    return replace(network, model=model, adapter=None)
+
+
+def refresh(network: Network) -> None:
+    """Take up the weights as they are now."""
+    for module in network.model.modules():
+        if isinstance(module, ServedLinear) and any(weight.requires_grad for weight in module.parameters()):
+            module.refresh()

@@ -1,0 +1,41 @@
+"""The engine's settings. This module imports no torch, so that a recipe is checked before a model loads."""
+
+from typing import Any, Literal
+
+from pydantic import Field
+
+from stridewise.settings import Settings
+
+
+class ModelSettings(Settings):
+    model: str = Field(min_length=1)
+    """A Hugging Face id, or a folder for `from_pretrained`."""
+    revision: str | None = None
+    """The branch, tag or commit of a model from the hub."""
+    chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
+    """Arguments for the chat template, such as `chat_template_kwargs.enable_thinking = false`."""
+    device: str = Field("auto", pattern=r"^(auto|cpu|mps|cuda(:\d+)?)$")
+    """`cpu`, `cuda`, `cuda:N` or `mps`. `auto` takes the first there is of CUDA, MPS and the CPU."""
+    dtype: Literal["auto", "bfloat16", "float32"] = "auto"
+    """Of the matrix products; trained weights are always float32. `auto` is bfloat16 where that is faster."""
+    cache_gb: float | None = Field(None, gt=0)
+    """Memory for the sampler's cache, in GiB. The default is 2, or a quarter of a CUDA device."""
+
+
+class LearnerSettings(Settings):
+    lr: float = Field(1e-6, gt=0)
+    """AdamW's learning rate, constant after the warm-up. With LoRA the default is ten times as large."""
+    warmup_steps: int = Field(0, ge=0)
+    """Steps over which the learning rate rises linearly."""
+    weight_decay: float = Field(0.0, ge=0)
+    """AdamW's weight decay."""
+    max_grad_norm: float = Field(1.0, ge=0)
+    """The gradient is clipped to this norm; 0 never clips."""
+    lora: int = Field(0, ge=0)
+    """The rank of a LoRA adapter on every linear layer but the output, with alpha twice the rank. 0 trains all weights."""
+    micro_batch_tokens: int | None = Field(None, ge=1)
+    """Tokens in one forward pass of the learner: 1,024 by default, or 4,096 on CUDA. A response is never split."""
+    gradient_checkpointing: bool = False
+    """Recompute each layer in the backward pass: less memory, more time."""
+    keep_uniform: bool = False
+    """Run responses with no advantage through the learner too. It costs time and does not change the gradient."""

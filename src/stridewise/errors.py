@@ -1,0 +1,37 @@
+"""The two ways in which a job fails. Each message names the cause and the mend."""
+
+import difflib
+import importlib
+from collections.abc import Iterable
+from types import ModuleType
+
+
+class InputError(ValueError):
+    """A file, a setting or a model cannot be used as given. The command exits with 2."""
+
+
+class RunError(RuntimeError):
+    """A job that started well cannot go on. What it had saved is whole. The command exits with 1."""
+
+
+def suggest(word: str, known: Iterable[str]) -> str:
+    """A sentence that gives the name nearest to a misspelt one, or else all the names."""
+    names = list(known)
+    nearest = difflib.get_close_matches(word.lower(), names, n=1, cutoff=0.6)
+    return f"Did you mean '{nearest[0]}'?" if nearest else f"Choose from: {', '.join(names)}."
+
+
+def brief(error: BaseException) -> str:
+    """The first line of another library's error."""
+    lines = str(error).strip().splitlines()
+    return lines[0][:300] if lines else type(error).__name__
+
+
+def import_extra(module: str, extra: str, purpose: str) -> ModuleType:
+    """Import a library that only an extra installs."""
+    try:
+        return importlib.import_module(module)
+    except ImportError:
+        raise InputError(
+            f"{purpose} needs the '{extra}' extra. In a clone of Stridewise, run: pip install \".[{extra}]\""
+        ) from None

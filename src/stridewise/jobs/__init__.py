@@ -1,0 +1,1 @@
+"""One module per command: each wires methods, engine, tasks and the run folder together."""

@@ -1,0 +1,1 @@
+"""The methods: each part keeps its settings beside its mathematics."""

@@ -1,0 +1,54 @@
+"""DAPO (arXiv 2503.14476): its two parts beside the higher clip.
+
+Uniform groups are replaced by new problems, and a response that runs into the last `overlong` share of the length
+limit L pays
+
+    penalty = (length - (1 - overlong) L) / (overlong L)        0 where that stretch starts, 1 at the limit
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from pydantic import Field
+
+from stridewise.records import Group, Metrics, Rollout
+from stridewise.seams import Stage
+from stridewise.settings import Settings
+
+
+class DapoSettings(Settings):
+    """DAPO's parts. They work with any credit."""
+
+    refills: int = Field(0, ge=0)
+    """How often a step may replace its uniform groups by new problems."""
+    overlong: float = Field(0.0, ge=0, le=1)
+    """The last share of `max_new_tokens`, over which the reward falls by up to 1."""
+
+
+@dataclass(frozen=True)
+class Refill:
+    tries: int
+
+    def explore(self, groups: Sequence[Group], stage: Stage) -> tuple[list[Group], Metrics]:
+        """Groups that are still uniform after the last try stay in the step, so that its size never changes."""
+        groups, refilled = list(groups), 0
+        for attempt in range(self.tries):
+            places = [place for place, group in enumerate(groups) if group.uniform]
+            if not places:
+                break
+            purpose = f"refill {attempt}"
+            fresh = stage.roll_out(stage.spare_problems(len(places), purpose), purpose)
+            for place, group in zip(places, fresh, strict=True):
+                groups[place] = group
+            refilled += len(places)
+        return groups, {"refilled_groups": refilled, "unfilled_groups": sum(group.uniform for group in groups)}
+
+
+@dataclass(frozen=True)
+class OverlongPenalty:
+    limit: int
+    share: float
+
+    def __call__(self, rollout: Rollout) -> float:
+        stretch = self.share * self.limit
+        return -min(1.0, max(0.0, (rollout.length - (self.limit - stretch)) / stretch))

@@ -1,0 +1,41 @@
+"""GRPO (arXiv 2402.03300): every token of a response gets
+
+A = (R - mean) / (std + 1e-4)        over the group, std with n - 1
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from stridewise.records import Assignment, Floats, Group
+from stridewise.settings import Settings
+
+
+class GrpoSettings(Settings):
+    """The group advantage, which other credits build on too."""
+
+    divide_by_std: bool = True
+    """Divide by the standard deviation of the group's rewards."""
+
+
+def group_advantages(rewards: Floats, settings: GrpoSettings) -> Floats:
+    """One advantage per response. A missing reward (NaN) gets 0 and stays out of the mean."""
+    known = rewards[~np.isnan(rewards)]
+    if len(known) < 2 or known.min() == known.max():
+        return np.zeros(len(rewards))
+    scale = known.std(ddof=1) + 1e-4 if settings.divide_by_std else 1.0
+    return np.nan_to_num((rewards - known.mean()) / scale)
+
+
+def token_advantages(group: Group, settings: GrpoSettings) -> list[Floats]:
+    advantages = group_advantages(group.rewards, settings)
+    return [np.full(len(r.tokens), advantage) for r, advantage in zip(group.rollouts, advantages, strict=True)]
+
+
+@dataclass(frozen=True)
+class GrpoCredit:
+    settings: GrpoSettings
+
+    def assign(self, groups: Sequence[Group]) -> Assignment:
+        return Assignment([advantage for group in groups for advantage in token_advantages(group, self.settings)])

@@ -1,0 +1,174 @@
+"""The nouns that every part shares. Token ids are the record: text is only ever decoded from them."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from enum import StrEnum
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+Tokens = NDArray[np.int64]
+Floats = NDArray[np.floating[Any]]
+Mask = NDArray[np.bool_]
+Metrics = dict[str, float | int | str | None]
+
+
+def as_tokens(ids: Sequence[int] | Tokens) -> Tokens:
+    return np.asarray(ids, dtype=np.int64)
+
+
+@dataclass(frozen=True, slots=True)
+class Message:
+    role: str
+    content: str
+
+
+@dataclass(frozen=True, slots=True)
+class Problem:
+    """One question with its gold answer."""
+
+    id: str
+    """Where it came from, such as `train.jsonl, line 7`."""
+    messages: tuple[Message, ...]
+    answer: str
+    grader: str = "math"
+    grading: Mapping[str, Any] = field(default_factory=dict)
+    """What the grader needs besides the answer, such as a tolerance or a program's tests."""
+    columns: Mapping[str, Any] = field(default_factory=dict)
+    """The record as it was read, for reward functions."""
+    images: tuple[bytes, ...] = ()
+
+    @property
+    def question(self) -> str:
+        return self.messages[-1].content if self.messages else ""
+
+
+class Reason(StrEnum):
+    RIGHT = "right"
+    WRONG = "wrong"
+    NO_ANSWER = "no answer"
+    CUT_OFF = "cut off"
+    TIME_OUT = "time-out"
+    GRADER_ERROR = "grader error"
+    SCORED = "scored"
+    """A reward function gave a score that says neither right nor wrong."""
+
+
+@dataclass(frozen=True, slots=True)
+class Verdict:
+    """How a response was judged. A reward of None means that it was not: such a response is never trained on."""
+
+    reason: Reason
+    reward: float | None
+    extracted: str | None = None
+    detail: str = ""
+
+    @classmethod
+    def of(cls, reason: Reason, extracted: str | None = None, detail: str = "") -> Self:
+        """The verdict of a grader, which pays 1 for a right answer and 0 for any other."""
+        return cls(reason, None if reason is Reason.GRADER_ERROR else float(reason is Reason.RIGHT), extracted, detail)
+
+    @property
+    def correct(self) -> bool | None:
+        return None if self.reason in (Reason.GRADER_ERROR, Reason.SCORED) else self.reason is Reason.RIGHT
+
+
+@dataclass(frozen=True, eq=False)
+class Request:
+    """What a Sampler is asked for: `count` continuations of `prompt`."""
+
+    prompt: Tokens
+    count: int
+    max_new_tokens: int
+    temperature: float
+    """0 is greedy."""
+    seed: int
+    stop_ids: frozenset[int] = frozenset()
+    until: Callable[[Tokens], bool] | None = None
+    """Ends a continuation as soon as it is true of the tokens so far."""
+    parent: Tokens | None = None
+    """An earlier prompt and continuation that `prompt` branches from. It only saves work."""
+    keep: bool = False
+    """The continuations will be parents, so their cache is worth keeping."""
+
+
+@dataclass(frozen=True, eq=False)
+class Sample:
+    """One continuation, with its stop token if it has one. Log-probs and entropies are after temperature."""
+
+    tokens: Tokens
+    logprobs: Floats
+    entropy: Floats
+    """NaN where the sampler cannot tell; the learner then fills it in."""
+    cut_off: bool
+
+
+@dataclass(frozen=True, eq=False)
+class Rollout:
+    """One response. Every array has a value for each of `tokens`; only those under `mask` mean anything."""
+
+    tokens: Tokens
+    """All that follows the prompt: the policy's turns, and the environment's replies between them."""
+    mask: Mask
+    """True for the tokens that the policy chose."""
+    logprobs: Floats
+    """The sampler's, unguided. The learner keeps its own old and current log-probs apart from these."""
+    entropy: Floats
+    """In nats, of the policy at the sampling temperature."""
+    cut_off: bool = False
+    verdict: Verdict | None = None
+    bonus: float = 0.0
+    """What the method adds to the verdict's reward, such as a length penalty."""
+    advantage: Floats | None = None
+    weight: Floats | None = None
+    """Scales each token's policy loss. None is 1 throughout."""
+
+    @property
+    def reward(self) -> float | None:
+        """None if the response could not be judged."""
+        return None if self.verdict is None or self.verdict.reward is None else self.verdict.reward + self.bonus
+
+    @property
+    def correct(self) -> bool | None:
+        return self.verdict.correct if self.verdict else None
+
+    @property
+    def length(self) -> int:
+        """The number of tokens that the policy chose."""
+        return int(np.count_nonzero(self.mask))
+
+
+@dataclass(frozen=True, eq=False)
+class Group:
+    """The responses to one prompt."""
+
+    problem: Problem
+    prompt: Tokens
+    rollouts: tuple[Rollout, ...]
+
+    def having(self, rollouts: Iterable[Rollout]) -> "Group":
+        return replace(self, rollouts=tuple(rollouts))
+
+    @property
+    def rewards(self) -> Floats:
+        """NaN for a response that could not be judged."""
+        return np.array([np.nan if r.reward is None else r.reward for r in self.rollouts], dtype=np.float64)
+
+    @property
+    def uniform(self) -> bool:
+        """The verdicts cannot tell its responses apart."""
+        return len({r.verdict.reward for r in self.rollouts if r.verdict} - {None}) < 2
+
+
+def rollouts_of(groups: Iterable[Group]) -> Iterator[Rollout]:
+    return (rollout for group in groups for rollout in group.rollouts)
+
+
+@dataclass(frozen=True, eq=False)
+class Assignment:
+    """What a Credit makes of a step: one array per rollout, in the order of `rollouts_of`."""
+
+    advantages: Sequence[Floats]
+    weights: Sequence[Floats] | None = None
+    metrics: Metrics = field(default_factory=dict)

@@ -1,0 +1,142 @@
+"""The protocols between the loop and its parts. Nothing here knows a model, a method or a task."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Literal, Protocol
+
+from pydantic import Field
+
+from stridewise.records import Assignment, Group, Message, Metrics, Problem, Request, Rollout, Sample, Tokens, Verdict
+from stridewise.settings import Settings
+
+
+class Loss(Settings):
+    """The PPO loss on the advantages."""
+
+    clip_low: float = Field(0.2, ge=0, le=1)
+    """The probability ratio is clipped at 1 - clip_low."""
+    clip_high: float = Field(0.2, ge=0)
+    """The probability ratio is clipped at 1 + clip_high."""
+    mean: Literal["token", "sequence"] = "token"
+    """Average over all tokens of the step, or within each response and then over responses."""
+    kl: float = Field(0.0, ge=0)
+    """Weight of the KL divergence from the starting model. With full weights this keeps a second copy of it."""
+    entropy: float = Field(0.0, ge=0)
+    """Weight of the entropy bonus."""
+    updates: int = Field(1, ge=1)
+    """Optimizer steps on each batch. Clipping only acts from the second one on."""
+
+
+class Codec(Protocol):
+    """The tokenizer, as far as other parts need it."""
+
+    @property
+    def stop_ids(self) -> frozenset[int]: ...
+
+    @property
+    def context(self) -> int:
+        """The most tokens that a prompt and its response can have together."""
+
+    def render(self, messages: Sequence[Message]) -> Tokens:
+        """A prompt, ready for the model to answer."""
+
+    def encode(self, text: str) -> Tokens:
+        """Text as it would go on inside a response: no special token is added."""
+
+    def decode(self, tokens: Tokens) -> str:
+        """Text for graders and people, without a final stop token."""
+
+
+class Sampler(Protocol):
+    def sample(self, requests: Sequence[Request]) -> list[list[Sample]]: ...
+
+
+class Stateful(Protocol):
+    """A part with state, which it keeps in a folder of its own in each checkpoint."""
+
+    def save(self, folder: Path) -> None: ...
+
+    def load(self, folder: Path) -> None: ...
+
+
+class Learner(Stateful, Protocol):
+    def score(self, groups: Sequence[Group]) -> list[Group]:
+        """The groups with the entropies of the present weights."""
+
+    def update(self, groups: Sequence[Group], loss: Loss, step: int) -> Metrics:
+        """Learn from credited groups."""
+
+    def publish(self) -> None:
+        """Hand the present weights to the sampler."""
+
+
+@dataclass(frozen=True, eq=False)
+class Attempt:
+    """An episode up to the end of the policy's latest turn."""
+
+    episode: tuple[int, int]
+    """The same in every turn, and different for every episode that is under way."""
+    problem: Problem
+    prompt: Tokens
+    rollout: Rollout
+
+
+class Env(Protocol):
+    def prompt(self, problem: Problem) -> Tokens: ...
+
+    def respond(self, attempts: Sequence[Attempt]) -> Sequence[Tokens | Verdict]:
+        """For each attempt, the tokens that the policy sees before its next turn, or the verdict that ends it."""
+
+
+class Stage(Protocol):
+    """What a step offers to the parts that sample. It counts every token that they spend."""
+
+    def sample(self, requests: Sequence[Request]) -> list[list[Sample]]: ...
+
+    def roll_out(self, problems: Sequence[Problem], purpose: str) -> list[Group]:
+        """Graded groups. `purpose` gives them random streams of their own."""
+
+    def spare_problems(self, count: int, purpose: str) -> list[Problem]:
+        """Problems from outside the run's order, which they leave as it is."""
+
+
+class Explorer(Protocol):
+    def explore(self, groups: Sequence[Group], stage: Stage) -> tuple[list[Group], Metrics]:
+        """The groups to learn from, given those that were rolled out."""
+
+
+class Credit(Protocol):
+    def assign(self, groups: Sequence[Group]) -> Assignment: ...
+
+
+@dataclass(frozen=True)
+class Phase:
+    """What one step does."""
+
+    credit: Credit
+    loss: Loss
+    model: str = "policy"
+    """The name of the Learner and Sampler pair that trains."""
+    explorer: Explorer | None = None
+    bonus: Callable[[Rollout], float] | None = None
+
+
+@dataclass(frozen=True)
+class Method:
+    """A schedule of phases, repeated for as long as the run lasts."""
+
+    phases: Sequence[Phase]
+    parts: Mapping[str, Stateful] = field(default_factory=dict)
+
+    def plan(self, step: int) -> Phase:
+        """Steps count from 1."""
+        return self.phases[(step - 1) % len(self.phases)]
+
+
+@dataclass(frozen=True)
+class Actor:
+    """One model, as it learns and as it samples."""
+
+    learner: Learner
+    sampler: Sampler

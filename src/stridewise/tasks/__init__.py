@@ -1,0 +1,1 @@
+"""Problems and how they are judged: readers, generated tasks, graders and environments."""

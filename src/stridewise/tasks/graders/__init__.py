@@ -1,0 +1,1 @@
+"""Graders: find the answer in a response and compare it with the gold one."""
