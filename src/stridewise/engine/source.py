@@ -36,7 +36,7 @@ class ModelSource:
             inner = f" Did you mean {path / 'model'}?" if (path / "model").is_dir() else ""
             raise InputError(f"{path} is not a model: it has no config.json.{inner}")
         with self._reading():
-            wanted = commit or settings.revision
+            wanted = None if path.is_dir() else commit or settings.revision
             folder = Path(cached_file(self.name, "config.json", revision=wanted)).parent
             self.commit = None if path.is_dir() else folder.name
             self._where = {"revision": wanted, "trust_remote_code": False}

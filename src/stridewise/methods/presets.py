@@ -36,6 +36,7 @@ class MethodSettings(Settings):
     @field_validator("method")
     @classmethod
     def _known_method(cls, name: str) -> str:
+        name = name.strip().lower()
         if name not in PRESETS:
             raise ValueError(f"there is no such method. {suggest(name, PRESETS)}")
         return name

@@ -1,0 +1,187 @@
+"""Answer held-out problems, and sum up the answers."""
+
+import json
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import asdict, dataclass
+from typing import Any, Self
+
+import numpy as np
+
+from stridewise.analysis.estimates import Interval, mean_interval, pass_at_k, share_interval
+from stridewise.episodes import Sampling, roll_out
+from stridewise.outcomes import mean
+from stridewise.records import Group, Problem, Reason
+from stridewise.seams import Codec, Env, Sampler
+from stridewise.seeds import derive
+
+RESPONSES_AT_ONCE = 128
+
+SameAnswer = Callable[[Problem, str, str], bool]
+
+
+@dataclass(frozen=True)
+class Reply:
+    text: str
+    tokens: int
+    cut_off: bool
+    extracted: str | None
+    reason: str
+    correct: bool | None
+    reward: float | None
+
+
+@dataclass(frozen=True)
+class Answered:
+    """One problem with its responses: a line of an evaluation's file."""
+
+    problem: str
+    key: str
+    """A hash of the question and the gold answer, by which two evaluations are paired."""
+    question: str
+    answer: str
+    majority: float | None
+    """Whether the most frequent answer is right; with a tie, the share of the tied answers that are."""
+    responses: tuple[Reply, ...]
+
+    def stored(self) -> dict[str, Any]:
+        return asdict(self)
+
+    @classmethod
+    def restored(cls, line: Mapping[str, Any]) -> Self:
+        return cls(**{**line, "responses": tuple(Reply(**reply) for reply in line["responses"])})
+
+    @property
+    def verdicts(self) -> list[bool]:
+        """Of the responses that could be judged."""
+        return [reply.correct for reply in self.responses if reply.correct is not None]
+
+    @property
+    def tokens(self) -> float:
+        return float(np.mean([reply.tokens for reply in self.responses]))
+
+    def pass_at(self, k: int) -> float | None:
+        verdicts = self.verdicts
+        return pass_at_k(len(verdicts), sum(verdicts), k) if len(verdicts) >= k else None
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    """How a model did on one set of problems. Shares run from 0 to 1, and intervals are 95%, over problems."""
+
+    data: str
+    problems: int
+    samples: int
+    accuracy: float | None
+    """None under a reward function that does not say right or wrong."""
+    accuracy_interval: Interval | None
+    pass_at_k: Mapping[int, float]
+    pass_at_k_intervals: Mapping[int, Interval]
+    majority: float | None
+    majority_interval: Interval | None
+    reward: float | None
+    tokens: float
+    """The mean length of a response."""
+    tokens_interval: Interval | None
+    cut_off: float
+    """The share of responses that reached the length limit."""
+    unjudged: int
+    """Responses that a grader or a reward function failed on. They are left out, and not counted as wrong."""
+    temperature: float
+    max_new_tokens: int
+    seed: int
+
+
+@dataclass(frozen=True)
+class Examiner:
+    sampler: Sampler
+    env: Env
+    codec: Codec
+    same_answer: SameAnswer
+    sampling: Sampling
+    seed: int
+
+    def answer(self, problems: Sequence[Problem], done: int = 0) -> Iterator[list[Answered]]:
+        """Batch after batch, from the `done`-th problem on. Batches begin at the same places however often it resumes."""
+        size = max(1, RESPONSES_AT_ONCE // self.sampling.group_size)
+        for start in range(done - done % size, len(problems) if done < len(problems) else 0, size):
+            places = range(start, min(start + size, len(problems)))
+            seeds = [derive(self.seed, "evaluation", place) for place in places]
+            groups = roll_out([problems[p] for p in places], seeds, self.sampler, self.env, self.codec, self.sampling)
+            yield [self._answered(group) for group in groups[max(done - start, 0) :]]
+
+    def _answered(self, group: Group) -> Answered:
+        problem = group.problem
+        replies = tuple(
+            Reply(
+                self.codec.decode(r.tokens),
+                r.length,
+                r.cut_off,
+                r.verdict.extracted,
+                r.verdict.reason.value,
+                r.correct,
+                r.reward,
+            )
+            for r in group.rollouts
+            if r.verdict
+        )
+        key = derive(json.dumps([asdict(message) for message in problem.messages]), problem.answer)
+        return Answered(
+            problem.id,
+            f"{key:016x}",
+            problem.question,
+            problem.answer,
+            majority_vote(problem, replies, self.same_answer),
+            replies,
+        )
+
+
+def majority_vote(problem: Problem, replies: Sequence[Reply], same_answer: SameAnswer) -> float | None:
+    """Equal answers vote together, however they are written. A response with no answer has no vote."""
+    camps: list[list[Reply]] = []
+    for reply in replies:
+        if reply.extracted is not None and reply.reason in (Reason.RIGHT, Reason.WRONG):
+            alike = (
+                c
+                for c in camps
+                if c[0].correct == reply.correct
+                and (reply.correct or same_answer(problem, c[0].extracted or "", reply.extracted))
+            )
+            if camp := next(alike, None):
+                camp.append(reply)
+            else:
+                camps.append([reply])
+    if not camps:
+        return 0.0 if all(reply.correct is False for reply in replies) else None
+    return mean(camp[0].correct for camp in camps if len(camp) == max(map(len, camps)))
+
+
+def summarise(
+    data: str, answered: Sequence[Answered], temperature: float, max_new_tokens: int, seed: int
+) -> Evaluation:
+    replies = [reply for problem in answered for reply in problem.responses]
+    samples = len(answered[0].responses)
+    binary = all(reply.reason != Reason.SCORED for reply in replies)
+    ks = sorted({samples, *(2**power for power in range(samples.bit_length()))}) if binary else []
+    passes = {k: [share for problem in answered if (share := problem.pass_at(k)) is not None] for k in ks}
+    means = {k: float(np.mean(shares)) for k, shares in passes.items() if shares}
+    intervals = {k: share_interval(passes[k], samples // k) for k in means}
+    votes = [problem.majority for problem in answered if problem.majority is not None and binary]
+    return Evaluation(
+        data=data,
+        problems=len(answered),
+        samples=samples,
+        accuracy=means.get(1),
+        accuracy_interval=intervals.get(1),
+        pass_at_k=means,
+        pass_at_k_intervals=intervals,
+        majority=mean(votes) if len(votes) == len(answered) else None,
+        majority_interval=share_interval(votes) if len(votes) == len(answered) else None,
+        reward=mean(reply.reward for reply in replies),
+        tokens=float(np.mean([reply.tokens for reply in replies])),
+        tokens_interval=mean_interval([problem.tokens for problem in answered]),
+        cut_off=float(np.mean([reply.cut_off for reply in replies])),
+        unjudged=sum(reply.reward is None for reply in replies),
+        temperature=temperature,
+        max_new_tokens=max_new_tokens,
+        seed=seed,
+    )

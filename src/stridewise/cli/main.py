@@ -1,0 +1,53 @@
+"""The `stridewise` command, and how errors become exit codes."""
+
+import io
+import os
+import sys
+from collections.abc import Callable, Sequence
+from functools import wraps
+from typing import Any
+
+import typer
+
+from stridewise import display
+from stridewise.cli.evaluate import evaluate
+from stridewise.cli.export import export
+from stridewise.cli.train import train
+from stridewise.errors import InputError, RunError
+
+COMMANDS: dict[str, Callable[..., None]] = {
+    "train": train,
+    "eval": evaluate,
+    "export": export,
+}
+
+
+def _reporting(command: Callable[..., None]) -> Callable[..., None]:
+    @wraps(command)
+    def run(**arguments: Any) -> None:
+        try:
+            command(**arguments)
+        except BrokenPipeError:  # the reader has what it wanted, as with `| head`
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        except (InputError, RunError, OSError) as error:
+            display.note(f"error: {error}")
+            sys.exit(2 if isinstance(error, InputError) else 1)
+        except KeyboardInterrupt as interrupt:
+            sys.exit(getattr(interrupt, "exit_code", 130))
+
+    return run
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a model's text must not crash a terminal that lacks UTF-8
+    app = typer.Typer(
+        help="Train language models to reason, and see which tokens got the credit.",
+        no_args_is_help=True,
+        add_completion=False,
+        rich_markup_mode=None,
+        pretty_exceptions_enable=False,
+    )
+    for name, command in COMMANDS.items():
+        app.command(name)(_reporting(command))
+    app(arguments, prog_name="stridewise")

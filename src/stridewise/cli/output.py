@@ -1,0 +1,78 @@
+"""Results, on stdout."""
+
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict
+from typing import TYPE_CHECKING, Any
+
+from stridewise.display import printable
+
+if TYPE_CHECKING:
+    from stridewise.analysis.evaluation import Evaluation
+    from stridewise.jobs.running import Run
+
+
+def print_json(result: Any) -> None:
+    print(json.dumps(result if isinstance(result, Mapping) else asdict(result), default=str))
+
+
+def print_table(rows: Sequence[Sequence[str]]) -> None:
+    """The first row is the heading. Cells are never cut or wrapped, so that the table survives a pipe."""
+    from rich.cells import cell_len
+
+    cells = [[printable(cell).replace("\n", "\\n").replace("\t", "\\t") for cell in row] for row in rows]
+    widths = [max(map(cell_len, column)) for column in zip(*cells, strict=True)]
+    for row in cells:
+        print(
+            "  ".join(cell + " " * (width - cell_len(cell)) for cell, width in zip(row, widths, strict=True)).rstrip()
+        )
+
+
+def estimate(value: float | None, interval: tuple[float, float] | None, form: str = ".1%") -> str:
+    if value is None:
+        return "-"
+    return f"{value:{form}}" + (f" ({interval[0]:{form}} to {interval[1]:{form}})" if interval else "")
+
+
+def print_evaluations(named: Sequence[tuple[str, "Evaluation"]], title: str) -> None:
+    first = named[0][1]
+    rows = []
+    for name, result in named:
+        row = {
+            title: name,
+            "problems": f"{result.problems:,}",
+            "accuracy": estimate(result.accuracy, result.accuracy_interval),
+        }
+        if any(other.accuracy is None for _, other in named):
+            row["reward"] = estimate(result.reward, None, ".3f")
+        if first.samples > 1:
+            k = first.samples
+            row[f"pass@{k}"] = estimate(result.pass_at_k.get(k), result.pass_at_k_intervals.get(k))
+            row["majority"] = estimate(result.majority, result.majority_interval)
+        row |= {"tokens": estimate(result.tokens, result.tokens_interval, ".1f"), "cut off": f"{result.cut_off:.1%}"}
+        if any(other.unjudged for _, other in named):
+            row["unjudged"] = f"{result.unjudged:,}"
+        rows.append(row)
+    print_table([list(rows[0]), *(list(row.values()) for row in rows)])
+    sampling = f"{first.samples} per problem at temperature {first.temperature:g}" if first.temperature else "greedy"
+    print(
+        f"95% intervals over problems. Responses: {sampling}, at most {first.max_new_tokens} tokens, seed {first.seed}."
+    )
+
+
+def print_run(run: "Run", as_json: bool) -> None:
+    from stridewise.runs import files
+    from stridewise.runs.folder import RunFolder
+
+    if as_json:
+        print_json(run)
+        return
+    patterns = files.read_lines(RunFolder(run.folder).patterns)
+    up, down = [p for p in patterns if p["score"] > 0][:5], [p for p in patterns if p["score"] < 0][-5:]
+    if up or down:
+        rows = [[repr(p["text"]), f"{p['score']:+.1f}", str(p["groups"])] for p in up + down]
+        print_table([["pattern", "score", "groups"], *rows])
+        print()
+    if run.before and run.after:
+        print_evaluations([("before", run.before), (f"after {run.steps} steps", run.after)], "held-out")
+    print(printable(f"The model after {run.steps} steps is in {run.model}"))

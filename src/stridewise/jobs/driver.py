@@ -1,0 +1,110 @@
+"""Drive a run from its last checkpoint to its last step: record, evaluate, save, and stop cleanly on a signal."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from stridewise import display
+from stridewise.analysis.evaluation import Answered, Evaluation, Examiner, summarise
+from stridewise.errors import RunError
+from stridewise.recipe import RunRecipe
+from stridewise.records import Metrics
+from stridewise.runs import files
+from stridewise.runs.folder import RunFolder
+from stridewise.runs.interrupts import Interrupts
+from stridewise.runs.trackers import Track, tracking
+from stridewise.seams import Stateful
+from stridewise.tasks.problems import ProblemSet
+
+_SHOWN = {
+    "reward": ".3f",
+    "loss": ".4f",
+    "response_tokens": ".0f",
+    "cut_off": ".0%",
+    "entropy": ".2f",
+    "seconds": ".1f",
+}
+
+
+@dataclass(frozen=True)
+class Work:
+    step: Callable[[int, Callable[[], None]], Metrics]
+    """Runs a step, and calls its second argument just before it changes any state."""
+    parts: Mapping[str, Stateful]
+    examiner: Examiner | None
+    held_out: ProblemSet | None
+    after_save: Callable[[], None] = lambda: None
+
+
+class Driver:
+    def __init__(self, folder: RunFolder, recipe: RunRecipe, work: Work) -> None:
+        self._folder, self._recipe, self._work = folder, recipe, work
+        self._done = 0
+
+    def run(self, manifest: Mapping[str, Any]) -> None:
+        folder, recipe = self._folder, self._recipe
+        self._done = folder.restore(self._work.parts)
+        folder.prune(recipe.keep_checkpoints)
+        if self._done:
+            display.note(f"Resuming {folder.path} from the checkpoint of step {self._done}.")
+            self._work.after_save()
+        with tracking(recipe.tracker, folder.path, manifest, self._done) as track, Interrupts() as interrupts:
+            try:
+                self._steps(track, interrupts)
+            except KeyboardInterrupt:
+                self._save()
+                display.note(
+                    f"Stopped after step {self._done}, with nothing lost. The same command goes on from there."
+                )
+                raise
+            except RunError as error:
+                raise RunError(f"{error} {self._what_is_left()}") from None
+            except OSError as error:
+                raise RunError(
+                    f"Cannot write to {folder.path}: {error}. Make room there. {self._what_is_left()}"
+                ) from None
+
+    def _steps(self, track: Track, interrupts: Interrupts) -> None:
+        recipe = self._recipe
+        self._evaluate_if_due(track)
+        with display.Progress("step", recipe.steps, self._done) as progress:
+            for step in range(self._done + 1, recipe.steps + 1):
+                metrics = self._work.step(step, interrupts.hold)
+                files.append_lines(self._folder.metrics, [{"step": step, **metrics}])
+                self._done = step
+                if step % recipe.save_every == 0 or step == recipe.steps:
+                    self._save()
+                track(step, metrics)
+                shown = (f"{key} {metrics[key]:{form}}" for key, form in _SHOWN.items() if metrics.get(key) is not None)
+                progress.update(step, "  ".join(shown))
+                interrupts.release()
+                self._evaluate_if_due(track)
+
+    def _save(self) -> None:
+        if self._done > self._folder.saved_step:
+            self._folder.save(self._done, self._work.parts, self._recipe.keep_checkpoints)
+            self._work.after_save()
+
+    def _evaluate_if_due(self, track: Track) -> None:
+        step, recipe, work = self._done, self._recipe, self._work
+        due = step in (0, recipe.steps) or (recipe.eval_every and step % recipe.eval_every == 0)
+        if not (due and work.examiner and work.held_out) or self._folder.evaluation(step).exists():
+            return
+        display.note(f"Evaluating {len(work.held_out.problems):,} held-out problems at step {step}.")
+        answered = [problem for batch in work.examiner.answer(work.held_out.problems) for problem in batch]
+        files.write_lines(self._folder.evaluation(step), (problem.stored() for problem in answered))
+        result = stored_evaluation(self._folder, recipe, step)
+        figures = {name: getattr(result, name) for name in ("accuracy", "reward", "tokens", "cut_off")}
+        track(step, {f"held_out/{name}": value for name, value in figures.items()})
+        display.note(
+            "held-out  " + "  ".join(f"{name} {value:.3f}" for name, value in figures.items() if value is not None)
+        )
+
+    def _what_is_left(self) -> str:
+        step = self._folder.saved_step
+        return f"The checkpoint of step {step} is whole." if step else "No checkpoint had been saved yet."
+
+
+def stored_evaluation(folder: RunFolder, recipe: RunRecipe, step: int) -> Evaluation:
+    answered = [Answered.restored(line) for line in files.read_lines(folder.evaluation(step))]
+    return summarise(recipe.eval_data or "", answered, recipe.temperature, recipe.max_new_tokens, recipe.seed)

@@ -1,0 +1,94 @@
+"""`eval`: how well a model does on one or several sets of problems."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import asdict
+from pathlib import Path
+from typing import Unpack
+
+from stridewise import display
+from stridewise.analysis.evaluation import Answered, Evaluation, Examiner, summarise
+from stridewise.episodes import Sampling
+from stridewise.errors import InputError
+from stridewise.jobs.options import EvalOptions, MoreSettings
+from stridewise.jobs.preflight import fitting_problems, gradable_problems
+from stridewise.recipe import EvalRecipe
+from stridewise.resolving import PathLike, flatten, resolve
+from stridewise.runs import files
+from stridewise.runs.manifest import FORMAT, claim, read_manifest, refuse_changes, versions
+from stridewise.tasks.graders.judge import Judge
+from stridewise.tasks.problems import ProblemSet
+from stridewise.tasks.question import QuestionEnv
+
+MANIFEST = "eval.json"
+
+
+def evaluate(
+    *, out: PathLike | None = None, settings: MoreSettings = None, **options: Unpack[EvalOptions]
+) -> list[Evaluation]:
+    """One Evaluation for each set in `data`. With `out`, the responses are kept there and the same call resumes."""
+    recipe = resolve(EvalRecipe, settings or {}, options)
+    if recipe.samples > 1 and not recipe.temperature:
+        raise InputError("Greedy responses are all the same. Use --samples 1, or a --temperature above 0.")
+    with Judge(recipe) as judge:
+        sets = [gradable_problems(source, recipe, judge, True, recipe.limit) for source in recipe.data]
+
+        from stridewise.engine.actors import sampler_for
+        from stridewise.engine.network import load_network
+        from stridewise.engine.source import ModelSource
+
+        source = ModelSource(recipe)
+        env = QuestionEnv(source.codec, judge, recipe.system_prompt)
+        sets = [fitting_problems(found, recipe, env) for found in sets]
+        with _store(Path(out) if out else None, recipe, source.revision, sets) as stores:
+            sampler = sampler_for(load_network(source, recipe), recipe.cache_gb)
+            sampling = Sampling(recipe.samples, recipe.max_new_tokens, recipe.temperature)
+            examiner = Examiner(sampler, env, env.codec, judge.same_answer, sampling, recipe.seed)
+            results = [
+                summarise(
+                    found.name, _answer(examiner, found, store), recipe.temperature, recipe.max_new_tokens, recipe.seed
+                )
+                for found, store in zip(sets, stores, strict=True)
+            ]
+            if out:
+                files.write_lines(Path(out) / "results.jsonl", map(asdict, results))
+    return results
+
+
+def responses_file(folder: Path, place: int) -> Path:
+    return folder / f"responses-{place + 1}.jsonl"
+
+
+@contextmanager
+def _store(
+    out: Path | None, recipe: EvalRecipe, revision: str, sets: Sequence[ProblemSet]
+) -> Iterator[Sequence[Path | None]]:
+    """The file for each set's responses."""
+    if out is None:
+        yield [None] * len(sets)
+        return
+    identity = {"model_revision": revision, "data_hashes": [found.digest for found in sets]}
+    settings = recipe.model_dump(mode="json")
+    with claim(out, MANIFEST):
+        if (out / MANIFEST).exists():
+            before = read_manifest(out / MANIFEST)
+            then = {**settings, **before["settings"], **{key: before[key] for key in identity}}
+            moved = {"model": None, "data": None}
+            refuse_changes(out, dict(flatten(then | moved)), dict(flatten(settings | identity | moved)))
+        files.write_json(out / MANIFEST, {"format": FORMAT, **identity, "settings": settings, "versions": versions()})
+        yield [responses_file(out, place) for place in range(len(sets))]
+
+
+def _answer(examiner: Examiner, found: ProblemSet, store: Path | None) -> list[Answered]:
+    answered = []
+    if store:
+        lines = files.read_lines(store)
+        files.write_lines(store, lines)  # without a torn last line
+        answered = [Answered.restored(line) for line in lines]
+    with display.Progress(f"{found.name}: problem", len(found.problems), len(answered), log_every=10) as progress:
+        for batch in examiner.answer(found.problems, len(answered)):
+            answered += batch
+            if store:
+                files.append_lines(store, (problem.stored() for problem in batch))
+            progress.update(len(answered))
+    return answered

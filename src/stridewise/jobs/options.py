@@ -1,0 +1,45 @@
+"""The keyword arguments of the Python calls. They are the command line's flags; `settings` is its `--set`."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, TypedDict
+
+from stridewise.resolving import PathLike
+
+
+class TaskOptions(TypedDict, total=False):
+    model: PathLike
+    max_new_tokens: int
+    temperature: float
+    seed: int
+    system_prompt: str
+    benchmark: str
+    question_column: str
+    answer_column: str
+    grader: str
+    strict: bool
+    reward: str | Sequence[str]
+
+
+class EvalOptions(TaskOptions, total=False):
+    data: PathLike | Sequence[PathLike]
+    samples: int
+    limit: int
+
+
+class RunOptions(TaskOptions, total=False):
+    data: PathLike
+    eval_data: PathLike
+    steps: int
+    prompts: int
+    lr: float
+    lora: int
+    save_every: int
+
+
+class TrainOptions(RunOptions, total=False):
+    method: str
+    group_size: int
+    keep_uniform: bool
+
+
+MoreSettings = Mapping[str, Any] | None

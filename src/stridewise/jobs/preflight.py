@@ -1,0 +1,51 @@
+"""Load problems and find what is wrong with them, before any weights load."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from stridewise import display
+from stridewise.errors import InputError
+from stridewise.recipe import TaskRecipe
+from stridewise.records import Problem
+from stridewise.tasks.graders.judge import Judge
+from stridewise.tasks.problems import ProblemSet, load_problems
+from stridewise.tasks.question import QuestionEnv
+
+
+def gradable_problems(
+    source: str, recipe: TaskRecipe, judge: Judge, held_out: bool, limit: int | None = None
+) -> ProblemSet:
+    found = load_problems(source, recipe, held_out, need_answers=not recipe.reward)
+    found = replace(found, problems=found.problems[:limit])
+    faults = zip(found.problems, judge.gold_faults(found.problems), strict=True)
+    return _without(found, [(p, f"its gold answer cannot be graded: {fault}") for p, fault in faults if fault], recipe)
+
+
+def fitting_problems(found: ProblemSet, recipe: TaskRecipe, env: QuestionEnv) -> ProblemSet:
+    context = env.codec.context
+    tight = env.longer_than(found.problems, context - recipe.max_new_tokens)
+    over = [
+        (p, f"its prompt has {n:,} tokens, and the model's context is {context:,}") for p, n in tight if n >= context
+    ]
+    found = _without(found, over, recipe)
+    if count := len(tight) - len(over):
+        display.warn(
+            f"{count:,} prompts of {found.name} leave less than max_new_tokens={recipe.max_new_tokens} of the model's "
+            f"context of {context:,}. Their responses will be cut off sooner."
+        )
+    return found
+
+
+def _without(found: ProblemSet, faults: Sequence[tuple[Problem, str]], recipe: TaskRecipe) -> ProblemSet:
+    if not faults:
+        return found
+    message = f"{faults[0][0].id}: {faults[0][1].rstrip('.')}." + (
+        f" {len(faults) - 1:,} more are like it." if len(faults) > 1 else ""
+    )
+    if len(faults) == len(found.problems):
+        raise InputError(f"{message} No usable problem is left: mend the data.")
+    if not recipe.skip_bad_rows:
+        raise InputError(f"{message} Mend such records, or leave them out with --set skip_bad_rows=true.")
+    display.warn(f"{message} Left out.")
+    bad = {id(problem) for problem, _ in faults}
+    return replace(found, problems=[problem for problem in found.problems if id(problem) not in bad])

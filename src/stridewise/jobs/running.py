@@ -1,0 +1,137 @@
+"""What `train` and `sft` share: open a run folder, refuse a changed run, drive it, and write its model."""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from stridewise.analysis.evaluation import Evaluation
+from stridewise.errors import InputError
+from stridewise.jobs.driver import Driver, Work, stored_evaluation
+from stridewise.jobs.exporting import write_run_model
+from stridewise.recipe import RunRecipe
+from stridewise.resolving import PathLike, flatten, recipe_values, resolve
+from stridewise.runs import files, trackers
+from stridewise.runs.folder import RunFolder
+from stridewise.runs.manifest import FORMAT, claim, refuse_changes, versions
+
+if TYPE_CHECKING:
+    from stridewise.engine.source import ModelSource
+
+R = TypeVar("R", bound=RunRecipe)
+
+_INPUTS = ("model", "data", "eval_data")
+"""These may be moved or named otherwise: it is their content that must not change."""
+
+
+@dataclass(frozen=True)
+class Run:
+    """A finished run."""
+
+    folder: Path
+    model: Path
+    """For `from_pretrained`."""
+    steps: int
+    before: Evaluation | None
+    """On the held-out problems, if the run has any."""
+    after: Evaluation | None
+
+
+def run_recipe(
+    kind: type[R], recipe: PathLike | None, out: PathLike | None, *overrides: Mapping[str, Any]
+) -> tuple[R, RunFolder]:
+    """A recipe may name its own `out`, which is not one of the run's settings."""
+    values = recipe_values(recipe) if recipe else {}
+    named = values.pop("out", None)
+    settings = resolve(kind, values, *overrides, origin=recipe)
+    if not (out or named):
+        raise InputError('There is no folder for the run. Give --out, or put out = "..." in the recipe.')
+    trackers.require(settings.tracker)
+    return settings, RunFolder(Path(str(out or named)).expanduser())
+
+
+@contextmanager
+def opened(folder: RunFolder, job: str, recipe: RunRecipe) -> Iterator["OpenRun"]:
+    new = not folder.path.exists()
+    try:
+        with claim(folder.path, RunFolder.MANIFEST):
+            yield OpenRun(folder, job, recipe)
+    finally:
+        if new and folder.path.is_dir() and {entry.name for entry in folder.path.iterdir()} <= {".lock"}:
+            files.remove(folder.path)
+
+
+class OpenRun:
+    def __init__(self, folder: RunFolder, job: str, recipe: RunRecipe) -> None:
+        self._folder, self._job, self._recipe = folder, job, recipe
+        # A run that died before its first step has nothing to lose, and may begin again with other settings.
+        self._before = (
+            folder.manifest() if folder.begun and (folder.saved_step or files.read_lines(folder.metrics)) else None
+        )
+        if self._before:
+            self._refuse_other_settings(self._before)
+
+    def source(self) -> "ModelSource":
+        from stridewise.engine.source import ModelSource
+
+        same_name = self._before and self._before["settings"]["model"] == self._recipe.model
+        return ModelSource(self._recipe, self._before["model_revision"] if self._before and same_name else None)
+
+    def finish(self, source: "ModelSource", hashes: Mapping[str, str | None], start: Callable[[], Work]) -> Run:
+        """`hashes` has those of `data` and `eval_data`. `start` loads the weights, and is not called if no work is left."""
+        folder, recipe = self._folder, self._recipe
+        manifest = self._manifest(source, hashes)
+        evaluated = not recipe.eval_data or folder.evaluation(recipe.steps).exists()
+        if not (self._before and folder.model_step == recipe.steps and evaluated):
+            self._drive(manifest, start())
+            write_run_model(folder, source, recipe.lora, folder.model)
+        before, after = (stored_evaluation(folder, recipe, s) if recipe.eval_data else None for s in (0, recipe.steps))
+        return Run(folder.path, folder.model, recipe.steps, before, after)
+
+    def _drive(self, manifest: Mapping[str, Any], work: Work) -> None:
+        if not self._before:
+            self._folder.evaluation(0).unlink(missing_ok=True)
+        files.write_json(self._folder.path / RunFolder.MANIFEST, manifest)
+        Driver(self._folder, self._recipe, work).run(manifest)
+
+    def _manifest(self, source: "ModelSource", hashes: Mapping[str, str | None]) -> dict[str, Any]:
+        identity = {"model_revision": source.revision, **{f"{name}_hash": value for name, value in hashes.items()}}
+        for name, key in zip(_INPUTS, identity, strict=True):
+            if self._before and self._before[key] != identity[key]:
+                raise InputError(
+                    f"{self._folder.path} was begun with other {name}: {getattr(self._recipe, name)} does not hold what "
+                    f"{self._before['settings'][name]} held then. Put that back, or choose another --out."
+                )
+        settings = self._recipe.model_dump(mode="json")
+        if not source.commit:
+            settings["model"] = str(Path(self._recipe.model).resolve())  # so that `export` finds it from anywhere
+        created = self._before["created"] if self._before else datetime.now(UTC).isoformat(timespec="seconds")
+        return {
+            "format": FORMAT,
+            "job": self._job,
+            "created": created,
+            **identity,
+            "settings": settings,
+            "versions": versions(),
+        }
+
+    def _refuse_other_settings(self, before: Mapping[str, Any]) -> None:
+        folder, recipe = self._folder, self._recipe
+        refuse_changes(folder.path, {"the command": before["job"]}, {"the command": self._job})
+        defaults = type(recipe).model_construct().model_dump(mode="json")  # of settings added since the run began
+        then, now = (
+            {key: value for key, value in flatten(values) if key not in (*_INPUTS, "steps")}
+            for values in (dict(flatten(defaults)) | dict(flatten(before["settings"])), recipe.model_dump(mode="json"))
+        )
+        refuse_changes(folder.path, then, now)
+        reached = max(folder.saved_step, folder.model_step)
+        if recipe.steps < reached:
+            raise InputError(
+                f"{folder.path} has reached step {reached}, past steps={recipe.steps}. Raise --steps, or choose another --out."
+            )
+        if not folder.saved_step and 0 < reached < recipe.steps:
+            raise InputError(
+                f"{folder.path} has lost the checkpoint of step {reached}. Train on from {folder.model} in another --out."
+            )

@@ -1,0 +1,117 @@
+"""`train`: the main job."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import asdict
+from typing import TYPE_CHECKING, Unpack
+
+from stridewise import display
+from stridewise.analysis.evaluation import Examiner
+from stridewise.analysis.faults import count_duplicates, count_overlap
+from stridewise.episodes import Sampling
+from stridewise.jobs.driver import Work
+from stridewise.jobs.options import MoreSettings, TrainOptions
+from stridewise.jobs.preflight import fitting_problems, gradable_problems
+from stridewise.jobs.running import Run, opened, run_recipe
+from stridewise.loop import run_step
+from stridewise.methods.patterns import PatternTable
+from stridewise.methods.presets import build_method
+from stridewise.order import Order
+from stridewise.outcomes import why_no_signal
+from stridewise.recipe import TrainRecipe
+from stridewise.records import Group, Metrics, Problem, rollouts_of
+from stridewise.resolving import PathLike
+from stridewise.runs import files
+from stridewise.runs.folder import RunFolder
+from stridewise.runs.rollouts import write_rollouts
+from stridewise.stage import Setup
+from stridewise.tasks.graders.judge import Judge
+from stridewise.tasks.problems import ProblemSet
+from stridewise.tasks.question import QuestionEnv
+
+if TYPE_CHECKING:
+    from stridewise.engine.source import ModelSource
+
+IDLE_STEPS = 3
+PATTERNS_SHOWN = 1000
+
+
+def train(
+    recipe: PathLike | None = None,
+    *,
+    out: PathLike | None = None,
+    settings: MoreSettings = None,
+    **options: Unpack[TrainOptions],
+) -> Run:
+    """Train a model by reinforcement learning. The same call again resumes the run.
+
+    Keyword arguments override the TOML `recipe`. Any other setting goes in `settings`, as in `{"loss.kl": 0.01}`.
+    """
+    resolved, folder = run_recipe(TrainRecipe, recipe, out, settings or {}, options)
+    for warning in resolved.warnings():
+        display.warn(warning)
+    with opened(folder, "train", resolved) as run, Judge(resolved) as judge:
+        data = gradable_problems(resolved.data, resolved, judge, held_out=False)
+        held_out = (
+            gradable_problems(resolved.eval_data, resolved, judge, True, resolved.eval_limit)
+            if resolved.eval_data
+            else None
+        )
+        _warn_of_repeats(data, held_out)
+        source = run.source()
+        env = QuestionEnv(source.codec, judge, resolved.system_prompt)
+        data, held_out = fitting_problems(data, resolved, env), held_out and fitting_problems(held_out, resolved, env)
+        hashes = {"data": data.digest, "eval_data": held_out.digest if held_out else None}
+        return run.finish(
+            source,
+            hashes,
+            lambda: _work(folder, resolved, build_setup(resolved, source, env, data.problems), judge, held_out),
+        )
+
+
+def build_setup(recipe: TrainRecipe, source: "ModelSource", env: QuestionEnv, problems: Sequence[Problem]) -> Setup:
+    """Loads the weights. `run_step` needs nothing else."""
+    from stridewise.engine.actors import actor_for
+    from stridewise.engine.network import load_network
+
+    method = build_method(recipe, recipe.max_new_tokens)
+    network = load_network(source, recipe, recipe, recipe.seed)
+    actor = actor_for(network, recipe, recipe.temperature, recipe.cache_gb, needs_reference=recipe.loss.kl > 0)
+    sampling = Sampling(recipe.group_size, recipe.max_new_tokens, recipe.temperature)
+    return Setup(
+        method, {"policy": actor}, env, env.codec, Order(problems, recipe.prompts, recipe.seed), sampling, recipe.seed
+    )
+
+
+def _work(folder: RunFolder, recipe: TrainRecipe, setup: Setup, judge: Judge, held_out: ProblemSet | None) -> Work:
+    idle: list[Sequence[Group]] = []
+
+    def step(number: int, commit: Callable[[], None]) -> Metrics:
+        groups, metrics = run_step(setup, number, commit)
+        write_rollouts(folder.rollouts(number), number, groups, setup.codec)
+        if any(r.advantage is not None and r.advantage.any() for r in rollouts_of(groups)):
+            idle.clear()
+        else:
+            idle.append(groups if len(idle) < IDLE_STEPS else [])
+        if len(idle) == IDLE_STEPS:
+            reason = why_no_signal([group for groups in idle for group in groups])
+            display.warn(f"The last {IDLE_STEPS} steps had no advantage at all, so they taught nothing. {reason}")
+        return metrics
+
+    def write_patterns() -> None:
+        for part in setup.method.parts.values():
+            if isinstance(part, PatternTable):
+                files.write_lines(folder.patterns, map(asdict, part.extremes(PATTERNS_SHOWN, setup.codec)))
+
+    sampling = Sampling(recipe.eval_samples, recipe.max_new_tokens, recipe.temperature)
+    examiner = Examiner(
+        setup.actors["policy"].sampler, setup.env, setup.codec, judge.same_answer, sampling, recipe.seed
+    )
+    learners = {name: actor.learner for name, actor in setup.actors.items()}
+    return Work(step, {**learners, **setup.method.parts}, examiner, held_out, write_patterns)
+
+
+def _warn_of_repeats(data: ProblemSet, held_out: ProblemSet | None) -> None:
+    if count := count_duplicates(data.problems):
+        display.warn(f"{count:,} of the {len(data.problems):,} problems of {data.name} repeat an earlier one.")
+    if held_out and (count := count_overlap(data.problems, held_out.problems)):
+        display.warn(f"{count:,} held-out problems occur in training too, which flatters the held-out accuracy.")

@@ -1,0 +1,86 @@
+"""All the settings of each job. Each part declares its own; here they are put together."""
+
+from collections.abc import Mapping
+from typing import Any, Literal
+
+from pydantic import Field, field_validator
+
+from stridewise.engine.settings import LearnerSettings, ModelSettings
+from stridewise.methods.presets import PRESETS, MethodSettings
+from stridewise.settings import Settings
+from stridewise.tasks.graders.settings import GradingSettings
+from stridewise.tasks.problems import DataSettings
+
+
+class TaskRecipe(GradingSettings, DataSettings, ModelSettings):
+    """A model that answers problems."""
+
+    system_prompt: str | None = None
+    """Goes before every problem that has no system message of its own."""
+    max_new_tokens: int = Field(512, ge=1)
+    """The length limit of a response, per turn."""
+    temperature: float = Field(1.0, ge=0)
+    """Of sampling; 0 is greedy, for `eval` only. There is no top-k or top-p, and a model's own defaults are ignored."""
+    seed: int = Field(0, ge=0)
+    """Every random draw derives from it."""
+
+
+class EvalRecipe(TaskRecipe):
+    data: tuple[str, ...] = Field(min_length=1)
+    """One or several sets of problems."""
+    samples: int = Field(1, ge=1)
+    """Responses to each problem."""
+    limit: int | None = Field(None, ge=1)
+    """Take only the first problems of each set."""
+
+    @field_validator("data", mode="before")
+    @classmethod
+    def _one_is_a_list(cls, data: Any) -> Any:
+        return [data] if isinstance(data, str) else data
+
+
+class RunSettings(Settings):
+    data: str = Field(min_length=1)
+    """What to train on: a file, a folder, a hub id, a benchmark's name or `arithmetic`."""
+    steps: int = Field(100, ge=1)
+    """The last step. A finished run goes on when this is raised."""
+    prompts: int = Field(8, ge=1)
+    """Problems in a step."""
+    eval_data: str | None = None
+    """Held-out problems, evaluated before the first step and after the last, with the run's sampling settings."""
+    eval_every: int = Field(0, ge=0)
+    """Evaluate after every so many steps too."""
+    eval_limit: int | None = Field(None, ge=1)
+    """Evaluate only the first problems."""
+    eval_samples: int = Field(1, ge=1)
+    """Responses to each held-out problem."""
+    save_every: int = Field(20, ge=1)
+    """Steps between checkpoints. The last step, Ctrl-C and SIGTERM always save one."""
+    keep_checkpoints: int = Field(2, ge=1)
+    """Older checkpoints are removed."""
+    tracker: Literal["tensorboard", "wandb"] | None = None
+    """Send the metrics there too."""
+
+
+class RunRecipe(RunSettings, LearnerSettings, TaskRecipe):
+    """What every job that trains a model has."""
+
+    @classmethod
+    def implied(cls, given: Mapping[str, Any]) -> dict[str, Any]:
+        return {"lr": 10 * cls.model_fields["lr"].default} if str(given.get("lora", 0)) != "0" else {}
+
+
+class TrainRecipe(MethodSettings, RunRecipe):
+    group_size: int = Field(8, ge=1)
+    """Responses to each problem."""
+
+    @field_validator("temperature")
+    @classmethod
+    def _sampled(cls, temperature: float) -> float:
+        if not temperature:
+            raise ValueError("training needs responses that differ, so it must be above 0")
+        return temperature
+
+    @classmethod
+    def implied(cls, given: Mapping[str, Any]) -> dict[str, Any]:
+        return super().implied(given) | dict(PRESETS.get(str(given.get("method", "grpo")).strip().lower(), {}))

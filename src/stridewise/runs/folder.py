@@ -1,0 +1,77 @@
+"""The run folder: where everything lies, and how it goes back to its last checkpoint."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from stridewise.errors import InputError
+from stridewise.runs import files
+from stridewise.runs.manifest import read_manifest
+from stridewise.seams import Stateful
+
+
+class RunFolder:
+    MANIFEST = "run.json"
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.metrics = path / "metrics.jsonl"
+        self.model = path / "model"
+        self.patterns = path / "patterns.jsonl"
+
+    @property
+    def begun(self) -> bool:
+        return (self.path / self.MANIFEST).is_file()
+
+    def manifest(self) -> dict[str, Any]:
+        if not self.begun:
+            raise InputError(f"{self.path} is not a run: it has no {self.MANIFEST}. Name the folder that --out named.")
+        return read_manifest(self.path / self.MANIFEST)
+
+    def rollouts(self, step: int) -> Path:
+        return self.path / "rollouts" / f"step-{step:06}.parquet"
+
+    def evaluation(self, step: int) -> Path:
+        return self.path / "evals" / f"step-{step:06}.jsonl"
+
+    def checkpoint(self, step: int) -> Path:
+        return self.path / "checkpoints" / f"step-{step:06}"
+
+    def steps(self, kind: str) -> list[int]:
+        """The steps that have `rollouts`, `evals` or `checkpoints`, in order."""
+        numbers = (entry.stem.removeprefix("step-") for entry in (self.path / kind).glob("step-*"))
+        return sorted(int(number) for number in numbers if number.isdecimal())
+
+    @property
+    def saved_step(self) -> int:
+        return max(self.steps("checkpoints"), default=0)
+
+    @property
+    def model_step(self) -> int:
+        """The step whose weights `model/` holds; 0 if there is none."""
+        stamp = self.model / "stridewise.json"
+        return files.read_json(stamp)["step"] if stamp.is_file() else 0
+
+    def save(self, step: int, parts: Mapping[str, Stateful], keep: int) -> None:
+        with files.whole(self.checkpoint(step)) as scratch:
+            for name, part in parts.items():
+                (scratch / name).mkdir(parents=True)
+                part.save(scratch / name)
+        self.prune(keep)
+
+    def prune(self, keep: int) -> None:
+        for step in self.steps("checkpoints")[:-keep]:
+            files.remove(self.checkpoint(step))
+
+    def restore(self, parts: Mapping[str, Stateful]) -> int:
+        """Load the last checkpoint and drop the records of later steps, which will run again. Returns its step."""
+        step = self.saved_step
+        if step:
+            for name, part in parts.items():
+                part.load(self.checkpoint(step) / name)
+        files.write_lines(self.metrics, [line for line in files.read_lines(self.metrics) if line["step"] <= step])
+        for kind, path in (("rollouts", self.rollouts), ("evals", self.evaluation)):
+            for later in self.steps(kind):
+                if later > step:
+                    path(later).unlink()
+        return step

@@ -1,0 +1,41 @@
+"""Ctrl-C and SIGTERM: they stop a run at once, except while its state is changing or being saved."""
+
+import signal
+import threading
+from types import FrameType, TracebackType
+from typing import Any, Self
+
+
+class Interrupted(KeyboardInterrupt):
+    def __init__(self, number: int) -> None:
+        self.exit_code = 128 + number
+
+
+class Interrupts:
+    def __init__(self) -> None:
+        self._held = False
+        self._pending: int | None = None
+        self._before: dict[int, Any] = {}
+
+    def __enter__(self) -> Self:
+        if threading.current_thread() is threading.main_thread():
+            self._before = {number: signal.signal(number, self._handle) for number in (signal.SIGINT, signal.SIGTERM)}
+        return self
+
+    def __exit__(self, kind: type | None, error: BaseException | None, trace: TracebackType | None) -> None:
+        for number, handler in self._before.items():
+            signal.signal(number, handler)
+
+    def hold(self) -> None:
+        self._held = True
+
+    def release(self) -> None:
+        self._held = False
+        if self._pending:
+            self._handle(self._pending, None)
+
+    def _handle(self, number: int, _frame: FrameType | None) -> None:
+        self._pending = number
+        if not self._held:
+            self._held = True  # a second signal must not break the save that follows
+            raise Interrupted(number)

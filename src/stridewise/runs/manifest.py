@@ -1,0 +1,68 @@
+"""What an output folder was made from, and the refusal to go on with anything else."""
+
+import platform
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+
+from stridewise.errors import InputError
+from stridewise.runs import files
+
+FORMAT = 1
+"""The version of everything that is stored in an output folder."""
+
+
+def versions() -> dict[str, str]:
+    libraries = ("stridewise", "torch", "transformers", "peft", "math-verify", "numpy")
+    return {"python": platform.python_version(), **{name: version(name) for name in libraries}}
+
+
+def read_manifest(file: Path) -> dict[str, Any]:
+    manifest = files.read_json(file)
+    if not isinstance(manifest, dict) or not isinstance(manifest.get("format"), int):
+        raise InputError(f"{file} was not written by Stridewise. Choose another folder.")
+    if manifest["format"] > FORMAT:
+        raise InputError(f"{file} has format {manifest['format']}, from a later Stridewise. Upgrade to open it.")
+    return manifest
+
+
+def refuse_changes(folder: Path, before: Mapping[str, Any], now: Mapping[str, Any]) -> None:
+    changes = [
+        f"{key} was {before.get(key)!r} and is now {now.get(key)!r}"
+        for key in {**before, **now}
+        if before.get(key) != now.get(key)
+    ]
+    if changes:
+        raise InputError(
+            f"{folder} was begun with other settings: {'; '.join(changes)}. Put them back, or choose another --out."
+        )
+
+
+@contextmanager
+def claim(folder: Path, manifest: str) -> Iterator[None]:
+    """Hold an output folder against other processes. It must be new, empty, or have this kind of manifest."""
+    if folder.exists() and not (folder / manifest).exists():
+        if not folder.is_dir() or any(not _incidental(entry) for entry in folder.iterdir()):
+            raise InputError(f"{folder} already holds something else. Give --out a new or empty folder.")
+    lock = FileLock(folder / ".lock", timeout=0)
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        lock.acquire()
+    except Timeout:
+        raise InputError(f"Another process is using {folder}. Wait for it, or choose another --out.") from None
+    except OSError as error:
+        raise InputError(f"{folder} cannot be written to: {error.strerror}. Choose another --out.") from None
+    try:
+        files.sweep(folder)
+        yield
+    finally:
+        lock.release()
+
+
+def _incidental(entry: Path) -> bool:
+    """A hidden file, or the log or recipe that people put there first."""
+    return entry.name.startswith(".") or entry.suffix in (".log", ".out", ".err", ".toml")

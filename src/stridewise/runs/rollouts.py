@@ -1,0 +1,76 @@
+"""A step's rollouts as Parquet, a row for each."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from stridewise.records import Floats, Group
+from stridewise.runs import files
+from stridewise.seams import Codec
+
+_IDS, _VALUES = pa.list_(pa.int32()), pa.list_(pa.float32())
+SCHEMA = pa.schema(
+    {
+        "step": pa.int32(),
+        "group": pa.string(),
+        "problem": pa.string(),
+        "question": pa.string(),
+        "answer": pa.string(),
+        "prompt": _IDS,
+        "tokens": _IDS,
+        "text": pa.string(),
+        "mask": pa.list_(pa.bool_()),
+        "logprobs": _VALUES,
+        "entropy": _VALUES,
+        "cut_off": pa.bool_(),
+        "extracted": pa.string(),
+        "reason": pa.string(),
+        "correct": pa.bool_(),
+        "reward": pa.float64(),
+        "bonus": pa.float64(),
+        "advantage": _VALUES,
+        "weight": _VALUES,
+    }
+)
+
+
+def write_rollouts(file: Path, step: int, groups: Sequence[Group], codec: Codec) -> None:
+    rows = [
+        {
+            "step": step,
+            "group": f"{step}-{number}",
+            "problem": _text(group.problem.id),
+            "question": _text(group.problem.question),
+            "answer": _text(group.problem.answer),
+            "prompt": group.prompt,
+            "tokens": r.tokens,
+            "text": codec.decode(r.tokens),
+            "mask": r.mask,
+            "logprobs": _values(r.logprobs),
+            "entropy": _values(r.entropy),
+            "cut_off": r.cut_off,
+            "extracted": r.verdict and r.verdict.extracted,
+            "reason": r.verdict and r.verdict.reason.value,
+            "correct": r.correct,
+            "reward": r.reward,
+            "bonus": r.bonus,
+            "advantage": _values(r.advantage),
+            "weight": _values(r.weight),
+        }
+        for number, group in enumerate(groups)
+        for r in group.rollouts
+    ]
+    with files.whole(file) as scratch:
+        pq.write_table(pa.Table.from_pylist(rows, SCHEMA), scratch, compression="zstd")
+
+
+def _values(values: Floats | None) -> Floats | None:
+    return None if values is None else values.astype(np.float32)
+
+
+def _text(text: str) -> str:
+    """A file's name need not be valid UTF-8, but Parquet's strings must."""
+    return text.encode(errors="replace").decode()

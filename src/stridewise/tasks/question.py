@@ -1,0 +1,60 @@
+"""The Env of a graded question: one turn, and then a verdict."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cache
+
+from stridewise.records import Message, Problem, Tokens, Verdict
+from stridewise.seams import Attempt, Codec
+from stridewise.tasks.graders.judge import Judge, Response
+
+
+@dataclass(frozen=True)
+class QuestionEnv:
+    codec: Codec
+    judge: Judge
+    system_prompt: str | None = None
+
+    def prompt(self, problem: Problem) -> Tokens:
+        return self.codec.render(self._messages(problem))
+
+    def respond(self, attempts: Sequence[Attempt]) -> list[Verdict]:
+        return self.judge.judge(
+            [
+                Response(
+                    a.problem,
+                    self.codec.decode(a.rollout.tokens),
+                    a.rollout.cut_off,
+                    self._thinking(a.prompt),
+                    a.rollout.tokens,
+                )
+                for a in attempts
+            ]
+        )
+
+    def longer_than(self, problems: Sequence[Problem], limit: int) -> list[tuple[Problem, int]]:
+        """The problems whose prompts have more than `limit` tokens, and how many they have.
+
+        A token is at least a byte, so most prompts need not be tokenized.
+        """
+
+        @cache
+        def frame(roles: tuple[str, ...]) -> int:
+            return len(self.codec.render([Message(role, ".") for role in roles])) + 8 * len(roles)
+
+        def bound(messages: Sequence[Message]) -> int:
+            return frame(tuple(m.role for m in messages)) + sum(
+                len(m.content.encode(errors="replace")) for m in messages
+            )
+
+        lengths = ((p, len(self.prompt(p))) for p in problems if bound(self._messages(p)) > limit)
+        return [(problem, length) for problem, length in lengths if length > limit]
+
+    def _messages(self, problem: Problem) -> tuple[Message, ...]:
+        if self.system_prompt is None or problem.messages[0].role == "system":
+            return problem.messages
+        return Message("system", self.system_prompt), *problem.messages
+
+    def _thinking(self, prompt: Tokens) -> bool:
+        """The chat template has opened the reasoning for the model."""
+        return self.codec.decode(prompt[-8:]).rstrip().endswith("<think>")

@@ -1,0 +1,113 @@
+"""Tiny random models, and groups made by hand."""
+
+import json
+
+import numpy as np
+
+from stridewise.records import Group, Message, Problem, Reason, Rollout, Verdict, as_tokens
+
+WORDS = ["<unk>", "<s>", "</s>", "0", "1", "2", "3", "say", "now", "so", "and", "?"]
+UNKNOWN, BOS, EOS = 0, 1, 2
+PROBLEM = Problem("a test", (Message("user", "say 1 ?"),), "1")
+SIZES = {
+    "vocab_size": len(WORDS),
+    "hidden_size": 32,
+    "intermediate_size": 48,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 8,
+    "max_position_embeddings": 2048,
+    "initializer_range": 0.1,
+    "bos_token_id": BOS,
+    "eos_token_id": EOS,
+    "pad_token_id": EOS,
+}
+
+
+def tokenizer(template=None):
+    from tokenizers import Tokenizer, models, pre_tokenizers, processors
+    from transformers import PreTrainedTokenizerFast
+
+    core = Tokenizer(models.WordLevel({word: number for number, word in enumerate(WORDS)}, unk_token="<unk>"))
+    core.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    core.post_processor = processors.TemplateProcessing(single="<s> $A", special_tokens=[("<s>", BOS)])
+    specials = {"unk_token": "<unk>", "bos_token": "<s>", "eos_token": "</s>", "pad_token": "</s>"}
+    return PreTrainedTokenizerFast(tokenizer_object=core, chat_template=template, **specials)
+
+
+def save_model(folder, kind="llama", template=None, generation=None, dtype="float32", **config):
+    import torch
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    torch.manual_seed(0)
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(kind, **(SIZES | config)))
+    model.generation_config.update(**(generation or {}))
+    model.to(getattr(torch, dtype)).save_pretrained(folder)
+    tokenizer(template).save_pretrained(folder)
+    if kind == "qwen2":  # AutoTokenizer insists on Qwen's own class there, which needs a byte-level vocabulary
+        from transformers import Qwen2Tokenizer
+
+        Qwen2Tokenizer(vocab={"<|endoftext|>": 0, "a": 1, "1": 2}, merges=[]).save_pretrained(folder)
+    return folder
+
+
+def save_problems(file, count=10):
+    rows = [{"question": "now " * (n // 2) + f"say {n % 2} ?", "answer": str(n % 2)} for n in range(count)]
+    file.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return file
+
+
+def network(folder, dtype="float32", device="cpu", **training):
+    from stridewise.engine.network import load_network
+    from stridewise.engine.settings import LearnerSettings, ModelSettings
+    from stridewise.engine.source import ModelSource
+
+    settings = ModelSettings(model=str(folder), dtype=dtype, device=device)
+    return load_network(ModelSource(settings), settings, LearnerSettings(**training))
+
+
+def plain_model(folder):
+    import torch
+    from transformers import AutoModelForCausalLM
+
+    return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager").eval()
+
+
+def plain_logprobs(model, prompt, tokens, temperature=1.0):
+    """[tokens, vocabulary], by an ordinary forward pass."""
+    import torch
+
+    logits = model(torch.from_numpy(np.concatenate([prompt, tokens]))[None]).logits[0, len(prompt) - 1 : -1]
+    return (logits / temperature).log_softmax(-1)
+
+
+def rollout(tokens, reward=0.0, correct="by reward", entropy=None, mask=None, **fields):
+    correct = {1: True, 0: False}.get(reward) if correct == "by reward" else correct
+    reason = {True: Reason.RIGHT, False: Reason.WRONG, None: Reason.SCORED}[correct]
+    return Rollout(
+        tokens=as_tokens(tokens),
+        mask=np.ones(len(tokens), bool) if mask is None else np.array(mask, bool),
+        logprobs=np.zeros(len(tokens)),
+        entropy=np.ones(len(tokens)) if entropy is None else np.array(entropy, float),
+        verdict=Verdict(Reason.GRADER_ERROR if reward is None else reason, reward),
+        **fields,
+    )
+
+
+def group(rollouts, prompt=(BOS, 7, 4)):
+    return Group(PROBLEM, as_tokens(prompt), tuple(rollouts))
+
+
+def random_groups(seed, groups=3, size=4, longest=12, masked=True):
+    """Random tokens, entropies, rewards and masks. The first token of a response is always the policy's."""
+    rng = np.random.default_rng(seed)
+
+    def one():
+        length = rng.integers(1, longest + 1)
+        mask = np.append(True, rng.random(length - 1) < (0.8 if masked else 1))
+        return rollout(
+            rng.integers(3, 6, length), float(rng.integers(2)), entropy=rng.exponential(size=length), mask=mask
+        )
+
+    return [group([one() for _ in range(size)], rng.integers(3, 12, rng.integers(1, 9))) for _ in range(groups)]
