@@ -1,0 +1,37 @@
+"""The built-in graders, one to a row."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from stridewise.records import Problem
+from stridewise.tasks.graders import code, maths, prose, table, words
+from stridewise.tasks.graders.markers import Reply
+from stridewise.tasks.graders.settings import grader_name
+from stridewise.tasks.graders.work import Work
+
+
+@dataclass(frozen=True)
+class Grader:
+    find: Callable[[Reply], str | None]
+    """The answer that a reply gives."""
+    compare: Callable[[Problem, str], bool | Work]
+    """Whether that answer is right, or the work that will tell."""
+    fault: Callable[[Problem], str | None]
+    """Why no answer to the problem could be graded."""
+    needs_gold: bool = True
+
+
+GRADERS = {
+    "math": Grader(prose.find_maths, maths.compare_maths, maths.maths_fault),
+    "choice": Grader(words.find_choice, words.compare_choice, words.choice_fault),
+    "text": Grader(words.find_text, words.compare_text, words.text_fault),
+    "table": Grader(words.find_text, table.compare_table, table.table_fault),
+    "code": Grader(code.find_program, code.compare_program, code.program_fault, needs_gold=False),
+    "code-output": Grader(code.find_output, code.compare_output, code.output_fault),
+    "code-input": Grader(code.find_input, code.compare_input, code.input_fault, needs_gold=False),
+}
+
+
+def name_for(problem: Problem, override: str | None) -> str:
+    name = override or problem.grader
+    return name if name in GRADERS else grader_name(name)

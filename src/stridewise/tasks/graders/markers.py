@@ -1,0 +1,140 @@
+"""Find where a response marks its answer. Every search here takes time linear in the text."""
+
+import re
+from dataclasses import dataclass
+
+LONGEST_ANSWER = 4000
+"""Characters. Nothing longer is parsed as mathematics."""
+
+_BOX = re.compile(r"(?:\\|\x08(?=oxed)|(?<![A-Za-z])(?=boxed\{))(?:b?oxed|fbox|framebox)(?![A-Za-z])\s*")
+_BRACE = re.compile(r"\\.|[{}]", re.DOTALL)
+_BARE_BOX = re.compile(r"[^$\n]{1,80}?(?=\$|\\[)\]]|\n)")
+_TAG = re.compile(r"<(/?)answer>", re.IGNORECASE)
+_HASHES = re.compile(r"(?<!#)####(?!#)")
+_PHRASE = re.compile(
+    r"(?<![a-z])answer(?:[*_]{0,3}(?: to (?:the|this|your) (?:question|problem))?\s{1,3}is\b(?!n['’]t)[*_]{0,3} ?[:：]?"
+    r"|[*_}]{0,3} ?[:：])",
+    re.IGNORECASE,
+)
+_TITLE = re.compile(
+    r"(?:step|part|case|section|method|approach|example|solution|explanation|conclusion|summary|analysis|reasoning"
+    r"|verification|check|final|answer|result|calculations?|problem|question|note)\b|\d{1,2}[.):]\**\s+\**[a-z]{2}",
+    re.IGNORECASE,
+)
+_LEAD = re.compile(r"(?:\s|[*_]{1,3}(?=\s)|:|\}|```\w*\n)*+")
+_DISPLAY = {"$$": "$$", "\\[": "\\]", "\\(": "\\)"}
+
+
+@dataclass(frozen=True, slots=True)
+class Reply:
+    """What a response says once its reasoning is taken out."""
+
+    text: str
+    cut_off: bool = False
+    strict: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class Marked:
+    """A marked answer. It is empty when the marker holds nothing, or was cut short."""
+
+    text: str
+    enclosed: bool = True
+    """A box or a tag says where it ends. After other markers, `text` is the rest of the line."""
+    following: str = ""
+    """All that comes after the marker."""
+    opens: bool = False
+    """The marker is the first thing in the reply, where it may introduce a whole solution."""
+
+
+def without_thinking(text: str, thinking: bool) -> str:
+    """What follows the last `</think>`. Reasoning that is still open leaves nothing."""
+    before, closed, after = text.rpartition("</think>")
+    if "<think>" in after or (thinking and not closed):
+        return ""
+    if closed and not thinking and not after.strip() and "<think>" in before:
+        # The reasoning came last, so the answer can only stand before it.
+        return before.partition("<think>")[0].rpartition("</think>")[2]
+    return after
+
+
+def closing_brace(text: str, start: int) -> int | None:
+    """The index of the brace that closes a group whose content begins at `start`."""
+    depth = 1
+    for found in _BRACE.finditer(text, start):
+        depth += (found[0] == "{") - (found[0] == "}")
+        if depth == 0:
+            return found.start()
+    return None
+
+
+def marked_answer(reply: Reply) -> Marked | None:
+    """The last box, else the last tag, else the last `####`, else the last "answer is" or "Answer:"."""
+    return _box(reply) or _tag(reply) or _hashes(reply) or _phrase(reply)
+
+
+def tagged(text: str) -> str | None:
+    """The content of the last `<answer>`, if it is closed."""
+    marked = _tag(Reply(text, cut_off=True))
+    return marked.text if marked and marked.text else None
+
+
+def _box(reply: Reply) -> Marked | None:
+    text = reply.text
+    if "oxed" not in text and "box" not in text:
+        return None
+    for found in reversed(list(_BOX.finditer(text))):
+        start = found.end()
+        if text.startswith("{", start):
+            end = closing_brace(text, start + 1)
+            return Marked("" if end is None else text[start + 1 : end].strip())
+        if start == len(text):
+            return Marked("")
+        if (text[start].isdigit() or text[start] in "-\\") and (bare := _BARE_BOX.match(text, start)):
+            return Marked(bare[0].strip())
+    return None
+
+
+def _tag(reply: Reply) -> Marked | None:
+    end = None
+    for found in reversed(list(_TAG.finditer(reply.text))):
+        if found[1]:
+            end = found.start()
+        elif end is None:
+            return Marked("")
+        else:
+            inside = reply.text[found.end() : end].strip()
+            return _phrase(Reply(inside)) or Marked(inside)
+    return None
+
+
+def _hashes(reply: Reply) -> Marked | None:
+    text = reply.text
+    size = len(text.rstrip())
+    for found in reversed(list(_HASHES.finditer(text))):
+        line = text[found.end() : found.end() + 200].partition("\n")[0]
+        title = line.strip(" \t\r*_")
+        is_last = found.end() + len(line) >= size
+        wordy = re.match(r"[^\W\d_]{2}|A [a-z]{3}", title) and title.lower() not in ("yes", "no", "true", "false")
+        starts_line = text[max(found.start() - 4, 0) : found.start()].rpartition("\n")[2].strip() == ""
+        if not (_TITLE.match(title) or title.endswith(":") or (wordy and starts_line and not is_last)):
+            return _after(reply, found)
+    return None
+
+
+def _phrase(reply: Reply) -> Marked | None:
+    found = list(_PHRASE.finditer(reply.text))
+    return _after(reply, found[-1]) if found else None
+
+
+def _after(reply: Reply, marker: re.Match[str]) -> Marked:
+    lead = _LEAD.match(reply.text, marker.end())
+    following = reply.text[lead.end() if lead else marker.end() :]
+    line, ended, _ = following.partition("\n")
+    if (closer := _DISPLAY.get(following[:2])) and closer not in line[2:]:
+        inside, ended, _ = following[2:].partition(closer)
+        line = "$" + " ".join(inside.split()) + "$"
+    if reply.cut_off and not ended:
+        return Marked("")
+    opens = not reply.text[: marker.start()].strip(" \n*#")
+    return Marked(line.strip(), enclosed=False, following=following, opens=opens)

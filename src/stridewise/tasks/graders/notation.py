@@ -1,0 +1,116 @@
+"""Bring the many ways of writing mathematics to one, and split it at its outermost level."""
+
+import re
+
+from stridewise.tasks.graders.markers import closing_brace
+
+_CHARACTERS = str.maketrans(
+    {
+        **dict.fromkeys("−–—‐‑－", "-"),
+        **dict.fromkeys("\u00a0\u2009\u202f\n\r\t~", " "),
+        **dict.fromkeys("\u200b\ufeff`€£¥₹", ""),
+        **dict.fromkeys("×·⋅∙", "\\cdot "),
+        **dict.fromkeys("÷⁄∕", "/"),
+        **{chr(0xFF10 + digit): str(digit) for digit in range(10)},
+        **{"π": "\\pi ", "∞": "\\infty ", "±": "\\pm ", "∪": "\\cup ", "∈": "\\in ", "∅": "\\emptyset ", "√": "sqrt"},
+        **{"≤": "\\le ", "≥": "\\ge ", "≠": "\\ne ", "≈": "\\approx ", "ℝ": "\\mathbb{R}", "％": "%", "，": ","},
+        **{"α": "\\alpha ", "β": "\\beta ", "θ": "\\theta ", "λ": "\\lambda ", "ω": "\\omega ", "º": "°", "。": "."},
+        **{"½": "\\frac{1}{2}", "⅓": "\\frac{1}{3}", "⅔": "\\frac{2}{3}", "¼": "\\frac{1}{4}", "¾": "\\frac{3}{4}"},
+    }
+)
+_RAISED = str.maketrans("⁰¹²³⁴⁵⁶⁷⁸⁹⁻", "0123456789-")
+_SIMPLE = re.compile(r"-?[0-9]+(?:[./][0-9]+)?")
+_REWRITES = [
+    (re.compile(pattern), replacement)
+    for pattern, replacement in [
+        (r" {2,}", " "),
+        (r"\\\\(?=[dt]?frac|sqrt|text|pi\b)(?!.*matrix)", r"\\"),
+        (r"(?<=\d)(?:,\\! ?|\{,\}|\\,|\\ )(?=\d{3}(?!\d))", ""),
+        (r"(?<=\d)\{,\}(?=\d)", "."),
+        (r"\\\\", r" \\\\ "),
+        (r"(?<!\\)\\[()\[\]!]|\\?\$|\\(?:left|right)(?:\.|(?![a-z]))|\\[bB]igg?[lr]?(?![a-z])", ""),
+        (r"\\(?:displaystyle|textstyle|pounds|euro|bf|rm)(?![a-z])", ""),
+        (r"(?<!\\)\\[,;: ]|\\q?quad", " "),
+        (r"\\[dtc]frac", r"\\frac"),
+        (r"\\[dt]binom", r"\\binom"),
+        (r"\\(?:text(?:bf|it|rm|normal|sf|tt)?|math(?:rm|sf|tt)|mbox) ?\{", r"\\text{"),
+        (r"\\text\{ ?([ei]) ?\}", r" \1"),
+        (r"\\text\{ ?,? ?(or|and) ?\}", r" \1 "),
+        (r"\\text\{ ?\}|\{ ?\}(?=\^)", ""),
+        (r"\^ ?\{ ?\\circ ?\}|\^ ?\\circ|\\(?:text)?degree", "°"),
+        (r"\\%", "%"),
+        (r"\\times(?![a-z])", r"\\cdot "),
+        (r"\\leq?(?:slant)?(?![a-z])|<=", r"\\le "),
+        (r"\\geq?(?:slant)?(?![a-z])|>=", r"\\ge "),
+        (r"\\neq(?![a-z])", r"\\ne "),
+        (r"\\lt(?![a-z])", "<"),
+        (r"\\gt(?![a-z])", ">"),
+        (r"\\varnothing|\\\{ ?\\\}", r"\\emptyset "),
+        (r"\\lbrace", r"\\{"),
+        (r"\\rbrace", r"\\}"),
+        (r"\+/-", r"\\pm "),
+        (r"(?<=[\w)]) ?\*\* ?(?=[\d(-])(?!.*\*\*\W*$)", "^"),
+        (r"\*\*|__", ""),
+        (r"\\frac ?(\d) ?(\d)", r"\\frac{\1}{\2}"),
+        (r"\\frac ?(\d) ?\{", r"\\frac{\1}{"),
+        (r"(\\frac ?\{[^{}]*\}) ?(\d)", r"\1{\2}"),
+        (r" {2,}", " "),
+    ]
+]
+_STYLE = re.compile(r"\\(?:mathbf|mathit|boldsymbol|bm|underline|boxed) ?\{|\\text\{(?=[ (]*[-+\\.]?\d|\\frac)")
+_NESTING = r"(?P<open>\\begin\{|\\langle|[(\[{])|(?P<close>\\end\{[a-zA-Z]*\}|\\rangle|[)\]}])"
+
+
+def tidy(text: str) -> str:
+    """The same mathematics without delimiters, spacing, styling and currency signs."""
+    if _SIMPLE.fullmatch(text):
+        return text
+    text = re.sub("[⁰¹²³⁴⁵⁶⁷⁸⁹⁻]+", lambda found: f"^{{{found[0].translate(_RAISED)}}}", text.translate(_CHARACTERS))
+    for pattern, replacement in _REWRITES:
+        text = pattern.sub(replacement, text)
+    for _ in range(20):
+        style = _STYLE.search(text)
+        if not style or (end := closing_brace(text, style.end())) is None:
+            break
+        text = text[: style.start()] + text[style.end() : end] + text[end + 1 :]
+    text = text.strip(" *").removesuffix(".").strip(" ,;")
+    while text.startswith("{") and closing_brace(text, 1) == len(text) - 1 and "," not in text:
+        text = text[1:-1].strip()
+    return text
+
+
+def spelling(text: str) -> str:
+    """Tidy text without what no reader would see. Equal spellings are equal answers."""
+    text = re.sub(r"\\text\{([^{}]*)\}", r"\1", text)
+    text = re.sub(r"([_^])\{ ?(\w) ?\}", r"\1\2", text)
+    return re.sub(r"(?<!\d) | (?!\d)", "", re.sub(r"(?<=\d), (?=\d{3})", ";", text))
+
+
+def split(text: str, separator: str) -> list[str]:
+    """The parts between those matches of a pattern that stand outside all brackets."""
+    return split_keeping(text, separator)[::2]
+
+
+def split_keeping(text: str, separator: str) -> list[str]:
+    """Parts and the separators between them, in turn."""
+    parts, depth, start = [], 0, 0
+    for found in re.finditer(rf"(?P<cut>{separator})|(?P<begin>\\begin\{{[a-zA-Z]*\}})|{_NESTING}", text):
+        if found["cut"] is None:
+            depth += -1 if found["close"] else 1
+        elif depth == 0:
+            parts += [text[start : found.start()].strip(), found[0].strip()]
+            start = found.end()
+    return [*parts, text[start:].strip()]
+
+
+def bracketed(text: str) -> tuple[str, str] | None:
+    """The brackets and the content, if one pair encloses the whole text."""
+    found = re.fullmatch(r"(\\\{|\\langle|[(\[{])(.*?)(\\\}|\\rangle|[)\]}])", text)
+    if not found:
+        return None
+    depth = 0
+    for bracket in re.findall(r"[(\[{)\]}]", found[2]):
+        depth += 1 if bracket in "([{" else -1
+        if depth < 0:
+            return None
+    return (found[1] + found[3]).replace("\\", ""), found[2].strip()

@@ -1,0 +1,231 @@
+"""Users' reward functions, called as TRL or verl would call them, and their weighted sum."""
+
+import asyncio
+import copy
+import inspect
+import math
+import threading
+import traceback
+from collections.abc import Awaitable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from stridewise.errors import InputError, brief
+from stridewise.records import Problem, Reason, Tokens, Verdict
+from stridewise.tasks.functions import load_function
+
+_VERL_ARGUMENTS = ("data_source", "solution_str", "ground_truth", "extra_info")
+
+
+@dataclass(frozen=True)
+class Response:
+    problem: Problem
+    text: str
+    cut_off: bool = False
+    thinking: bool = False
+    """The prompt ended inside an open `<think>`."""
+    tokens: Tokens | None = None
+
+
+@dataclass(frozen=True)
+class Score:
+    """What one function made of one response. Without a value, `cause` says why."""
+
+    value: float | None
+    cause: str = ""
+    failed: bool = False
+
+
+class Awaiter:
+    """One event loop for all calls, since an async client is bound to the loop that first used it."""
+
+    def __init__(self) -> None:
+        self._running: tuple[asyncio.AbstractEventLoop, threading.Thread] | None = None
+        self._lock = threading.Lock()
+
+    def results(self, values: list[Any]) -> list[Any]:
+        """The values with the awaitable ones awaited together. One that raises is replaced by its error."""
+        if not any(inspect.isawaitable(value) for value in values):
+            return values
+        with self._lock:
+            if self._running is None:
+                loop = asyncio.new_event_loop()
+                self._running = loop, threading.Thread(target=loop.run_forever, daemon=True)
+                self._running[1].start()
+            future = asyncio.run_coroutine_threadsafe(self._gather(values), self._running[0])
+        try:
+            return future.result()
+        finally:
+            future.cancel()
+
+    @staticmethod
+    async def _gather(values: list[Any]) -> list[Any]:
+        async def result(value: Awaitable[Any] | Any) -> Any:
+            try:
+                return await value if inspect.isawaitable(value) else value
+            except (Exception, SystemExit) as error:
+                return error
+
+        return await asyncio.gather(*map(result, values))
+
+    def close(self) -> None:
+        with self._lock:
+            running, self._running = self._running, None
+        if running:
+            loop, thread = running
+            loop.call_soon_threadsafe(loop.stop)
+            thread.join(timeout=5)
+            if not thread.is_alive():
+                loop.close()
+
+
+class RewardFunction:
+    def __init__(self, spec: str, weight: float) -> None:
+        self.name, self.weight = spec, weight
+        self._function = load_function(spec)
+        self._parameters = inspect.signature(self._function).parameters
+        self._takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in self._parameters.values())
+        self._is_verl = "solution_str" in self._parameters
+        if not (self._is_verl or self._takes_any or {"completions", "completion_ids"} & set(self._parameters)):
+            raise InputError(
+                f"{spec} takes ({', '.join(self._parameters)}), which is not a reward function's signature. Use TRL's"
+                " (completions, **kwargs) or verl's (data_source, solution_str, ground_truth, extra_info=None)."
+            )
+
+    def scores(self, responses: Sequence[Response], awaiter: Awaiter) -> list[Score]:
+        if self._is_verl:
+            values = awaiter.results([self._call(_verl_arguments(response)) for response in responses])
+        else:
+            values = self._batch(responses, awaiter)
+        return [self._score(value) for value in values]
+
+    def _batch(self, responses: Sequence[Response], awaiter: Awaiter) -> list[Any]:
+        (values,) = awaiter.results([self._call(_trl_arguments(responses))])
+        if isinstance(values, BaseException):
+            if len(responses) == 1:
+                return [values]
+            # One bad response must not cost the others their rewards.
+            return [value for response in responses for value in self._batch([response], awaiter)]
+        values = values.tolist() if hasattr(values, "tolist") else values
+        if not isinstance(values, list | tuple) or len(values) != len(responses):
+            given = f"{len(values)} values" if isinstance(values, list | tuple) else f"a {type(values).__name__}"
+            return [Score(None, f"{self.name} returned {given}, not one value per completion", True)] * len(responses)
+        return list(values)
+
+    def _call(self, arguments: dict[str, Any]) -> Any:
+        wanted = {name: value for name, value in arguments.items() if self._takes_any or name in self._parameters}
+        try:
+            return self._function(**wanted)
+        except (Exception, SystemExit) as error:
+            return error
+
+    def _score(self, value: Any) -> Score:
+        if isinstance(value, Score):
+            return value
+        if isinstance(value, BaseException):
+            frames = [frame for frame in traceback.extract_tb(value.__traceback__) if frame.filename != __file__]
+            place = f" at line {frames[0].lineno}" if frames else ""
+            return Score(None, f"{self.name} raised {type(value).__name__}{place}: {brief(value)}", failed=True)
+        if isinstance(value, Mapping) and "score" in value:
+            value = value["score"]
+        if value is None:
+            return Score(None, f"{self.name} returned None")
+        try:
+            number = None if isinstance(value, str | bytes) else float(value)
+        except (TypeError, ValueError, OverflowError, RuntimeError):
+            number = None
+        if number is None:
+            return Score(None, f"{self.name} returned a {type(value).__name__}, not a number", failed=True)
+        if not math.isfinite(number):
+            return Score(None, f"{self.name} returned {'NaN' if math.isnan(number) else number}", math.isinf(number))
+        return Score(number)
+
+
+def _verl_arguments(response: Response) -> dict[str, Any]:
+    columns = response.problem.columns
+    stored = columns.get("reward_model")
+    gold = stored.get("ground_truth") if isinstance(stored, Mapping) else None
+    extra = copy.deepcopy(columns["extra_info"]) if columns.get("extra_info") is not None else dict(columns)
+    values = columns.get("data_source", ""), response.text, response.problem.answer if gold is None else gold, extra
+    return dict(zip(_VERL_ARGUMENTS, values, strict=True))
+
+
+def _trl_arguments(responses: Sequence[Response]) -> dict[str, Any]:
+    problems = [response.problem for response in responses]
+    names = dict.fromkeys(name for problem in problems for name in problem.columns)
+    arguments: dict[str, Any] = {"answer": [problem.answer for problem in problems]}
+    for name in names:
+        if name not in ("prompt", "completion"):
+            arguments[name] = [problem.columns.get(name) for problem in problems]
+    prompts: list[Any] = []
+    completions: list[Any] = []
+    for response in responses:
+        problem = response.problem
+        if any(isinstance(problem.columns.get(name), list | tuple) for name in ("prompt", "messages")):
+            prompts.append([{"role": message.role, "content": message.content} for message in problem.messages])
+            completions.append([{"role": "assistant", "content": response.text}])
+        else:
+            prompts.append(problem.question)
+            completions.append(response.text)
+    return arguments | {
+        "prompts": prompts,
+        "completions": completions,
+        "completion_ids": [[] if response.tokens is None else response.tokens.tolist() for response in responses],
+        "trainer_state": None,
+        "log_extra": _ignore,
+        "log_metric": _ignore,
+    }
+
+
+def _ignore(*arguments: object, **keywords: object) -> None:
+    """Stands in for TRL's loggers."""
+
+
+class Rewards:
+    """The terms of `--reward`. Without any, the grader is the only term."""
+
+    def __init__(self, specs: Sequence[str]) -> None:
+        self.grader_weight: float | None = None if specs else 1.0
+        self.functions: list[RewardFunction] = []
+        self._awaiter = Awaiter()
+        for name, weight in map(_weighted, specs):
+            if name == "grader":
+                self.grader_weight = (self.grader_weight or 0.0) + weight
+            else:
+                self.functions.append(RewardFunction(name, weight))
+
+    def verdicts(self, responses: Sequence[Response], graded: Sequence[Verdict] | None) -> list[Verdict]:
+        """`graded` holds the grader's verdicts, if it is one of the terms."""
+        scores = [function.scores(responses, self._awaiter) for function in self.functions]
+        return [self._sum([own[n] for own in scores], graded[n] if graded else None) for n in range(len(responses))]
+
+    def _sum(self, scores: list[Score], graded: Verdict | None) -> Verdict:
+        extracted = graded.extracted if graded else None
+        if graded and graded.reward is None:
+            return graded
+        if failure := next((score for score in scores if score.failed), None):
+            return Verdict.of(Reason.GRADER_ERROR, extracted, failure.cause)
+        terms = [f.weight * s.value for f, s in zip(self.functions, scores, strict=True) if s.value is not None]
+        causes = "; ".join(score.cause for score in scores if score.cause)
+        if graded:
+            total = sum(terms) + (self.grader_weight or 0.0) * (graded.reward or 0.0)
+            return Verdict(graded.reason, total, extracted, graded.detail or causes)
+        if not terms:
+            return Verdict.of(Reason.GRADER_ERROR, detail=causes)
+        reasons = {1.0: Reason.RIGHT, 0.0: Reason.WRONG} if len(scores) == 1 else {}
+        return Verdict(reasons.get(scores[0].value or 0.0, Reason.SCORED), sum(terms), detail=causes)
+
+    def close(self) -> None:
+        self._awaiter.close()
+
+
+def _weighted(spec: str) -> tuple[str, float]:
+    name, equals, weight = spec.rpartition("=")
+    if not equals or ":" in weight:  # the sign was in a folder's name
+        return spec.strip(), 1.0
+    try:
+        if math.isfinite(float(weight)):
+            return name.strip(), float(weight)
+    except ValueError:
+        pass
+    raise InputError(f"The weight in '{spec}' is not a number. Write it as {name}=0.5.")

@@ -1,0 +1,58 @@
+"""The grader of TableBench's answers: a list of names and numbers, or a free text."""
+
+import re
+from fractions import Fraction
+
+from stridewise.records import Problem
+from stridewise.tasks.graders.markers import LONGEST_ANSWER
+from stridewise.tasks.graders.notation import tidy
+from stridewise.tasks.graders.quantities import read_quantity
+from stridewise.tasks.graders.words import normal, plain, text_fault
+
+_ESTIMATES = ("CorrelationAnalysis", "TrendForecasting", "StatisticalAnalysis")
+_ESSAYS = ("CausalAnalysis", "DescriptiveAnalysis", "AnomalyDetection")
+_ESTIMATE_TOLERANCE = Fraction(1, 10)
+_ESSAY_OVERLAP = 0.5
+
+
+def compare_table(problem: Problem, answer: str) -> bool:
+    if len(answer) > LONGEST_ANSWER:
+        return False
+    kind = problem.grading.get("qsubtype")
+    if kind in _ESSAYS:
+        return _overlap(normal(problem.answer).split(), normal(answer).split()) >= _ESSAY_OVERLAP
+    relative = _ESTIMATE_TOLERANCE if kind in _ESTIMATES else Fraction(0)
+    golds, answers = _items(problem.answer), _items(answer)
+    if kind == "ImpactAnalysis":
+        golds, answers = sorted(golds, key=normal), sorted(answers, key=normal)
+    return len(golds) == len(answers) and all(_same_item(*pair, relative) for pair in zip(golds, answers, strict=True))
+
+
+def _items(text: str) -> list[str]:
+    return [item.strip() for item in re.split(r"(?<!\d),|,(?!\d{3}(?!\d))", plain(text).removesuffix("."))]
+
+
+def _same_item(gold: str, answer: str, relative: Fraction) -> bool:
+    wanted, given = read_quantity(tidy(gold)), read_quantity(tidy(answer), letters_are_units=True)
+    if not wanted or not given or (wanted.unit and given.unit and wanted.unit != given.unit):
+        return normal(gold) == normal(answer)
+    allowed = relative * abs(wanted.value)
+    if decimals := re.search(r"\.(\d+)", gold):  # the gold was rounded, so an answer may give more places
+        allowed = max(allowed, Fraction(1, 2 * 10 ** len(decimals[1])))
+    return abs(wanted.value - given.value) <= allowed
+
+
+def _overlap(gold: list[str], answer: list[str]) -> float:
+    """ROUGE-L: the F-measure of the longest common subsequence of words."""
+    lengths = [0] * (len(gold) + 1)
+    for word in answer:
+        above = lengths.copy()
+        for place, wanted in enumerate(gold, start=1):
+            lengths[place] = above[place - 1] + 1 if word == wanted else max(above[place], lengths[place - 1])
+    return 2 * lengths[-1] / max(len(gold) + len(answer), 1)
+
+
+def table_fault(problem: Problem) -> str | None:
+    if problem.grading.get("qsubtype") == "ChartGeneration" or problem.answer.startswith("y_references"):
+        return "it is a chart, which cannot be graded"
+    return text_fault(problem)
