@@ -1,13 +1,30 @@
 """From what the user names as data to a set of problems."""
 
 import hashlib
-from collections.abc import Sequence
-from dataclasses import dataclass
+import json
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from itertools import chain, islice
 from pathlib import Path
+from typing import Literal
 
-from stridewise.records import Message, Problem
+from stridewise.display import note, warn
+from stridewise.errors import InputError, suggest
+from stridewise.records import Problem
 from stridewise.settings import Settings
-from stridewise.tasks.readers.rows import cell_text, read_rows
+from stridewise.tasks import arithmetic
+from stridewise.tasks.benchmarks import BENCHMARKS, Benchmark, benchmark_at, benchmark_named, find_benchmark
+from stridewise.tasks.fields import LeftOut, Unusable
+from stridewise.tasks.layouts import Layout, Wishes
+from stridewise.tasks.programs import MAX_TESTS
+from stridewise.tasks.readers.arrow import fetch_files
+from stridewise.tasks.readers.cells import MAX_RECORD, Reading, Row, RowError, find_column
+from stridewise.tasks.readers.names import QUESTIONS
+from stridewise.tasks.readers.rows import exists, scan_file, scan_rows
+
+SAMPLE = 5000
+"""A source's columns and grader are inferred from this many first rows."""
 
 
 class DataSettings(Settings):
@@ -20,9 +37,16 @@ class DataSettings(Settings):
     options_column: str | None = None
     """The column of multiple-choice options, where its name is not a usual one."""
     split: str | None = None
-    """The split of a hub data set or a folder."""
+    """The split of a hub data set or a folder, or the sheet of a workbook."""
+    decimal_mark: Literal["point", "comma"] | None = None
+    """How a table writes its numbers, where the table itself does not show it."""
     skip_bad_rows: bool = False
     """Leave out rows that cannot be used, with a warning, instead of stopping."""
+
+    def reading(self, held_out: bool | None = None) -> Reading:
+        names = filter(None, [self.question_column, self.answer_column, self.options_column])
+        mark = {"point": ".", "comma": ",", None: None}[self.decimal_mark]
+        return Reading(self.split, held_out, mark, tuple(names))
 
 
 @dataclass(frozen=True)
@@ -30,22 +54,123 @@ class ProblemSet:
     name: str
     problems: Sequence[Problem]
     digest: str
+    """Of what the model and the grader see, so it is the same in any file, format or encoding."""
 
 
 def load_problems(source: str, settings: DataSettings, held_out: bool, need_answers: bool = True) -> ProblemSet:
-    if source == "arithmetic":
-        from stridewise.tasks import arithmetic
+    """Read a file, a folder, a hub id, a benchmark's name, `NAME=PATH`, or `arithmetic`."""
+    problems: list[Problem] = []
+    first, bad = None, 0
+    digest = hashlib.sha256()
+    for found in scan_problems(source, settings, held_out, need_answers):
+        if isinstance(found, RowError):
+            first, bad = first or found, bad + 1
+            continue
+        problems.append(found)
+        content = [[(m.role, m.content) for m in found.messages], found.answer, found.grader, dict(found.grading)]
+        digest.update(json.dumps(content, sort_keys=True).encode())
+    if first:
+        others = f" {bad - 1:,} more cannot be used either; `stridewise check` lists them." if bad > 1 else ""
+        if not problems:
+            raise InputError(f"{first}{others}")
+        if not settings.skip_bad_rows:
+            raise InputError(f"{first}{others} To go on without such rows, add --set skip_bad_rows=true.")
+        warn(f"Left out {bad:,} of {bad + len(problems):,} rows. The first is {first}")
+    if not problems:
+        raise InputError(f"{source} has no problems in it. Each record needs a question and an answer.")
+    return ProblemSet(name_of(source, settings), problems, digest.hexdigest())
 
-        problems = arithmetic.problems(held_out)
-    else:
-        problems = [
-            Problem(
-                row.where,
-                (Message("user", row.columns["question"]),),
-                cell_text(row.columns["answer"]).rpartition("####")[2].strip(),
-                columns=row.columns,
-            )
-            for row in read_rows(source)
-        ]
-    digest = hashlib.sha256(repr([(p.messages, p.answer) for p in problems]).encode()).hexdigest()
-    return ProblemSet(Path(source).name, problems, digest)
+
+def name_of(source: str, settings: DataSettings) -> str:
+    """A short name for tables: the benchmark's, or the file's with its folder's if it says only `test`."""
+    benchmark, place = _resolve(source, settings)
+    if benchmark and (place != source or not exists(place)):
+        return benchmark.name
+    path = Path(place)
+    if not exists(place):
+        return place
+    generic = path.stem.lower() in ("train", "test", "dev", "val", "valid", "validation", "data", "task")
+    return f"{path.parent.name}/{path.name}" if generic and path.parent.name else path.name or path.resolve().name
+
+
+def scan_problems(
+    source: str, settings: DataSettings, held_out: bool, need_answers: bool = True
+) -> Iterator[Problem | RowError]:
+    """The problems one by one, with an error in the place of each row that makes none."""
+    if source == "arithmetic":
+        yield from arithmetic.problems(held_out)
+        return
+    benchmark, place = _resolve(source, settings)
+    rows = _rows(benchmark, place, settings.reading(held_out))
+    head = list(islice(rows, 1 if benchmark and benchmark.build else SAMPLE))
+    sound = [row for row in head if isinstance(row, Row)]
+    if not sound and not (benchmark and benchmark.build):
+        yield from (row for row in head if isinstance(row, RowError))
+        return
+    if benchmark is None and not (settings.question_column or settings.answer_column):
+        benchmark = _recognised(sound[0])
+    make = _maker(source, benchmark, sound, settings, need_answers)
+    left_out: Counter[str] = Counter()
+    for row in chain(head, rows):
+        if isinstance(row, RowError):
+            yield row
+            continue
+        try:
+            yield benchmark.instructed(make(row)) if benchmark else make(row)
+        except Unusable as error:
+            yield RowError(row.where, str(error))
+        except RowError as error:
+            yield error
+        except LeftOut as kind:
+            left_out[str(kind)] += 1
+    if left_out:
+        kinds = ", ".join(f"{count} {kind}" for kind, count in left_out.most_common())
+        note(f"{name_of(source, settings)}: left out {left_out.total()} problems with no checkable answer ({kinds}).")
+
+
+def _resolve(source: str, settings: DataSettings) -> tuple[Benchmark | None, str]:
+    """The benchmark, if any, and the path or hub id to read."""
+    general = benchmark_named(settings.benchmark) if settings.benchmark and source != "arithmetic" else None
+    if exists(source) or source == "arithmetic":
+        return general, source
+    name, equals, place = source.partition("=")
+    if equals and (find_benchmark(name) or exists(place)):
+        return benchmark_named(name), place
+    if named := find_benchmark(source):
+        return (general if general and general.hub == named.hub else named), named.hub
+    if hosted := benchmark_at(source):
+        return general or hosted, source if ":" in source else hosted.hub
+    if source and not Path(source).suffix and "/" not in source:
+        names = ["arithmetic", *(benchmark.name for benchmark in BENCHMARKS)]
+        raise InputError(f"'{source}' is no file, folder or benchmark. {suggest(source, names)}")
+    return general, source
+
+
+def _rows(benchmark: Benchmark | None, place: str, reading: Reading) -> Iterator[Row | RowError]:
+    limit = MAX_TESTS if benchmark and benchmark.grader == "code" else MAX_RECORD
+    reading = replace(reading, max_record=limit, needs=(*reading.names, *chain(*QUESTIONS)))
+    if benchmark and benchmark.files and place == benchmark.hub:
+        files = fetch_files(place, benchmark.files)
+        return chain.from_iterable(scan_file(file, file.name, reading) for file in files)
+    return scan_rows(place, reading)
+
+
+def _recognised(row: Row) -> Benchmark | None:
+    for benchmark in BENCHMARKS:
+        if benchmark.signature and all(find_column(row.columns, name) for name in benchmark.signature):
+            note(f"{row.where} has the columns of {benchmark.name}, so the data is read as that benchmark.")
+            return benchmark
+    return None
+
+
+def _maker(
+    source: str, benchmark: Benchmark | None, head: Sequence[Row], settings: DataSettings, need_answers: bool
+) -> Callable[[Row], Problem]:
+    if benchmark and benchmark.build:
+        return benchmark.build
+    columns = [settings.question_column, settings.answer_column, settings.options_column]
+    if benchmark and not settings.benchmark:  # the flags may be meant for another source of the same run
+        columns = [name if name and find_column(head[0].columns, name) else None for name in columns]
+    question, answer, options = columns
+    wishes = Wishes(question, answer, options, benchmark.grader if benchmark else None, need_answers)
+    return Layout(source, head, wishes).problem

@@ -1,0 +1,62 @@
+"""Questions given as text or as a conversation, in TRL's, verl's or ShareGPT's layout."""
+
+import unicodedata
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from stridewise.records import Message
+from stridewise.tasks.fields import Unusable, nested
+from stridewise.tasks.readers.cells import cell_text, find_column, quoted
+
+_ROLES = {"human": "user", "gpt": "assistant", "model": "assistant", "bot": "assistant"}
+
+
+def is_conversation(value: Any) -> bool:
+    return isinstance(value, list) and bool(value) and isinstance(value[0], Mapping)
+
+
+def read_messages(value: Any) -> tuple[Message, ...]:
+    """All the turns of a question, with its reply if it has one. None if it is empty."""
+    if isinstance(value, str) and value[:2] == "[{" and "role" in value and is_conversation(turns := nested(value)):
+        value = turns
+    if isinstance(value, str):
+        return (Message("user", _tidy(value)),) if value.strip() else ()
+    if isinstance(value, Mapping):
+        value = [value]
+    if isinstance(value, list):
+        return tuple(_message(turn) for turn in value)
+    return read_messages(cell_text(value))
+
+
+def without_reply(messages: tuple[Message, ...]) -> tuple[Message, ...]:
+    return messages[:-1] if messages and messages[-1].role == "assistant" else messages
+
+
+def final_reply(turns: Sequence[Any]) -> str:
+    last = _message(turns[-1])
+    return last.content if last.role == "assistant" else ""
+
+
+def _message(turn: Any) -> Message:
+    role = find_column(turn, "role", "from") if isinstance(turn, Mapping) else None
+    content = find_column(turn, "content", "value") if role else None
+    if role is None or content is None:
+        raise Unusable(f'{quoted(cell_text(turn))} is no message. Write it as {{"role": "user", "content": "..."}}.')
+    said = turn[content]
+    if isinstance(said, list):
+        if not all(isinstance(part, Mapping) and isinstance(part.get("text"), str) for part in said):
+            raise Unusable("a message has a part that is not text, such as an image. Only text is read.")
+        said = "".join(part["text"] for part in said)
+    name = cell_text(turn[role]).lower()
+    return Message(_ROLES.get(name, name), _tidy(said if isinstance(said, str) else cell_text(said)))
+
+
+def _tidy(text: str) -> str:
+    """Accents composed, however the system stored them, and no stray spaces at the ends."""
+    if text.isascii():
+        return text.strip(" ")
+    try:
+        text.encode()
+    except UnicodeEncodeError:
+        raise Unusable("its text has half of a \\u surrogate pair, such as a cut emoji. Delete it.") from None
+    return unicodedata.normalize("NFC", text).strip(" \xa0")

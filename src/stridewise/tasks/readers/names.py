@@ -1,0 +1,41 @@
+"""The usual names of columns. They tell a table's header from its title, and a question from the rest."""
+
+QUESTIONS = (
+    ("prompt", "problem", "question", "messages", "conversations", "conversation"),
+    ("question_text", "problem_text", "problem_statement", "question_content", "questions", "problems", "prompts"),
+    ("query",),
+    ("instruction", "input", "inputs"),
+    ("q",),
+    ("task", "text", "example"),
+)
+"""In ranks: a file's questions are in the first rank that it has. Columns of one rank must agree."""
+
+ANSWERS = (
+    (
+        "answer",
+        "final_answer",
+        "ground_truth",
+        "reward_model",
+        "gold",
+        "gold_answer",
+        "correct_answer",
+        "expected_answer",
+        "reference_answer",
+        "answer_key",
+    ),
+    ("answers", "golden_answers", "gt", "gt_answer", "correct_option", "expected", "expected_output"),
+    ("target", "targets", "label", "reference", "result"),
+    ("solution", "solutions"),
+    ("output", "completion"),
+    ("response",),
+)
+WORKED = frozenset({"solution", "solutions", "output", "completion", "response"})
+"""Columns that usually hold the working, with the answer marked in it."""
+
+OPTIONS = ("options", "choices", "answer_choices", "endings")
+TESTS = ("tests", "test_cases", "test_list", "asserts", "input_output")
+
+USUAL = frozenset(
+    {name for rank in QUESTIONS + ANSWERS for name in rank}
+    | {*OPTIONS, *TESTS, "id", "grader", "prediction", "code", "no_loss", "group", "tokens", "entropy", "reward"}
+)
