@@ -1,15 +1,57 @@
-"""Faults of a set of problems that no single row shows."""
+"""Faults of a set of problems that no single row shows: repeats, and overlap with another set."""
 
+import re
+import unicodedata
 from collections.abc import Iterable
 
 from stridewise.records import Problem
+from stridewise.tasks.benchmarks import BENCHMARKS
+
+_INSTRUCTIONS = frozenset(benchmark.instruction for benchmark in BENCHMARKS)
+_STEP_BY_STEP = re.compile(r" (?:let's think|please reason) step by step\b.{0,80}$")
+
+
+def _fingerprint(problem: Problem) -> int:
+    """Of the question, whatever its case and spacing, its system message and the instruction after it."""
+    text = "\n".join([message.content for message in problem.messages if message.role != "system"])
+    question, _, last = text.rpartition("\n\n")
+    text = question if last in _INSTRUCTIONS else text
+    text = " ".join(unicodedata.normalize("NFC", text).casefold().split())
+    return hash(_STEP_BY_STEP.sub("", text) if "step by step" in text else text)
+
+
+class Seen:
+    """The problems so far, at two numbers each, so that a large set need not be held."""
+
+    def __init__(self, problems: Iterable[Problem] = ()) -> None:
+        self._answers: dict[int, int] = {}
+        self.duplicates = 0
+        self.conflicts = 0
+        """The duplicates whose answer differs from the first one's."""
+        self.first_conflict: str | None = None
+        for problem in problems:
+            self.add(problem)
+
+    def add(self, problem: Problem) -> None:
+        key, answer = _fingerprint(problem), hash(problem.answer)
+        if key not in self._answers:
+            self._answers[key] = answer
+            return
+        self.duplicates += 1
+        if self._answers[key] != answer:
+            self.conflicts += 1
+            self.first_conflict = self.first_conflict or problem.id
+
+    def __contains__(self, problem: Problem) -> bool:
+        return _fingerprint(problem) in self._answers
 
 
 def count_duplicates(problems: Iterable[Problem]) -> int:
-    prompts = [problem.messages for problem in problems]
-    return len(prompts) - len(set(prompts))
+    """How many repeat an earlier one's question."""
+    return Seen(problems).duplicates
 
 
 def count_overlap(train: Iterable[Problem], held_out: Iterable[Problem]) -> int:
-    seen = {problem.messages for problem in train}
-    return sum(problem.messages in seen for problem in held_out)
+    """How many held-out problems are asked in training too."""
+    seen = Seen(train)
+    return sum(problem in seen for problem in held_out)

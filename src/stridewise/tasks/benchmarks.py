@@ -66,7 +66,7 @@ def _olympiad(problem: Problem) -> Problem:
 def _yes_or_no(problem: Problem) -> Problem:
     for answer, alias, digit in ("yes", "true", "1"), ("no", "false", "0"):
         if problem.answer.lower() in (answer, alias, digit):
-            return replace(problem, answer=answer, grading={"aliases": [alias]})
+            return replace(problem, answer=answer)
     raise Unusable(f"its answer, {quoted(problem.answer)}, is neither yes nor no. Mend it.")
 
 

@@ -81,10 +81,11 @@ def is_words(gold: str) -> bool:
 
 
 def grader_for(golds: Iterable[str]) -> str:
-    """`text` if most answers are words, or all are letters such as B; else `math`."""
+    """`choice` if all answers are letters such as B, `text` if most are words, and else `math`."""
     known = [gold for gold in golds if not _NOT_A_NUMBER.fullmatch(gold)]
-    letters = len(known) > 0 and all(re.fullmatch(r"\(?[A-J]\)?", gold) for gold in known)
-    return "text" if letters or 2 * sum(map(is_words, known)) > len(known) else "math"
+    if known and all(re.fullmatch(r"\(?[A-J]\)?", gold) for gold in known):
+        return "choice"
+    return "text" if 2 * sum(map(is_words, known)) > len(known) else "math"
 
 
 def require_maths(gold: str) -> None:

@@ -14,6 +14,7 @@ from stridewise.tasks import choices, programs
 from stridewise.tasks.conversations import final_reply, is_conversation, read_messages, without_reply
 from stridewise.tasks.fields import Unusable, nested
 from stridewise.tasks.golds import golds_in, grader_for, is_words, require_maths
+from stridewise.tasks.graders.settings import grader_name
 from stridewise.tasks.readers.cells import Row, RowError, cell_text, listed, plain_name, quoted
 from stridewise.tasks.readers.names import ANSWERS, OPTIONS, QUESTIONS, TESTS, WORKED
 
@@ -22,7 +23,6 @@ T = TypeVar("T")
 _OPTION = re.compile(r"(?:option|choice|answer|op)?_?([a-j])|(?:option|choice)_?(\d\d?)")
 _WRONG = re.compile(r"(?:(?:incorrect|wrong)_answers?|distractors?)_?\d*")
 _UNSHOWN = re.compile(r"context|passage|table|system|system_prompt|images?(_\d)?")
-_TRUTHS = {"true": ["yes"], "false": ["no"]}
 
 
 @dataclass(frozen=True)
@@ -61,6 +61,13 @@ def _get(fields: Mapping[str, Any], name: str) -> Any:
     return _get({plain_name(str(key)): part for key, part in value.items()}, inner) if isinstance(value, dict) else None
 
 
+def _named_grader(value: Any) -> str:
+    try:
+        return grader_name(cell_text(value))
+    except InputError as error:
+        raise Unusable(str(error)) from None
+
+
 class Layout:
     """Inferred once, from a source's first rows, so that every row is read and graded alike."""
 
@@ -91,7 +98,7 @@ class Layout:
         messages = without_reply(self._messages(fields))
         if not any(message.role == "user" and message.content.strip() for message in messages):
             raise Unusable(self._empty("question", self._questions, row))
-        if self._tests:
+        if self._tests and (self._has_tests(fields) or not self._answers):
             return Problem(row.where, messages, "", "code", self._grading(fields), row.columns)
         golds = self._golds(fields)
         if not golds and self._wishes.need_answers:
@@ -106,10 +113,9 @@ class Layout:
         if options:
             asked = replace(messages[-1], content=choices.lettered(messages[-1].content, options))
             return Problem(row.where, (*messages[:-1], asked), gold, "choice", {"options": options}, row.columns)
-        grader = cell_text(fields.get("grader")).lower() or self._grader
-        if grader == "text":
-            aliases = [*golds[1:], *_TRUTHS.get(gold.lower(), ())]
-            return Problem(row.where, messages, gold, grader, {"aliases": aliases} if aliases else {}, row.columns)
+        grader = _named_grader(fields["grader"]) if fields.get("grader") else self._grader
+        if grader == "text" and len(golds) > 1:
+            return Problem(row.where, messages, gold, grader, {"aliases": golds[1:]}, row.columns)
         if grader == "math" and self._wishes.need_answers:
             require_maths(gold)
         return Problem(row.where, messages, ", ".join(golds), grader, {}, row.columns)

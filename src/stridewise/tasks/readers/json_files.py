@@ -113,7 +113,7 @@ class _Document:
                 raise InputError(f"{self._name}: the columns {listed(columns)} differ in length. Make them match.")
             yield from self._table(list(columns), [[part[index] for part in parts] for index in parts[0]])
         else:
-            yield self._record(start, end)
+            yield self._record(start, end, numbered=False)
 
     def _choose(self, lists: list[str]) -> str:
         if splits := [key for key in lists if split_of(key)]:
@@ -128,15 +128,16 @@ class _Document:
             fits = isinstance(values, list) and len(values) == len(columns)
             yield _row(f"{self._name}, record {number}", dict(zip(columns, values, strict=True)) if fits else None)
 
-    def _record(self, start: int, end: int) -> Row | RowError:
+    def _record(self, start: int, end: int, numbered: bool = True) -> Row | RowError:
         self._records += 1
-        where = f"{self._where(start)}, record {self._records}"
+        number = f", record {self._records}" if numbered else ""
+        where = self._where(start) + number
         if end - start > self._reading.max_record:
             return self._reading.too_long(where)
         try:
             return _row(where, parse(self._text[start:end]))
         except BadJson as error:
-            return RowError(f"{self._where(start + error.position)}, record {self._records}", str(error))
+            return RowError(self._where(start + error.position) + number, str(error))
 
     def _where(self, position: int) -> str:
         if position < self._counted:

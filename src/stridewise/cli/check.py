@@ -1,0 +1,77 @@
+from typing import TYPE_CHECKING
+
+from stridewise import display
+from stridewise.cli import options as o
+from stridewise.cli.output import print_json, print_table
+from stridewise.errors import InputError
+
+if TYPE_CHECKING:
+    from stridewise.jobs.checking import CheckReport
+
+
+def check(
+    recipe: o.Recipe = None,
+    data: o.Data = None,
+    eval_data: o.EvalData = None,
+    model: o.Model = None,
+    method: o.Method = None,
+    prompts: o.Prompts = None,
+    group_size: o.GroupSize = None,
+    max_new_tokens: o.MaxNewTokens = None,
+    temperature: o.Temperature = None,
+    seed: o.Seed = None,
+    lora: o.Lora = None,
+    system_prompt: o.SystemPrompt = None,
+    benchmark: o.Benchmark = None,
+    question_column: o.QuestionColumn = None,
+    answer_column: o.AnswerColumn = None,
+    grader: o.Grader = None,
+    strict: o.Strict = None,
+    reward: o.Reward = None,
+    assignments: o.Set = None,
+    as_json: o.Json = False,
+) -> None:
+    """Find faults in data and reward before any training. With --model, try one step too."""
+    keywords = o.keywords(locals())
+    from stridewise.jobs import checking
+
+    report = checking.check(**keywords)
+    if as_json:
+        print_json(report)
+    else:
+        _print_report(report)
+    for warning in report.warnings:
+        display.warn(warning)
+    if not report.ok:
+        mend = " Mend the records, or leave them out with --set skip_bad_rows=true." if report.problems else ""
+        raise InputError(f"Training would refuse this data. {report.faults[0]}{mend}")
+
+
+def _print_report(report: "CheckReport") -> None:
+    counts = {
+        "unreadable rows": report.unreadable,
+        "ungradable answers": report.ungradable,
+        "prompts too long": report.too_long,
+        "duplicates": report.duplicates,
+        "held-out problems": report.eval_problems,
+        "also in training": report.overlap,
+    }
+    rows = [["problems", f"{report.problems:,}"]]
+    rows += [[f"  graded as {grader}", f"{count:,}"] for grader, count in report.graders.items()]
+    rows += [[name, f"{count:,}"] for name, count in counts.items() if count is not None]
+    if report.step_seconds is not None:
+        rows += [
+            ["stop tokens", " ".join(report.stop_tokens or ["none"])],
+            ["groups with signal", f"{report.groups_with_signal} of {report.groups}"],
+            ["mean reward", "-" if report.reward is None else f"{report.reward:.3f}"],
+            ["a step takes", f"about {display.duration(max(report.step_seconds, 1))}, less when groups are skipped"],
+        ]
+    print_table(rows)
+    if report.prompt is not None:
+        prompt = report.prompt if len(report.prompt) < 3000 else f"{report.prompt[:1500]}\n...\n{report.prompt[-1000:]}"
+        answer = f"\nIts gold answer: {report.answer}" if report.answer else ""
+        print(display.printable(f"\nThe first prompt:\n{prompt}\n{answer}".rstrip()))
+    if report.faults:
+        print(display.printable("\n".join(["", *report.faults])))
+        if (more := report.unreadable + report.ungradable + (report.too_long or 0) - len(report.faults)) > 0:
+            print(f"... and {more:,} more")
