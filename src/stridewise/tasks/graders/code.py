@@ -15,6 +15,7 @@ from stridewise.tasks.graders.work import Trial
 _LONGEST_SOURCE = 200_000
 _FENCE = re.compile(r"^[^`\n]{0,200}?```+[ \t]*([\w+-]*)[ \t\r]*$", re.MULTILINE)
 _NO_VALUE = object()
+_CHECKING_NOTHING = ast.FunctionDef | ast.ClassDef | ast.Import | ast.ImportFrom | ast.Assign
 
 
 def _parse(source: str, mode: str = "eval") -> Any:
@@ -71,6 +72,9 @@ def program_fault(problem: Problem) -> str | None:
                 return f"test {number}: {error}"
     if isinstance(asserts, str) or not all(isinstance(check, str) and _parse(check, "exec") for check in asserts):
         return "its asserts are not a list of Python statements"
+    statements = [statement for check in asserts for statement in _parse(check, "exec").body]
+    if not tests and all(isinstance(statement, _CHECKING_NOTHING) for statement in statements):
+        return "its tests are defined but never called"
     return None
 
 
@@ -134,7 +138,7 @@ def compare_output(problem: Problem, answer: str) -> bool | Trial:
     if gold is not _NO_VALUE and value is not _NO_VALUE:
         return bool(gold == value)
     tree = _parse(answer)
-    if tree is None or any(isinstance(node, ast.Lambda) or _calls_f(node) for node in ast.walk(tree)):
+    if tree is None or any(isinstance(node, ast.Lambda | ast.BoolOp) or _calls_f(node) for node in ast.walk(tree)):
         return False
     return Trial("", asserts=[f"assert ({problem.answer}\n) == ({answer}\n)"])
 

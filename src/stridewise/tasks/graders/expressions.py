@@ -126,6 +126,8 @@ def _evaluate(node: Any, point: dict[Any, Any]) -> Any:
         size = max(abs(parts[0].p), parts[0].q).bit_length() if parts[0].is_Rational else 8
         if abs(parts[1]) * size > _LARGEST_BITS:
             return _HUGE(*parts)
+    if node.is_Pow and parts[0].is_number and parts[0].is_negative and parts[1].is_Rational and parts[1].q % 2:
+        return (-1) ** parts[1].p * (-parts[0]) ** parts[1]  # an odd root is the real one
     if isinstance(node, sympy.factorial) and parts[0].is_Integer and parts[0] > 50_000:
         return _HUGE(*parts)
     return node.func(*parts)
@@ -138,7 +140,7 @@ def _points(*expressions: Any) -> Iterator[dict[Any, Any]]:
         yield {}
         return
     whole = sympy.floor, sympy.ceiling, sympy.binomial, sympy.factorial, sympy.Mod, sympy.Sum, sympy.Product
-    counts = any(e.has(*whole) or any(power.base == -1 for power in e.atoms(sympy.Pow)) for e in expressions)
+    counts = any(e.has(*whole) or any(power.base.is_negative for power in e.atoms(sympy.Pow)) for e in expressions)
     signed = any(expression.has(sympy.Abs, sympy.Max, sympy.Min) for expression in expressions)
     draw = random.Random(0)
     for turn in range(24 if counts or signed else 4):

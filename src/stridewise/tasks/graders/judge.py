@@ -39,10 +39,15 @@ class Judge:
         self._pool.close()
         self._rewards.close()
 
+    @property
+    def uses_grader(self) -> bool:
+        """False if users' functions alone give the reward, so that problems need no gold answers."""
+        return self._rewards.grader_weight is not None
+
     def judge(self, responses: Sequence[Response]) -> list[Verdict]:
         if not responses:
             return []
-        verdicts = None if self._rewards.grader_weight is None else self._grade(responses)
+        verdicts = self._grade(responses) if self.uses_grader else None
         if verdicts is None or self._settings.reward:
             verdicts = self._rewards.verdicts(responses, verdicts)
         for response, verdict in zip(responses, verdicts, strict=True):
@@ -52,7 +57,7 @@ class Judge:
 
     def gold_faults(self, problems: Sequence[Problem]) -> list[str | None]:
         """For each problem, why its gold answer fails its own grader, or None."""
-        if self._rewards.grader_weight is None:
+        if not self.uses_grader:
             return [None] * len(problems)
         faults = [self._fault(problem) for problem in problems]
         # Only an input can be well formed and still not give the stated output.

@@ -9,6 +9,7 @@ LONGEST_ANSWER = 4000
 _BOX = re.compile(r"(?:\\|\x08(?=oxed)|(?<![A-Za-z])(?=boxed\{))(?:b?oxed|fbox|framebox)(?![A-Za-z])\s*")
 _BRACE = re.compile(r"\\.|[{}]", re.DOTALL)
 _BARE_BOX = re.compile(r"[^$\n]{1,80}?(?=\$|\\[)\]]|\n)")
+_BOX_OR = re.compile(r"\{(.*)\}[$)\]\\, ]{0,6}(?:or|\\text\{ ?or ?\})[$(\[\\ ]{0,6}(?:[a-z] ?= ?)?")
 _TAG = re.compile(r"<(/?)answer>", re.IGNORECASE)
 _HASHES = re.compile(r"(?<!#)####(?!#)")
 _PHRASE = re.compile(
@@ -83,11 +84,16 @@ def _box(reply: Reply) -> Marked | None:
     text = reply.text
     if "oxed" not in text and "box" not in text:
         return None
-    for found in reversed(list(_BOX.finditer(text))):
+    boxes = list(_BOX.finditer(text))
+    while boxes:
+        found = boxes.pop()
         start = found.end()
         if text.startswith("{", start):
             end = closing_brace(text, start + 1)
-            return Marked("" if end is None else text[start + 1 : end].strip())
+            answer = "" if end is None else text[start + 1 : end].strip()
+            other = _BOX_OR.fullmatch(text[boxes[-1].end() : found.start()][:LONGEST_ANSWER]) if boxes else None
+            is_hedge = answer and other and other[1].strip() != answer
+            return Marked(f"{other[1]} or {answer}" if other and is_hedge else answer)
         if start == len(text):
             return Marked("")
         if (text[start].isdigit() or text[start] in "-\\") and (bare := _BARE_BOX.match(text, start)):

@@ -34,6 +34,8 @@ _REWRITES = [
         (r"\\[dtc]frac", r"\\frac"),
         (r"\\[dt]binom", r"\\binom"),
         (r"\\(?:text(?:bf|it|rm|normal|sf|tt)?|math(?:rm|sf|tt)|mbox) ?\{", r"\\text{"),
+        (r"\^\{?\\text\{(?:st|nd|rd|th)\}\}?$|\\(?:text)?color\{[a-z]+\}", ""),
+        (r"(\\log_)(\d) (?=\d)", r"\1{\2} "),
         (r"\\text\{ ?([ei]) ?\}", r" \1"),
         (r"\\text\{ ?,? ?(or|and) ?\}", r" \1 "),
         (r"\\text\{ ?\}|\{ ?\}(?=\^)", ""),

@@ -8,7 +8,7 @@ from stridewise.tasks.graders.quantities import read_quantity
 
 _SENTENCE_END = re.compile(r"(?<!\bsq)(?<!approx)(?<![ap]\.m)[.?。](?:[*_\"']{0,3})(?=\s|$)|!(?=\s+[A-Z])|<\||</")
 _EXPLANATION = re.compile(
-    r"\b(?:because|since|which|where|when|as|given|i\.e|but)\b|\s\((?=[A-Za-z]{3})|\s[-–—]\s(?=[a-z]{3})"
+    r"\b(?:because|since|which|where|when|as|given|i\.e|but)\b|\s\((?=[A-Za-z]{3})|(?<=[\d$*%])\s\((?=\$?\d[\d.,]* ?[-+*/x×a-z])|\s[-–—]\s(?=[a-z]{3})"
 )
 _FUNCTIONS = r"(?:sqrt|pi|ln|log|exp|inf|infinity|oo|(?:arc)?(?:sin|cos|tan|cot|sec|csc)h?)\b"
 _TOKEN = re.compile(
@@ -29,6 +29,9 @@ _NUMBER = re.compile(
     r"(?:/\d+(?:\.\d+)?|[eE][-+]?\d+| ?(?:×|x|\*|\\times) ?10\^\{?-?\d+\}?|\^\{?-?\d+\}?)?)"
     r"(?: ?\\?%| (?:hundred|thousand|[mb]illion|trillion)\b| ?(?:π|√\d+))?",
     re.ASCII,
+)
+_NUMBERED_HEADING = re.compile(
+    r"^#{1,6} [* ]{0,3}(?:(?:Step|Part|Case) \d+|\d\d?[.)](?=[* ]{1,3}[A-Za-z]))", re.MULTILINE
 )
 _FORMULA = re.compile(r"\$\$([^$]{1,400})\$\$|\$([^$]{1,400})\$|\\[(\[](.{1,400}?)\\[)\]]")
 _ALTERNATIVE = re.compile(r"(?: [a-z]+)?[$*)\\]{0,3},? \(?(?:or|maybe|perhaps|possibly)\b[a-z ,=]{0,16}[$*(\\]{0,3}")
@@ -127,6 +130,7 @@ def _is_value(maths: str) -> bool:
 
 def last_number(text: str) -> str | None:
     """The last number, whole: with its sign, its separators, the formula it is part of, and its alternatives."""
+    text = _NUMBERED_HEADING.sub("", text) if "#" in text else text
     digit = re.search(r"[0-9]", text[::-1])
     if not digit:
         return None

@@ -34,6 +34,8 @@ def same(gold: str, answer: str, tolerance: Tolerance) -> bool:
             return False
         return _paired(ranges[0], ranges[1], tolerance)
     golds, answers = _members(gold), _members(answer)
+    if wanted and len(answers) > 1 and " or " not in answer:  # the gold 100,200 may be two numbers
+        golds = gold.split(",")
     if (golds, answers) == ([gold], [answer]):
         return _same_statement(gold, answer, tolerance)
     if _paired(golds, answers, tolerance):
@@ -41,6 +43,8 @@ def same(gold: str, answer: str, tolerance: Tolerance) -> bool:
     if len(golds) == 1 and " or " in answer:  # one value said in two ways is no hedge
         return all(same(golds[0], other, tolerance) for other in answers)
     if len(golds) == 1 < len(answers) and golds[0].endswith(")") and not bracketed(answer) and "\\pm" not in answer:
+        if all(re.match("[xyz] ?=", member) for member in answers):
+            answers.sort()
         return _same_statement(golds[0], f"({', '.join(answers)})", tolerance)
     if len(answers) == 1 < len(golds) and _names_differ(golds):
         return _same_statement(f"({', '.join(golds)})", answers[0], tolerance)

@@ -1,4 +1,4 @@
-"""The grader of TableBench's answers: a list of names and numbers, or a free text."""
+"""The grader of TableBench's answers: a list of names and numbers."""
 
 import re
 from fractions import Fraction
@@ -10,17 +10,14 @@ from stridewise.tasks.graders.quantities import read_quantity
 from stridewise.tasks.graders.words import normal, plain, text_fault
 
 _ESTIMATES = ("CorrelationAnalysis", "TrendForecasting", "StatisticalAnalysis")
-_ESSAYS = ("CausalAnalysis", "DescriptiveAnalysis", "AnomalyDetection")
+_UNCHECKABLE = ("CausalAnalysis", "DescriptiveAnalysis", "AnomalyDetection", "ChartGeneration")
 _ESTIMATE_TOLERANCE = Fraction(1, 10)
-_ESSAY_OVERLAP = 0.5
 
 
 def compare_table(problem: Problem, answer: str) -> bool:
     if len(answer) > LONGEST_ANSWER:
         return False
     kind = problem.grading.get("qsubtype")
-    if kind in _ESSAYS:
-        return _overlap(normal(problem.answer).split(), normal(answer).split()) >= _ESSAY_OVERLAP
     relative = _ESTIMATE_TOLERANCE if kind in _ESTIMATES else Fraction(0)
     golds, answers = _items(problem.answer), _items(answer)
     if kind == "ImpactAnalysis":
@@ -42,17 +39,7 @@ def _same_item(gold: str, answer: str, relative: Fraction) -> bool:
     return abs(wanted.value - given.value) <= allowed
 
 
-def _overlap(gold: list[str], answer: list[str]) -> float:
-    """ROUGE-L: the F-measure of the longest common subsequence of words."""
-    lengths = [0] * (len(gold) + 1)
-    for word in answer:
-        above = lengths.copy()
-        for place, wanted in enumerate(gold, start=1):
-            lengths[place] = above[place - 1] + 1 if word == wanted else max(above[place], lengths[place - 1])
-    return 2 * lengths[-1] / max(len(gold) + len(answer), 1)
-
-
 def table_fault(problem: Problem) -> str | None:
-    if problem.grading.get("qsubtype") == "ChartGeneration" or problem.answer.startswith("y_references"):
-        return "it is a chart, which cannot be graded"
+    if problem.grading.get("qsubtype") in _UNCHECKABLE or problem.answer.startswith("y_references"):
+        return "it is a chart or a free text, which cannot be checked"
     return text_fault(problem)

@@ -1,0 +1,32 @@
+from collections import Counter
+from typing import Annotated
+
+from typer import Argument
+
+from stridewise import display
+from stridewise.cli import options as o
+from stridewise.cli.output import print_json
+
+
+def grade(
+    file: Annotated[str, Argument(metavar="FILE", help="Records with 'answer' and 'response'.")],
+    grader: o.Grader = None,
+    strict: o.Strict = None,
+    reward: o.Reward = None,
+    assignments: o.Set = None,
+    as_json: o.Json = False,
+) -> None:
+    """Grade stored responses; one JSON line per record, with or without --json."""
+    arguments = o.keywords(locals())
+
+    from stridewise.jobs import grading
+
+    verdicts = grading.grade(**arguments)
+    for verdict in verdicts:
+        line = {"correct": verdict.correct, "extracted": verdict.extracted, "reason": verdict.reason}
+        print_json(line | {"reward": verdict.reward} | ({"detail": verdict.detail} if verdict.detail else {}))
+    reasons = Counter(verdict.reason for verdict in verdicts)
+    counts = ", ".join(f"{count:,} {reason}" for reason, count in reasons.most_common())
+    rewards = [verdict.reward for verdict in verdicts if verdict.reward is not None]
+    mean = f" Mean reward {sum(rewards) / len(rewards):.4g}." if rewards else ""
+    display.note(f"{len(verdicts):,} graded: {counts}.{mean}")
