@@ -18,7 +18,7 @@ def with_credit(groups: Sequence[Group], credit: Credit) -> tuple[list[Group], M
     """The groups with advantages and weights, which are 0 on context tokens and on unjudged responses."""
     assignment = credit.assign(groups)
     rollouts = list(rollouts_of(groups))
-    weights = assignment.weights or [None] * len(rollouts)
+    weights: Sequence[Floats | None] = assignment.weights or [None] * len(rollouts)
     credited = (
         replace(r, advantage=_checked(advantage, r), weight=None if weight is None else _checked(weight, r))
         for r, advantage, weight in zip(rollouts, assignment.advantages, weights, strict=True)

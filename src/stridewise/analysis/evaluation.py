@@ -101,7 +101,7 @@ class Examiner:
     seed: int
 
     def answer(self, problems: Sequence[Problem], done: int = 0) -> Iterator[list[Answered]]:
-        """Batch after batch, from the `done`-th problem on. Batches begin at the same places however often it resumes."""
+        """Batch after batch, from the `done`-th problem on. Resuming does not move where batches begin."""
         size = max(1, RESPONSES_AT_ONCE // self.sampling.group_size)
         for start in range(done - done % size, len(problems) if done < len(problems) else 0, size):
             places = range(start, min(start + size, len(problems)))

@@ -97,7 +97,7 @@ class DecodeCache:
         return torch.cat([lane, self._tails[:, :, row, :, self._padding[row] : self._filled]], dim=3)
 
     def _by_lane(self, per_row: Tensor, per_lane: Tensor) -> Tensor:
-        """Multiply each row's [m, a] by its lane's [a, b]. The rows of a lane go in one product, which reads it once."""
+        """Multiply each row's [m, a] by its lane's [a, b]. A lane's rows go in one product, which reads it once."""
         _, m, a = per_row.shape
         width = len(self._to_lanes) // len(per_lane)
         product = torch.bmm(per_row.index_select(0, self._to_lanes).view(len(per_lane), width * m, a), per_lane)

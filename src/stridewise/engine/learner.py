@@ -1,7 +1,7 @@
 """The Learner: credited groups in, new weights out."""
 
 import copy
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -75,14 +75,14 @@ class TorchLearner:
         def share(rollout: Rollout) -> float:
             return 1 / tokens if loss.mean == "token" else 1 / (len(judged) * rollout.length)
 
-        sums: Counter[str] = Counter()
+        sums: dict[str, float] = defaultdict(float)
         for index, batch in enumerate(micro_batches(trained, self._budget)):
             logprobs = self._backward(batch, loss, share, old[index] if index < len(old) else None, sums)
             if index == len(old):
                 old.append(logprobs)
         count = sum(r.length for r in wanted)
         return {
-            "loss": float(sums["loss"]),
+            "loss": sums["loss"],
             "trained_tokens": count,
             "logprob_gap": sums["gap"] / count if count else self._gap_of_one(groups),
             "clip_fraction": sums["clipped"] / max(count, 1),

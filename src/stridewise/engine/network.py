@@ -79,7 +79,7 @@ def add_lora(model: Any, rank: int, seed: int) -> Any:
 def _checkpoint_layers(model: Any) -> None:
     if not model.supports_gradient_checkpointing:
         raise InputError(f"{type(model).__name__} has no gradient checkpointing. Set gradient_checkpointing=false.")
-    model.gradient_checkpointing_enable(gradient_checkpointing_kwargs={"use_reentrant": False})
+    (getattr(model, "activation_checkpointing_enable", None) or model.gradient_checkpointing_enable)()  # renamed
     for module in model.modules():
         if isinstance(module, GradientCheckpointingLayer):
             module.training = True  # a layer only checkpoints in training mode; its children stay free of dropout

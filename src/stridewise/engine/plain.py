@@ -33,7 +33,8 @@ class PlainSampler:
             """Scores that leave greedy decoding no choice but our draw."""
             live, chosen = draws.live, np.zeros(request.count, np.int64)
             if len(live):
-                chosen[live], _ = draws.advance(logits, lambda rows: rows, live)
+                with torch.autocast(device.type, enabled=False):
+                    chosen[live], _ = draws.advance(logits, lambda rows: rows, live)
             return torch.zeros_like(logits).scatter_(1, torch.from_numpy(chosen)[:, None].to(device), 1.0)
 
         def all_ended(tokens: Tensor, _scores: Any, **_: Any) -> Tensor:

@@ -32,7 +32,7 @@ class LearnerSettings(Settings):
     max_grad_norm: float = Field(1.0, ge=0)
     """The gradient is clipped to this norm; 0 never clips."""
     lora: int = Field(0, ge=0)
-    """The rank of a LoRA adapter on every linear layer but the output, with alpha twice the rank. 0 trains all weights."""
+    """The rank of a LoRA adapter on all linear layers but the output; alpha is twice that. 0 trains all weights."""
     micro_batch_tokens: int | None = Field(None, ge=1)
     """Tokens in one forward pass of the learner: 1,024 by default, or 4,096 on CUDA. A response is never split."""
     gradient_checkpointing: bool = False

@@ -67,9 +67,8 @@ class OpenRun:
     def __init__(self, folder: RunFolder, job: str, recipe: RunRecipe) -> None:
         self._folder, self._job, self._recipe = folder, job, recipe
         # A run that died before its first step has nothing to lose, and may begin again with other settings.
-        self._before = (
-            folder.manifest() if folder.begun and (folder.saved_step or files.read_lines(folder.metrics)) else None
-        )
+        stored = folder.manifest() if folder.begun else None
+        self._before = stored if folder.saved_step or files.read_lines(folder.metrics) else None
         if self._before:
             self._refuse_other_settings(self._before)
 
@@ -80,7 +79,7 @@ class OpenRun:
         return ModelSource(self._recipe, self._before["model_revision"] if self._before and same_name else None)
 
     def finish(self, source: "ModelSource", hashes: Mapping[str, str | None], start: Callable[[], Work]) -> Run:
-        """`hashes` has those of `data` and `eval_data`. `start` loads the weights, and is not called if no work is left."""
+        """`hashes` has those of `data` and `eval_data`. `start` loads the weights, if any work is left."""
         folder, recipe = self._folder, self._recipe
         manifest = self._manifest(source, hashes)
         evaluated = not recipe.eval_data or folder.evaluation(recipe.steps).exists()
@@ -91,18 +90,22 @@ class OpenRun:
         return Run(folder.path, folder.model, recipe.steps, before, after)
 
     def _drive(self, manifest: Mapping[str, Any], work: Work) -> None:
+        folder = self._folder
+        if folder.model_step and not folder.saved_step:
+            raise InputError(f"{folder.path} has no checkpoint left. Train on from {folder.model} in another --out.")
         if not self._before:
-            self._folder.evaluation(0).unlink(missing_ok=True)
-        files.write_json(self._folder.path / RunFolder.MANIFEST, manifest)
-        Driver(self._folder, self._recipe, work).run(manifest)
+            folder.evaluation(0).unlink(missing_ok=True)
+        files.write_json(folder.path / RunFolder.MANIFEST, manifest)
+        Driver(folder, self._recipe, work).run(manifest)
 
     def _manifest(self, source: "ModelSource", hashes: Mapping[str, str | None]) -> dict[str, Any]:
         identity = {"model_revision": source.revision, **{f"{name}_hash": value for name, value in hashes.items()}}
         for name, key in zip(_INPUTS, identity, strict=True):
             if self._before and self._before[key] != identity[key]:
                 raise InputError(
-                    f"{self._folder.path} was begun with other {name}: {getattr(self._recipe, name)} does not hold what "
-                    f"{self._before['settings'][name]} held then. Put that back, or choose another --out."
+                    f"{self._folder.path} was begun with other {name}: {getattr(self._recipe, name)} "
+                    f"does not hold what {self._before['settings'][name]} held then. "
+                    "Put that back, or choose another --out."
                 )
         settings = self._recipe.model_dump(mode="json")
         if not source.commit:
@@ -128,10 +131,4 @@ class OpenRun:
         refuse_changes(folder.path, then, now)
         reached = max(folder.saved_step, folder.model_step)
         if recipe.steps < reached:
-            raise InputError(
-                f"{folder.path} has reached step {reached}, past steps={recipe.steps}. Raise --steps, or choose another --out."
-            )
-        if not folder.saved_step and 0 < reached < recipe.steps:
-            raise InputError(
-                f"{folder.path} has lost the checkpoint of step {reached}. Train on from {folder.model} in another --out."
-            )
+            raise InputError(f"{folder.path} has reached step {reached}, past steps={recipe.steps}. Raise --steps.")

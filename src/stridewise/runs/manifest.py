@@ -45,9 +45,9 @@ def refuse_changes(folder: Path, before: Mapping[str, Any], now: Mapping[str, An
 @contextmanager
 def claim(folder: Path, manifest: str) -> Iterator[None]:
     """Hold an output folder against other processes. It must be new, empty, or have this kind of manifest."""
-    if folder.exists() and not (folder / manifest).exists():
-        if not folder.is_dir() or any(not _incidental(entry) for entry in folder.iterdir()):
-            raise InputError(f"{folder} already holds something else. Give --out a new or empty folder.")
+    unmarked = folder.exists() and not (folder / manifest).exists()
+    if unmarked and (not folder.is_dir() or not all(map(_incidental, folder.iterdir()))):
+        raise InputError(f"{folder} already holds something else. Give --out a new or empty folder.")
     lock = FileLock(folder / ".lock", timeout=0)
     try:
         folder.mkdir(parents=True, exist_ok=True)

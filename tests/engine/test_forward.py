@@ -1,0 +1,119 @@
+"""The fast path computes what a plain forward pass does, and the plain path takes over where it cannot."""
+
+import numpy as np
+import pytest
+import tiny
+import torch
+
+from stridewise.engine import attention, packing
+from stridewise.engine.actors import sampler_for
+from stridewise.engine.logprobs import token_statistics
+from stridewise.engine.passes import micro_batches, run_pass
+from stridewise.records import Request, as_tokens
+
+WINDOW = {"sliding_window": 5}
+MIXED = {"layer_types": ["sliding_attention", "full_attention"], **WINDOW}
+FAST = {
+    "llama": {},
+    "mistral": WINDOW,
+    "qwen2": {"use_sliding_window": True, **MIXED},
+    "qwen3": {},
+    "gemma3_text": MIXED,
+    "gpt2": {"scale_attn_by_inverse_layer_idx": True},
+    "olmo2": {},
+    "phi3": WINDOW,
+}
+PLAIN = {"gemma2": MIXED, "granite": {"logits_scaling": 4.0}, "mamba": {}}
+
+
+@pytest.fixture(scope="module", params=[*FAST, *PLAIN])
+def models(request, tmp_path_factory):
+    folder = tiny.save_model(tmp_path_factory.mktemp("model"), request.param, **(FAST | PLAIN)[request.param])
+    network = tiny.network(folder)
+    assert network.fast == (request.param in FAST)
+    return network, tiny.plain_model(folder)
+
+
+def test_every_fast_architecture_is_tested():
+    assert set(attention.ARCHITECTURES) == set(FAST)
+
+
+def test_learner_gives_the_plain_logprobs_entropies_and_gradients(models):
+    network, plain = models
+    groups = tiny.random_groups(0, groups=2, size=3, longest=20)
+    logprobs, entropy = run_pass(network, groups, 0.7, lambda _, logprobs, entropy: (logprobs + 0.3 * entropy).sum())
+
+    chosen, entropies = [], []
+    for group in groups:
+        for r in group.rollouts:
+            every = tiny.plain_logprobs(plain, group.prompt, r.tokens, 0.7)[r.mask]
+            chosen.append(every[range(r.length), r.tokens[r.mask]])
+            entropies.append(-(every.exp() * every).sum(-1))
+    (torch.cat(chosen) + 0.3 * torch.cat(entropies)).sum().backward()
+    torch.testing.assert_close(logprobs, torch.cat(chosen).detach(), atol=1e-5, rtol=0)
+    torch.testing.assert_close(entropy, torch.cat(entropies).detach(), atol=1e-5, rtol=0)
+    for ours, theirs in zip(network.model.parameters(), plain.parameters(), strict=True):
+        torch.testing.assert_close(ours.grad, theirs.grad, atol=2e-4, rtol=1e-4)
+
+
+def test_sampler_gives_the_plain_logprobs_and_entropies(models):
+    network, plain = models
+    prompts = [as_tokens(p) for p in ([1], [1, 7, 4, 11, 8, 8, 9, 3, 5], [1, 7, 3])]
+    requests = [Request(p, 5, 14, 0.7, seed, frozenset({tiny.EOS})) for seed, p in enumerate(prompts)]
+    for prompt, samples in zip(prompts, sampler_for(network).sample(requests), strict=True):
+        for sample in samples:
+            every = tiny.plain_logprobs(plain, prompt, sample.tokens, 0.7).detach().numpy()
+            np.testing.assert_allclose(sample.logprobs, every[range(len(every)), sample.tokens], atol=2e-5)
+            np.testing.assert_allclose(sample.entropy, -(np.exp(every) * every).sum(-1), atol=2e-5)
+
+
+@pytest.mark.parametrize("kind", ["llama", "gemma3_text"])
+def test_long_responses_take_the_causal_kernel_and_agree(tmp_path, kind):
+    folder = tiny.save_model(tmp_path, kind, **FAST[kind])
+    rng = np.random.default_rng(0)
+    group = tiny.group([tiny.rollout(rng.integers(3, 12, n)) for n in (packing.LONG + 90, 3, packing.LONG + 10)])
+    plain = tiny.plain_model(folder)
+    expected = [tiny.plain_logprobs(plain, group.prompt, r.tokens)[range(r.length), r.tokens] for r in group.rollouts]
+    torch.testing.assert_close(run_pass(tiny.network(folder), [group], 1.0)[0], torch.cat(expected), atol=2e-5, rtol=0)
+
+
+def test_the_plain_path_says_so_in_one_line(tmp_path, capsys):
+    tiny.save_model(tmp_path, rope_parameters={"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4})
+    capsys.readouterr()
+    assert not tiny.network(tmp_path).fast
+    [line] = capsys.readouterr().err.splitlines()
+    assert "plain transformers path" in line
+
+
+def test_temperature_is_applied_once():
+    logprobs, _ = token_statistics(torch.tensor([[0.0, np.log(3)]]), torch.tensor([1]), 0.5)
+    assert logprobs.item() == pytest.approx(np.log(0.9))
+
+
+def test_a_large_vocabulary_goes_in_chunks_and_no_logits_are_kept(tmp_path):
+    vocabulary, length = 70_000, 1200
+    folder = tiny.save_model(tmp_path, vocab_size=vocabulary, num_hidden_layers=1)
+    network, plain = tiny.network(folder), tiny.plain_model(folder)
+    group = tiny.group([tiny.rollout(np.random.default_rng(0).integers(3, vocabulary, length))])
+    kept = []
+    with torch.autograd.graph.saved_tensors_hooks(lambda t: kept.append(t.numel()) or t, lambda t: t):
+        logprobs, _ = run_pass(network, [group], 1.0, lambda _, logprobs, __: logprobs.sum() / length)
+    assert max(kept) < length * vocabulary
+
+    expected = tiny.plain_logprobs(plain, group.prompt, group.rollouts[0].tokens)[
+        range(length), group.rollouts[0].tokens
+    ]
+    expected.mean().backward()
+    torch.testing.assert_close(logprobs, expected.detach(), atol=1e-5, rtol=0)
+    for ours, theirs in zip(network.model.parameters(), plain.parameters(), strict=True):
+        torch.testing.assert_close(ours.grad, theirs.grad, atol=1e-5, rtol=0)
+
+
+@pytest.mark.parametrize("budget", [1, 15, 40, 1000])
+def test_micro_batches_keep_order_and_budget(budget):
+    groups = tiny.random_groups(1, groups=5)
+    batches = list(micro_batches(groups, budget))
+    assert [r for b in batches for g in b for r in g.rollouts] == [r for g in groups for r in g.rollouts]
+    for batch in batches:
+        tokens = sum(len(g.prompt) + sum(len(r.tokens) for r in g.rollouts) for g in batch)
+        assert tokens <= budget or sum(len(g.rollouts) for g in batch) == 1

@@ -1,0 +1,125 @@
+import itertools
+from collections import Counter
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import tiny
+from scipy.stats import chisquare
+
+from stridewise.engine.actors import sampler_for
+from stridewise.engine.settings import ModelSettings
+from stridewise.engine.source import ModelSource
+from stridewise.episodes import Sampling, roll_out
+from stridewise.records import Message, Reason, Request, Verdict, as_tokens
+
+PROMPT = as_tokens([1, 7, 4, 11])
+STOP = frozenset({tiny.EOS})
+
+
+@pytest.fixture(scope="module")
+def network(tiny_model):
+    return tiny.network(tiny_model)
+
+
+def ids(results):
+    return [[sample.tokens.tolist() for sample in samples] for samples in results]
+
+
+def codec_of(folder, **settings):
+    return ModelSource(ModelSettings(model=str(folder), **settings)).codec
+
+
+def test_sequences_follow_the_exact_distribution(network, tiny_model):
+    plain, count = tiny.plain_model(tiny_model), 30_000
+    [samples] = sampler_for(network).sample([Request(PROMPT, count, 2, 0.8, 0, STOP)])
+    seen = Counter(tuple(sample.tokens.tolist()) for sample in samples)
+    exact = {}
+    for pair in itertools.product(range(len(tiny.WORDS)), repeat=2):
+        sequence = pair[:1] if pair[0] == tiny.EOS else pair
+        logprobs = tiny.plain_logprobs(plain, PROMPT, as_tokens(sequence), 0.8)
+        exact[sequence] = logprobs[range(len(sequence)), sequence].sum().exp().item()
+    assert set(seen) <= set(exact)
+    expected = np.array(list(exact.values()))
+    assert chisquare([seen[sequence] for sequence in exact], count * expected / expected.sum()).pvalue > 0.001
+
+
+def test_draws_depend_on_the_seed_and_not_on_batching(network):
+    requests = [Request(PROMPT[: 1 + seed % 4], 4, 6 + seed, 1.0, seed, STOP) for seed in range(7)]
+    together = ids(sampler_for(network).sample(requests))
+    assert together == [ids(sampler_for(network).sample([request]))[0] for request in requests]
+    assert together == ids(sampler_for(network, cache_gb=1e-5).sample(requests))  # a few rows at a time
+    assert len({tuple(tokens) for tokens in together[0]}) > 1
+    assert together[0] != ids(sampler_for(network).sample([replace(requests[0], seed=99)]))[0]
+
+
+def test_greedy_takes_the_likeliest_token(network, tiny_model):
+    [[sample]] = sampler_for(network).sample([Request(PROMPT, 1, 10, 0.0, 0)])
+    likeliest = tiny.plain_logprobs(tiny.plain_model(tiny_model), PROMPT, sample.tokens).argmax(-1)
+    assert sample.tokens.tolist() == likeliest.tolist()
+
+
+def test_any_stop_id_ends_a_response_even_at_the_limit(network):
+    [samples] = sampler_for(network).sample([Request(PROMPT, 300, 2, 1.0, 0, frozenset({2, 7}))])
+    assert {(len(s.tokens), int(s.tokens[-1])) for s in samples if not s.cut_off} == {(1, 2), (1, 7), (2, 2), (2, 7)}
+    assert all(len(s.tokens) == 2 and not {2, 7} & set(s.tokens.tolist()) for s in samples if s.cut_off)
+
+
+@pytest.mark.parametrize("kind", ["llama", "granite"])
+def test_the_models_own_sampling_settings_are_ignored(tmp_path, kind):
+    narrow = {"do_sample": True, "top_k": 1, "repetition_penalty": 1.3}
+    folders = tiny.save_model(tmp_path / "a", kind), tiny.save_model(tmp_path / "b", kind, generation=narrow)
+    first, second = (ids(sampler_for(tiny.network(f)).sample([Request(PROMPT, 6, 10, 1.0, 0, STOP)])) for f in folders)
+    assert first == second
+
+
+@pytest.mark.parametrize("keep", [True, False])
+def test_a_branch_from_a_parent_equals_plain_prompting(network, keep):
+    sampler = sampler_for(network)
+    [parents] = sampler.sample([Request(PROMPT, 4, 12, 1.0, 3, keep=keep)])
+    wholes = [np.concatenate([PROMPT, parent.tokens]) for parent in parents]
+    requests = [
+        Request(np.concatenate([whole[:cut], as_tokens([9, 8][: cut % 3])]), 3, 5, 1.0, cut, STOP, parent=whole)
+        for whole in wholes
+        for cut in (2, 4, 9, len(whole))
+    ]
+    branched, plain = sampler.sample(requests), sampler_for(network).sample([replace(r, parent=None) for r in requests])
+    assert ids(branched) == ids(plain)
+    for ours, theirs in zip(itertools.chain(*branched), itertools.chain(*plain), strict=True):
+        np.testing.assert_allclose(ours.logprobs, theirs.logprobs, atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    "template", [None, "{{ bos_token }}{% for m in messages %} {{ m.content }} </s>{% endfor %} so"]
+)
+def test_a_prompt_has_one_bos(tmp_path, template):
+    codec = codec_of(tiny.save_model(tmp_path, template=template))
+    prompt = codec.render([Message("user", "say 1")]).tolist()
+    assert prompt[:3] == [tiny.BOS, 7, 4]
+    assert prompt.count(tiny.BOS) == 1
+
+
+def test_stop_ids_come_from_the_config_and_the_template(tmp_path):
+    template = "{% for m in messages %}{{ m.content }} <s> {% endfor %}{{ extra }}"
+    folder = tiny.save_model(tmp_path, template=template, generation={"eos_token_id": [2, 7]})
+    codec = codec_of(folder, chat_template_kwargs={"extra": "now"})
+    assert codec.stop_ids == {1, 2, 7}
+    assert codec.render([Message("user", "say")]).tolist() == [7, 1, 8]
+
+
+def test_turns_keep_their_ids_and_replies_are_masked(network, tiny_model):
+    class Tool:
+        def prompt(self, problem):
+            return PROMPT[:3]
+
+        def respond(self, attempts):
+            return [as_tokens([9] * 4) if len(a.rollout.tokens) == 2 else Verdict.of(Reason.RIGHT) for a in attempts]
+
+    codec = codec_of(tiny_model)
+    codec.stop_ids = frozenset()
+    [group] = roll_out([tiny.PROBLEM], [0], sampler_for(network), Tool(), codec, Sampling(3, 2, 1.0))
+    for r in group.rollouts:
+        assert r.mask.tolist() == [1, 1, 0, 0, 0, 0, 1, 1]
+        assert r.tokens[2:6].tolist() == [9] * 4
+        expected = tiny.plain_logprobs(tiny.plain_model(tiny_model), group.prompt, r.tokens)[range(8), r.tokens]
+        np.testing.assert_allclose(r.logprobs[r.mask], expected.detach()[r.mask], atol=1e-5)
