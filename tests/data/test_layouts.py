@@ -23,6 +23,7 @@ REPLY = [{"role": "assistant", "content": "8 times 9 is \\boxed{72}."}]
         {"prompt": [{"role": "user", "content": [{"type": "text", "text": "How many?"}]}], "answer": 72},
         {"prompt": str(USER), "reward_model": "{'ground_truth': '72'}"},
         {"Question": " How many? ", "Final Answer": ["72"]},
+        {"Q": "How\xa0many?", "A": "72"},
         {"input": "How many?", "target": "['72']"},
         {"instruction": "How many?", "input": "", "output": "<answer>72</answer>"},
     ],
@@ -149,7 +150,13 @@ def test_numbered_options_count_from_where_the_file_shows(save, load):
         letters(2, 1)
 
 
+def test_words_among_numbers_are_warned_of(save, load, capsys):
+    load(save("a.csv", "question,answer\nOne?,1\nTwo?,about 2\nThree?,3\n"))
+    assert "line 3: the answer 'about 2'" in capsys.readouterr().err
+
+
 def test_operands_are_not_options(save, pairs):
+    assert pairs(save("a.csv", "question,a,b,c,answer\nOdd?,2,3,4,3\n")) == [("Odd?\n\nA. 2\nB. 3\nC. 4", "B")]
     assert pairs(save("a.csv", "question,a,b,answer\n2+0?,2,0,2\n")) == [("2+0?", "2")]
 
 

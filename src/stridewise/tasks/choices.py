@@ -23,7 +23,7 @@ def read_options(value: Any) -> list[str]:
         value = value["text"] if "text" in value else [value[key] for key in sorted(value, key=str)]
     if isinstance(value, str) and value.strip():
         mark = next((mark for mark in ("\n", "|", ";") if mark in value.strip()), None)
-        value = value.split(mark) if mark else re.split(r",?\s+(?=\(?[B-Zb-z]\)|[B-Z]\. )", value)
+        value = value.split(mark) if mark else re.split(r"(?<!\s),?\s++(?=\(?[B-Zb-z]\)|[B-Z]\. )", value)
         value = [part for part in value if part.strip()]
     if not isinstance(value, list):
         return []

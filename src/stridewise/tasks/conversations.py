@@ -52,11 +52,11 @@ def _message(turn: Any) -> Message:
 
 
 def _tidy(text: str) -> str:
-    """Accents composed, however the system stored them, and no stray spaces at the ends."""
+    """Accents composed, however the system stored them, plain spaces for no-break ones, and none at the ends."""
     if text.isascii():
         return text.strip(" ")
     try:
         text.encode()
     except UnicodeEncodeError:
         raise Unusable("its text has half of a \\u surrogate pair, such as a cut emoji. Delete it.") from None
-    return unicodedata.normalize("NFC", text).strip(" \xa0")
+    return unicodedata.normalize("NFC", text).replace("\xa0", " ").strip(" ")

@@ -78,6 +78,8 @@ class Layout:
         self._names = list(dict.fromkeys(map(plain_name, self._found)))
         self._questions = self._columns("question", wishes.question, QUESTIONS)
         self._answers = [n for n in self._columns("answer", wishes.answer, ANSWERS) if n not in self._questions]
+        if not self._answers and self._questions == ["q"] and "a" in self._names and "b" not in self._names:
+            self._answers = ["a"]
         self._options = self._columns("options", wishes.options, [OPTIONS])[:1] or self._option_columns()
         self._wrong = [name for name in self._names if _WRONG.fullmatch(name)]
         self._tests = next((name for name in TESTS if name in self._names and not wishes.answer), None)
@@ -91,6 +93,7 @@ class Layout:
         keyed = list(self._each(lambda fields: (self._golds(fields)[:1], self._read_options(fields))))
         self._naming = choices.naming(source, [(gold[0], options) for gold, options in keyed if gold and options])
         self._grader = wishes.grader or grader_for(gold[0] for gold, options in keyed if gold and not options)
+        self._warned_of_words = False
         self._warn_of_unshown()
 
     def problem(self, row: Row) -> Problem:
@@ -118,6 +121,9 @@ class Layout:
             return Problem(row.where, messages, gold, grader, {"aliases": golds[1:]}, row.columns)
         if grader == "math" and self._wishes.need_answers:
             require_maths(gold)
+            if not self._warned_of_words and gold[0].isalpha() and "(" not in gold and is_words(gold):
+                self._warned_of_words = True
+                warn(f"{row.where}: the answer {quoted(gold)} has words in it, but this file is graded as maths.")
         return Problem(row.where, messages, ", ".join(golds), grader, {}, row.columns)
 
     def _columns(self, role: str, wished: str | None, ranks: Sequence[Sequence[str]]) -> list[str]:
@@ -141,12 +147,16 @@ class Layout:
         names = [found[key] for key in sorted(found) if found[key] not in self._questions + self._answers]
         if not ({"a", "b"} <= found.keys() or {"01", "02"} <= found.keys()):
             return []
-        if all(len(name) == 1 for name in names):  # as likely a sum's operands, unless the answers are their letters
-            golds = [gold[0].strip("().").lower() for gold in self._each(self._golds) if gold]
-            texts = any(is_words(cell_text(fields.get("a"))) for fields in self._each(lambda fields: fields))
-            if 2 * sum(gold in names for gold in golds) <= len(golds) and not texts:
-                return []
-        return names
+        if not all(len(name) == 1 for name in names):
+            return names
+
+        def picks_one(fields: Mapping[str, Any]) -> bool:
+            values = [cell_text(fields.get(name)) for name in names]
+            gold = "".join(self._golds(fields))
+            return gold.strip("().").lower() in names or (len(names) > 2 and gold in values) or is_words(values[0])
+
+        # Columns a and b are as likely a sum's operands, unless the answers pick among them.
+        return names if 2 * sum(self._each(picks_one)) > len(self._head) else []
 
     def _each(self, read: Callable[[dict[str, Any]], T]) -> Iterator[T]:
         for fields in self._head:

@@ -68,7 +68,7 @@ def unpacked(value: Any) -> list[Any]:
 
 
 def _pickled_string(data: bytes) -> str:
-    strings = []
+    strings: list[str] = []
     for op, argument, _ in pickletools.genops(data):
         if op.name in _STRING_OPS and not strings:
             strings.append(str(argument))

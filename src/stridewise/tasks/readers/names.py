@@ -23,7 +23,7 @@ ANSWERS = (
         "reference_answer",
         "answer_key",
     ),
-    ("answers", "golden_answers", "gt", "gt_answer", "correct_option", "expected", "expected_output"),
+    ("answers", "golden_answers", "gt", "gt_answer", "correct_option", "correct", "expected", "expected_output"),
     ("target", "targets", "label", "reference", "result"),
     ("solution", "solutions"),
     ("output", "completion"),

@@ -82,9 +82,9 @@ def damaged(text: str) -> bool:
 
 
 def read_text(path: Path) -> str:
-    """A small file's text, without a byte-order mark or the Markdown fence that it was pasted with."""
+    """A small file's text, without a byte-order mark, or the no-break spaces and code fence of a paste."""
     with TextFile(path).open() as file:
-        text = file.read(_SMALL_FILE + 1)
+        text = file.read(_SMALL_FILE + 1).replace("\xa0", " ")
     if len(text) > _SMALL_FILE:
         raise InputError(f"{path} is longer than the limit of {_SMALL_FILE:,} characters. Is it the right file?")
     if found := _UNDECODED.search(text):
@@ -98,9 +98,9 @@ def read_text(path: Path) -> str:
 def _encoding(path: Path) -> str:
     with open_bytes(path) as file:
         head = file.read(4096)
-        for mark, name in _MARKS:
+        for mark, marked in _MARKS:
             if head.startswith(mark):
-                return name
+                return marked
         even, odd = head[::2].count(0), head[1::2].count(0)
         if max(even, odd) > len(head) / 16 and min(even, odd) < max(even, odd) / 4:
             return "utf-16-le" if odd > even else "utf-16-be"
