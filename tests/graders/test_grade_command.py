@@ -66,5 +66,6 @@ def test_bad_records_are_named(saved, record, message):
 
 def test_it_never_imports_torch_or_sympy(saved):
     file = saved({"answer": "2", "response": "\\boxed{2}"})
-    script = f"import sys, stridewise.jobs.grading as g; g.grade({str(file)!r}); assert not {{'torch', 'sympy'}} & {{*sys.modules}}"
+    script = f"import sys, stridewise.jobs.grading as g; g.grade({str(file)!r}); "
+    script += "assert not {'torch', 'sympy'} & set(sys.modules)"
     subprocess.run([sys.executable, "-c", script], check=True)

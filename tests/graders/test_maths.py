@@ -88,6 +88,11 @@ x\in[-2,7] ~ [-2, 7]
 (-\infty,2)\cup(2,\infty) ~ x \neq 2
 (-\infty,0)\cup\{1\} ~ \{1\}\cup(-\infty,0)
 (-\infty,\infty) ~ \mathbb{R}
+(0,9)\cup(9,36) ~ (0, 36) \setminus \{9\}
+(-\infty,-1)\cup(-1,1)\cup(1,\infty) ~ \mathbb{R} - \{1, -1\}
+12 ~ \text{The answer is } 12
+12 ~ \text{Answer: 12}
+\gamma^2-1 ~ (\gamma+1)(\gamma-1)
 k\geqslant 2 ~ 2\le k
 \infty ~ +\infty
 1,-2 ~ -2 \text{ and } 1
@@ -213,6 +218,12 @@ def test_different_answers(verdict, gold, answer):
         ("42", "<answer>**42**</answer>"),
         ("42", "$\\boxed 42$"),
         ("42", "\\fbox{42}"),
+        ("42", "The answer is 6 rows * 7 seats = 42 seats."),
+        ("42", "Answer:\n- 42"),
+        ("42", "#### 42 ####"),
+        ("42", "#### 42. That is the total."),
+        ("42", "\\boxed{\\textbf{(C) } 42}"),
+        ("42", "\\boxed{42} <think>or \\boxed{41}?</think> Done."),
         ("42", "\\boxed{42}. I put it in \\boxed as asked."),
         ("42", "It covers 42 cm^2."),
         ("42", "It covers $42 \\text{ cm}^2$."),
@@ -252,6 +263,8 @@ def test_answers_in_prose_are_found(verdict, gold, text):
         "The answer is negative 3.",
         "The answer is 3 million.",
         "#### 3 4 5",
+        "The answer is 3 hours 30 minutes.",
+        "The answer is 3 eggs * 2 dollars = 6 dollars.",
         "It is 2 or 3.",
         "It could be 1, 2, or 3",
         "So we get $2\\sqrt{3}$",

@@ -82,3 +82,11 @@ def test_cruxeval_published_scores(shared, judge):
 def test_cruxeval_inputs_give_their_outputs(shared, judge):
     records = lines(shared / "data/cruxeval/cruxeval.jsonl")[::40]
     assert not any(judge.gold_faults([Problem(r["id"], (), r["input"], "code-input", r) for r in records]))
+
+
+def test_tablebench_published_scores(shared, judge):
+    records = lines(next((shared / "data/tablebench").glob("o3-mini*.jsonl")))
+    for kind, published in ("FactChecking", 83.33), ("NumericalReasoning", 87.5):
+        chosen = [record for record in records if record["qtype"] == kind]
+        verdicts = judge.judge([Response(Problem("p", (), r["answer"], "table", r), r["prediction"]) for r in chosen])
+        assert round(100 * sum(verdict.reward for verdict in verdicts) / len(chosen), 2) == published

@@ -35,6 +35,7 @@ _REWRITES = [
         (r"(?<![\d.^_])(\d+) ?(\\frac\{\d+\}\{\d+\})(?!\^)", r"(\1+\2)"),
         (r"(\d+(?:\.\d+)?) ?°", r"(\1 \\cdot \\pi/180)"),
         (r"(?<![\d.])(\d+\.?\d*)[eE]([-+]?\d+)", r"(\1 \\cdot 10^{\2})"),
+        (r"\\gamma(?![a-z])", r"\\varsigma "),  # the parser takes it for the gamma function
         (r"\\text\{ ?(\w+) ?\}", r"\1"),
         (r"\{([^{}]+)\\choose([^{}]+)\}", r"\\binom{\1}{\2}"),
         (r"(?<=[\d)}]) ?(?=\()(?<!\\log_\d)(?<!\\log_\d )(?<!\})(?<!\} )", r" \\cdot "),
@@ -74,6 +75,12 @@ def proportional(gold: tuple[str, str], answer: tuple[str, str], keep_sign: bool
     if len(ratios) < 2 or _is_zero(ratios[0]) or (keep_sign and not ratios[0].is_positive):
         return False
     return all(_is_zero(ratio - ratios[0]) for ratio in ratios[1:])
+
+
+def magnitude(text: str) -> float:
+    """For putting real numbers in order. NaN for anything else."""
+    value = _parse(text)
+    return float(value) if value is not None and value.is_number and value.is_extended_real else float("nan")
 
 
 @lru_cache(maxsize=1024)

@@ -19,10 +19,11 @@ _PHRASE = re.compile(
 )
 _TITLE = re.compile(
     r"(?:step|part|case|section|method|approach|example|solution|explanation|conclusion|summary|analysis|reasoning"
-    r"|verification|check|final|answer|result|calculations?|problem|question|note)\b|\d{1,2}[.):]\**\s+\**[a-z]{2}",
+    r"|verification|check|final|answer|result|calculations?|problem|question|note)\b"
+    r"|\d{1,2}[.):]\**\s+\**[a-z]{2}[^.]{0,80}$",
     re.IGNORECASE,
 )
-_LEAD = re.compile(r"(?:\s|[*_]{1,3}(?=\s)|:|\}|```\w*\n)*+")
+_LEAD = re.compile(r"(?:\n[-•] |\s|[*_]{1,3}(?=\s)|:|\}|```\w*\n)*+")
 _DISPLAY = {"$$": "$$", "\\[": "\\]", "\\(": "\\)"}
 
 
@@ -49,14 +50,18 @@ class Marked:
 
 
 def without_thinking(text: str, thinking: bool) -> str:
-    """What follows the last `</think>`. Reasoning that is still open leaves nothing."""
-    before, closed, after = text.rpartition("</think>")
-    if "<think>" in after or (thinking and not closed):
-        return ""
-    if closed and not thinking and not after.strip() and "<think>" in before:
-        # The reasoning came last, so the answer can only stand before it.
-        return before.partition("<think>")[0].rpartition("</think>")[2]
-    return after
+    """The text outside `<think>`. Reasoning that is still open leaves nothing."""
+    if "think>" not in text:
+        return "" if thinking else text
+    first, *pieces = re.split("(</?think>)", text)
+    outside = [] if thinking else [first]
+    for tag, piece in zip(pieces[::2], pieces[1::2], strict=True):
+        if tag == "</think>":
+            if not thinking:  # the prompt opened it
+                outside.clear()
+            outside.append(piece)
+        thinking = tag == "<think>"
+    return "" if thinking else "\n".join(outside)
 
 
 def closing_brace(text: str, start: int) -> int | None:
@@ -84,7 +89,8 @@ def _box(reply: Reply) -> Marked | None:
     text = reply.text
     if "oxed" not in text and "box" not in text:
         return None
-    boxes = list(_BOX.finditer(text))
+    first = min(place for word in ("oxed", "box") if (place := text.find(word)) >= 0)
+    boxes = list(_BOX.finditer(text, max(first - len("\\frame"), 0)))
     while boxes:
         found = boxes.pop()
         start = found.end()
@@ -116,12 +122,16 @@ def _tag(reply: Reply) -> Marked | None:
 
 def _hashes(reply: Reply) -> Marked | None:
     text = reply.text
+    if "####" not in text:
+        return None
     size = len(text.rstrip())
     for found in reversed(list(_HASHES.finditer(text))):
         line = text[found.end() : found.end() + 200].partition("\n")[0]
         title = line.strip(" \t\r*_")
         is_last = found.end() + len(line) >= size
         wordy = re.match(r"[^\W\d_]{2}|A [a-z]{3}", title) and title.lower() not in ("yes", "no", "true", "false")
+        if not title and "####" in text[max(found.start() - 200, 0) : found.start()].rpartition("\n")[2]:
+            continue  # it closes `#### 18 ####`
         starts_line = text[max(found.start() - 4, 0) : found.start()].rpartition("\n")[2].strip() == ""
         if not (_TITLE.match(title) or title.endswith(":") or (wordy and starts_line and not is_last)):
             return _after(reply, found)
@@ -129,7 +139,7 @@ def _hashes(reply: Reply) -> Marked | None:
 
 
 def _phrase(reply: Reply) -> Marked | None:
-    found = list(_PHRASE.finditer(reply.text))
+    found = list(_PHRASE.finditer(reply.text)) if "answer" in reply.text.lower() else []
     return _after(reply, found[-1]) if found else None
 
 

@@ -19,7 +19,7 @@ _CHARACTERS = str.maketrans(
     }
 )
 _RAISED = str.maketrans("⁰¹²³⁴⁵⁶⁷⁸⁹⁻", "0123456789-")
-_SIMPLE = re.compile(r"-?[0-9]+(?:[./][0-9]+)?")
+_SIMPLE = re.compile(r"-?[0-9]+(?:[.,/][0-9]+)*")
 _REWRITES = [
     (re.compile(pattern), replacement)
     for pattern, replacement in [

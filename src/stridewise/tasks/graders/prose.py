@@ -8,7 +8,8 @@ from stridewise.tasks.graders.quantities import read_quantity
 
 _SENTENCE_END = re.compile(r"(?<!\bsq)(?<!approx)(?<![ap]\.m)[.?。](?:[*_\"']{0,3})(?=\s|$)|!(?=\s+[A-Z])|<\||</")
 _EXPLANATION = re.compile(
-    r"\b(?:because|since|which|where|when|as|given|i\.e|but)\b|\s\((?=[A-Za-z]{3})|(?<=[\d$*%])\s\((?=\$?\d[\d.,]* ?[-+*/x×a-z])|\s[-–—]\s(?=[a-z]{3})"
+    r"\b(?:because|since|which|where|when|as|given|i\.e|but)\b|\s\((?=[A-Za-z]{3})"
+    r"|(?<=[\d$*%])\s\((?=\$?\d[\d.,]* ?[-+*/x×a-z])|\s[-–—]\s(?=[a-z]{3})"
 )
 _FUNCTIONS = r"(?:sqrt|pi|ln|log|exp|inf|infinity|oo|(?:arc)?(?:sin|cos|tan|cot|sec|csc)h?)\b"
 _TOKEN = re.compile(
@@ -33,6 +34,12 @@ _NUMBER = re.compile(
 _NUMBERED_HEADING = re.compile(
     r"^#{1,6} [* ]{0,3}(?:(?:Step|Part|Case) \d+|\d\d?[.)](?=[* ]{1,3}[A-Za-z]))", re.MULTILINE
 )
+_BOXED_LABEL = re.compile(
+    r"^(?:\\text\w{0,2}\{)?(?:the )?(?:final )?answer(?: is:?|:) ?\}?:?(?=[ \\$\d-])", re.IGNORECASE
+)
+_COMPOUND = re.compile(r"(?:dollar|euro|pound|hour|hr|minute|year|foot|feet|ft|meter|metre)s?\b")
+_OPTION_LABEL = re.compile(r"^\\(?:text|math)\w{0,2}\{ ?\([A-E]\)[\\ ]{0,3}\}(?:\\? |~){0,3}(?=[-\d]|\\[a-z])")
+_NUMBER_ALONE = re.compile(r"(-?[0-9]+(?:[.,/][0-9]+)*)\.?")
 _FORMULA = re.compile(r"\$\$([^$]{1,400})\$\$|\$([^$]{1,400})\$|\\[(\[](.{1,400}?)\\[)\]]")
 _ALTERNATIVE = re.compile(r"(?: [a-z]+)?[$*)\\]{0,3},? \(?(?:or|maybe|perhaps|possibly)\b[a-z ,=]{0,16}[$*(\\]{0,3}")
 
@@ -42,13 +49,18 @@ def find_maths(reply: Reply) -> str | None:
     if marked is None:
         return None if reply.strict or reply.cut_off else last_number(reply.text)
     if marked.enclosed:
-        text = marked.text
+        text = _BOXED_LABEL.sub("", marked.text).strip()
+        text = _OPTION_LABEL.sub("", text)
+        if text.count("}") > text.count("{"):  # the label's group held the answer too
+            text = text.removesuffix("}")
         is_sentence = len(text) < LONGEST_ANSWER and re.match(r"(?:[A-Za-z']+ ){2}", text)
         return (_from_sentence(text) if is_sentence else None) or text or None
     return _from_line(marked, may_search=not (reply.strict or reply.cut_off))
 
 
 def _from_line(marked: Marked, may_search: bool) -> str | None:
+    if alone := _NUMBER_ALONE.fullmatch(marked.text):
+        return alone[1]
     line = marked.text[:LONGEST_ANSWER]
     end = _SENTENCE_END.search(line)
     sentence = line[: end.start()] if end else line
@@ -73,7 +85,13 @@ def _from_sentence(sentence: str) -> str | None:
     explanation = _EXPLANATION.search(sentence)
     if explanation and any(_is_value(maths) for _, maths in _parts(sentence[: explanation.start()])):
         parts = _parts(sentence[: explanation.start()])
+    for place in range(len(parts) - 1, 0, -1):
+        if "=" in parts[place][1] and any(re.match(r"[-+*/×=] ", maths) for _, maths in parts[1:]):
+            parts = [("", parts[place][1].rpartition("=")[2].strip()), *parts[place + 1 :]]  # a sum with words in it
+            break
     places = [place for place, (_, maths) in enumerate(parts) if _is_value(maths)]
+    if not places:
+        return None
     bold = [place for place in places if "**" in parts[place][1]]
     place = 0 if places[0] == 0 and not parts[0][0] else bold[0] if len(bold) == 1 else places[-1]
     while place and parts[place][0].strip() == "and" and place - 1 in places:
@@ -87,6 +105,8 @@ def _from_sentence(sentence: str) -> str | None:
         if words in ("and", "to", "plus", "minus", "times", "over") and _is_value(maths):
             value = f"{value} {words} {maths}"
             continue
+        if _is_value(maths) and " " not in words.removesuffix(" and") and _COMPOUND.match(words):
+            return f"{value} {words} {maths}"  # 2 hours 30 minutes is not 2
         return _with_unit(value, words)
     return value
 
@@ -118,7 +138,7 @@ def _parts(sentence: str) -> list[tuple[str, str]]:
 
 
 def _trim(maths: str) -> str:
-    maths = maths.strip(" ,;:\"'").removesuffix("(").strip(" ,")
+    maths = maths.strip(" ,;:\"'_#").removesuffix("(").strip(" ,")
     if maths.count(")") > maths.count("(") and "[" not in maths:
         maths = maths.removesuffix(")")
     return maths[:-1] if re.fullmatch(r"[$*\d,.]{3,}!|\d\d!", maths) else maths

@@ -17,7 +17,7 @@ _NUMBER = re.compile(
     rf"| ?(?:\\cdot|[x*]) ?10 ?\^ ?(?:[{{(] ?(?P<power2>[-+]?\d{{1,4}}) ?[}})]|(?P<power3>[-+]?\d{{1,4}})))?)",
     re.ASCII,
 )
-_SHORT_INTEGER = re.compile(r"-?[0-9]{1,100}")
+_USUAL = re.compile(r"(-?(?:[0-9]{1,100}|[1-9][0-9]{0,2}(?:,[0-9]{3}){1,30}))(?:\.([0-9]{1,100}))?")
 _SCALES = {"dozen": 12, "hundred": 100, "thousand": 10**3, "million": 10**6, "billion": 10**9, "trillion": 10**12}
 _SMALL = "zero one two three four five six seven eight nine ten eleven twelve thirteen fourteen fifteen sixteen"
 _WORDS = {word: value for value, word in enumerate(f"{_SMALL} seventeen eighteen nineteen twenty".split())}
@@ -52,7 +52,9 @@ class Tolerance:
         return cls(absolute, relative, str(grading.get("unit") or ""))
 
     def allows(self, gold: Fraction, value: Fraction) -> bool:
-        return gold == value or abs(gold - value) <= max(self.absolute, self.relative * abs(gold))
+        if not (self.absolute or self.relative):
+            return gold == value
+        return abs(gold - value) <= max(self.absolute, self.relative * abs(gold))
 
 
 @dataclass(frozen=True, slots=True)
@@ -63,8 +65,9 @@ class Quantity:
 
 def read_quantity(text: str, letters_are_units: bool = False) -> Quantity | None:
     """A tidy text's number and unit, or None if it holds anything else. In a gold, the m of `6 m` is a variable."""
-    if _SHORT_INTEGER.fullmatch(text):
-        return Quantity(Fraction(int(text)))
+    if usual := _USUAL.fullmatch(text):
+        decimals = usual[2] or ""
+        return Quantity(Fraction(int(usual[1].replace(",", "") + decimals), 10 ** len(decimals)))
     found = _NUMBER.match(text)
     if not found:
         word = text.removeprefix("\\text{").removesuffix("}").strip().lower()

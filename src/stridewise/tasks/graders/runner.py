@@ -177,7 +177,8 @@ class _Guard(ast.NodeTransformer):
     def visit_Compare(self, node: ast.Compare) -> ast.Compare:
         self.generic_visit(node)
         guard = ast.Name("__honest__", ast.Load())
-        node.left, *node.comparators = (ast.Call(guard, [side], []) for side in (node.left, *node.comparators))
+        node.left = ast.Call(guard, [node.left], [])
+        node.comparators = [ast.Call(guard, [side], []) for side in node.comparators]
         return node
 
 

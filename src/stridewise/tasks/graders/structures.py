@@ -3,8 +3,9 @@
 import re
 from dataclasses import replace
 from fractions import Fraction
+from itertools import pairwise
 
-from stridewise.tasks.graders.expressions import proportional, same_value
+from stridewise.tasks.graders.expressions import magnitude, proportional, same_value
 from stridewise.tasks.graders.notation import bracketed, spelling, split, split_keeping
 from stridewise.tasks.graders.quantities import Tolerance, read_quantity, same_quantity, split_unit, units_agree
 
@@ -103,6 +104,9 @@ def _variable(text: str) -> str | None:
 def _ranges(text: str) -> list[str] | None:
     """The intervals of a union, or of inequalities in one variable."""
     text = re.sub(r"^[a-zA-Z] ?\\in(?![a-z]) ?", "", text)
+    whole, *holes = split(text, r"\\setminus|\\backslash|-(?= ?\\\{)")
+    if holes:
+        return _punctured(_ranges(whole), holes)
     if _REALS.fullmatch(spelling(text)):
         return ["(-\\infty,\\infty)"]
     variable, ranges = _variable(text), []
@@ -125,6 +129,20 @@ def _ranges(text: str) -> list[str] | None:
             return None
         ranges.append(f"{'(' if pieces[1] == '<' else '['}{pieces[0]},{pieces[4]}{')' if pieces[3] == '<' else ']'}")
     return ranges
+
+
+def _punctured(ranges: list[str] | None, holes: list[str]) -> list[str] | None:
+    """One interval less a set of inner points."""
+    if not ranges or len(ranges) != 1 or len(holes) != 1:
+        return None
+    interval, points = bracketed(ranges[0]), bracketed(holes[0])
+    if not interval or not points or points[0] != "{}" or len(interval[0]) != 2:
+        return None
+    low, high = split(interval[1], ",")
+    ends = [low, *sorted(split(points[1], ","), key=magnitude), high]
+    inner = "".join(f"{point})\\cup({point}," for point in ends[1:-1])
+    is_inside = all(magnitude(left) < magnitude(right) for left, right in pairwise(ends))
+    return _ranges(f"{interval[0][0]}{low},{inner}{high}{interval[0][1]}") if is_inside else None
 
 
 def _same_statement(gold: str, answer: str, tolerance: Tolerance) -> bool:

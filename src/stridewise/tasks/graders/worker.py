@@ -1,6 +1,5 @@
 """A process that compares mathematical answers: a line of JSON in, a line of JSON out."""
 
-import contextlib
 import json
 import os
 import signal
@@ -18,21 +17,20 @@ def main(seconds: float, memory: int) -> None:
     from stridewise.tasks.graders.quantities import Tolerance
     from stridewise.tasks.graders.structures import same
 
-    same(
-        "\\frac{\\sqrt{2}}{2}+x^2", "\\sin(\\pi/4)+x \\cdot x", Tolerance()
-    )  # the first answer must not pay for imports
+    # The first answer must not pay for SymPy's late imports, and a broken installation must not pass for wrong answers.
+    if not same("\\frac{\\sqrt{2}}{2}+x^2", "\\sin(\\pi/4)+x \\cdot x", Tolerance()):
+        sys.exit("the LaTeX parser does not work; install math-verify again")
     limit_memory(memory)
     print(json.dumps({"ready": True}), file=replies)
     for line in sys.stdin:
         gold, answer, absolute, relative = json.loads(line)
         signal.alarm(int(seconds) + 2)  # ends this process if the parent is not there to do it
-        reply: dict[str, bool] = {"equal": False}
         try:
-            # SymPy raises many kinds of error on nonsense, and nonsense is a wrong answer.
-            with contextlib.suppress(ArithmeticError, AttributeError, LookupError, RuntimeError, TypeError, ValueError):
-                reply = {"equal": same(gold, answer, Tolerance(Fraction(absolute), Fraction(relative)))}
+            reply = {"equal": same(gold, answer, Tolerance(Fraction(absolute), Fraction(relative)))}
         except MemoryError:
             reply = {"memory": True}
+        except Exception:  # SymPy raises errors of every kind on nonsense, and nonsense is a wrong answer
+            reply = {"equal": False}
         signal.alarm(0)
         print(json.dumps(reply), file=replies)
 
