@@ -20,6 +20,11 @@ def test_every_fault_is_counted(save):
     assert any("another answer" in warning and "line 7" in warning for warning in report.warnings)
 
 
+def test_sound_rows_are_found_after_any_number_of_broken_ones(save):
+    report = check(data=save("a.jsonl", "{broken}\n" * 6000 + json.dumps(GOOD[0])))
+    assert (report.unreadable, report.problems, len(report.faults)) == (6000, 1, 20)
+
+
 def test_overlap_is_seen_through_instructions(save, load):
     plain = save("a.jsonl", GOOD)
     chat = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": GOOD[0]["question"]}]

@@ -102,13 +102,16 @@ def scan_problems(
         return
     benchmark, place = _resolve(source, settings)
     rows = _rows(benchmark, place, settings.reading(held_out))
-    head = list(islice(rows, 1 if benchmark and benchmark.build else SAMPLE))
-    sound = [row for row in head if isinstance(row, Row)]
-    if not sound and not (benchmark and benchmark.build):
-        yield from (row for row in head if isinstance(row, RowError))
+    for first in rows:
+        if isinstance(first, Row):
+            break
+        yield first
+    else:
         return
+    head = [first, *islice(rows, 0 if benchmark and benchmark.build else SAMPLE - 1)]
+    sound = [row for row in head if isinstance(row, Row)]
     if benchmark is None and not (settings.question_column or settings.answer_column):
-        benchmark = _recognised(sound[0])
+        benchmark = _recognised(first)
     make = _maker(source, benchmark, sound, settings, need_answers)
     left_out: Counter[str] = Counter()
     for row in chain(head, rows):
