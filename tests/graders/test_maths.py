@@ -93,6 +93,8 @@ x\in[-2,7] ~ [-2, 7]
 12 ~ \text{The answer is } 12
 12 ~ \text{Answer: 12}
 \gamma^2-1 ~ (\gamma+1)(\gamma-1)
+E_1+2E_{2} ~ 2E_2+E_1
+e_1+\Gamma ~ \Gamma+e_1
 k\geqslant 2 ~ 2\le k
 \infty ~ +\infty
 1,-2 ~ -2 \text{ and } 1
@@ -154,6 +156,8 @@ DIFFERENT = pairs(r"""
 2\sqrt3\text{ cm} ~ 2\sqrt3\text{ km}
 1234 ~ 1, 234
 x ~ |x|
+2E ~ 2e
+\Gamma+1 ~ 1
 3R^2 ~ 3r^2
 x_1 ~ x_2
 \lfloor n/2\rfloor ~ \lceil n/2\rceil

@@ -35,7 +35,12 @@ _REWRITES = [
         (r"(?<![\d.^_])(\d+) ?(\\frac\{\d+\}\{\d+\})(?!\^)", r"(\1+\2)"),
         (r"(\d+(?:\.\d+)?) ?°", r"(\1 \\cdot \\pi/180)"),
         (r"(?<![\d.])(\d+\.?\d*)[eE]([-+]?\d+)", r"(\1 \\cdot 10^{\2})"),
-        (r"\\gamma(?![a-z])", r"\\varsigma "),  # the parser takes it for the gamma function
+        # The parser takes these variables for Euler's number and the gamma function, so they get rarer names.
+        (r"\\gamma(?![a-z])", r"\\varsigma"),
+        (r"\\Gamma(?![a-z]| ?\()", r"\\Upsilon"),
+        (r"(?<!\\)E", r"\\varpi "),
+        (r"(?<![A-Za-z])e(?=_)", r"\\iota"),
+        (r" _", "_"),
         (r"\\text\{ ?(\w+) ?\}", r"\1"),
         (r"\{([^{}]+)\\choose([^{}]+)\}", r"\\binom{\1}{\2}"),
         (r"(?<=[\d)}]) ?(?=\()(?<!\\log_\d)(?<!\\log_\d )(?<!\})(?<!\} )", r" \\cdot "),
