@@ -8,21 +8,43 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from stridewise.analysis.comparison import Comparison as Comparison
     from stridewise.analysis.evaluation import Evaluation as Evaluation
     from stridewise.errors import InputError as InputError
     from stridewise.errors import RunError as RunError
+    from stridewise.jobs.checking import CheckReport as CheckReport
+    from stridewise.jobs.checking import check as check
+    from stridewise.jobs.comparing import compare as compare
     from stridewise.jobs.evaluation import evaluate as evaluate
     from stridewise.jobs.exporting import export as export
+    from stridewise.jobs.grading import grade as grade
+    from stridewise.jobs.grounding import ground as ground
+    from stridewise.jobs.imitating import sft as sft
     from stridewise.jobs.running import Run as Run
+    from stridewise.jobs.studying import Study as Study
+    from stridewise.jobs.studying import study as study
     from stridewise.jobs.training import train as train
+    from stridewise.methods.custom import Response as Response
+    from stridewise.records import Verdict as Verdict
 
 _HOMES = {
+    "CheckReport": "jobs.checking",
+    "Comparison": "analysis.comparison",
     "Evaluation": "analysis.evaluation",
     "InputError": "errors",
+    "Response": "methods.custom",
     "Run": "jobs.running",
     "RunError": "errors",
+    "Study": "jobs.studying",
+    "Verdict": "records",
+    "check": "jobs.checking",
+    "compare": "jobs.comparing",
     "evaluate": "jobs.evaluation",
     "export": "jobs.exporting",
+    "grade": "jobs.grading",
+    "ground": "jobs.grounding",
+    "sft": "jobs.imitating",
+    "study": "jobs.studying",
     "train": "jobs.training",
 }
 __all__ = list(_HOMES)

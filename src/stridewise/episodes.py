@@ -33,7 +33,7 @@ def roll_out(
     prompts = [env.prompt(problem) for problem in problems]
     first = sampler.sample([request(p, sampling.group_size, seed) for p, seed in zip(prompts, seeds, strict=True)])
     attempts = [
-        Attempt((g, member), problems[g], prompts[g], _opening(sample))
+        Attempt((g, member), problems[g], prompts[g], _opening(sample, codec))
         for g, samples in enumerate(first)
         for member, sample in enumerate(samples)
     ]
@@ -54,7 +54,7 @@ def roll_out(
                 )
         turns = sampler.sample(requests) if requests else []
         attempts = [
-            replace(attempt, rollout=_continued(attempt.rollout, reply, turn))
+            replace(attempt, rollout=_continued(attempt.rollout, reply, turn, codec))
             for (attempt, reply), [turn] in zip(waiting, turns, strict=True)
         ]
     return [
@@ -63,16 +63,18 @@ def roll_out(
     ]
 
 
-def _opening(turn: Sample) -> Rollout:
-    return Rollout(turn.tokens, np.ones(len(turn.tokens), bool), turn.logprobs, turn.entropy, turn.cut_off)
+def _opening(turn: Sample, codec: Codec) -> Rollout:
+    mask = np.ones(len(turn.tokens), bool)
+    return Rollout(turn.tokens, mask, turn.logprobs, turn.entropy, turn.cut_off, codec.decode(turn.tokens))
 
 
-def _continued(rollout: Rollout, reply: Tokens, turn: Sample) -> Rollout:
-    blank = np.zeros(len(reply), np.float32)
+def _continued(rollout: Rollout, reply: Tokens, turn: Sample, codec: Codec) -> Rollout:
+    blank, tokens = np.zeros(len(reply), np.float32), np.concatenate([rollout.tokens, reply, turn.tokens])
     return Rollout(
-        np.concatenate([rollout.tokens, reply, turn.tokens]),
+        tokens,
         np.concatenate([rollout.mask, np.zeros(len(reply), bool), np.ones(len(turn.tokens), bool)]),
         np.concatenate([rollout.logprobs, blank, turn.logprobs]),
         np.concatenate([rollout.entropy, blank, turn.entropy]),
         turn.cut_off,
+        codec.decode(tokens),
     )

@@ -6,7 +6,8 @@ from typing import Any, Literal
 from pydantic import Field, field_validator
 
 from stridewise.engine.settings import LearnerSettings, ModelSettings
-from stridewise.methods.presets import PRESETS, MethodSettings
+from stridewise.episodes import Sampling
+from stridewise.methods.presets import MethodSettings, preset
 from stridewise.settings import Settings
 from stridewise.tasks.graders.settings import GradingSettings
 from stridewise.tasks.problems import DataSettings
@@ -47,13 +48,17 @@ class RunSettings(Settings):
     prompts: int = Field(8, ge=1)
     """Problems in a step."""
     eval_data: str | None = None
-    """Held-out problems, evaluated before the first step and after the last, with the run's sampling settings."""
+    """Held-out problems, evaluated before the first step and after the last."""
     eval_every: int = Field(0, ge=0)
     """Evaluate after every so many steps too."""
     eval_limit: int | None = Field(None, ge=1)
     """Evaluate only the first problems."""
     eval_samples: int = Field(1, ge=1)
     """Responses to each held-out problem."""
+    eval_temperature: float | None = Field(None, ge=0)
+    """For held-out problems, in place of `temperature`; 0 is greedy."""
+    eval_max_new_tokens: int | None = Field(None, ge=1)
+    """For held-out problems, in place of `max_new_tokens`."""
     save_every: int = Field(20, ge=1)
     """Steps between checkpoints. The last step, Ctrl-C and SIGTERM always save one."""
     keep_checkpoints: int = Field(2, ge=1)
@@ -69,6 +74,16 @@ class RunRecipe(RunSettings, LearnerSettings, TaskRecipe):
     def implied(cls, given: Mapping[str, Any]) -> dict[str, Any]:
         return {"lr": 10 * cls.model_fields["lr"].default} if str(given.get("lora", 0)) != "0" else {}
 
+    @property
+    def held_out_sampling(self) -> Sampling:
+        temperature = self.temperature if self.eval_temperature is None else self.eval_temperature
+        return Sampling(self.eval_samples, self.eval_max_new_tokens or self.max_new_tokens, temperature)
+
+
+class SftRecipe(RunRecipe):
+    lr: float = Field(1e-5, gt=0)
+    """As for `train`, but ten times as large by default."""
+
 
 class TrainRecipe(MethodSettings, RunRecipe):
     group_size: int = Field(8, ge=1)
@@ -83,4 +98,4 @@ class TrainRecipe(MethodSettings, RunRecipe):
 
     @classmethod
     def implied(cls, given: Mapping[str, Any]) -> dict[str, Any]:
-        return super().implied(given) | dict(PRESETS.get(str(given.get("method", "grpo")).strip().lower(), {}))
+        return super().implied(given) | dict(preset(str(given.get("method", "grpo"))))

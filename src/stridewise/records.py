@@ -117,6 +117,8 @@ class Rollout:
     entropy: Floats
     """In nats, of the policy at the sampling temperature."""
     cut_off: bool = False
+    text: str = ""
+    """All of `tokens` but a final stop token, for graders and people."""
     verdict: Verdict | None = None
     bonus: float = 0.0
     """What the method adds to the verdict's reward, such as a length penalty."""

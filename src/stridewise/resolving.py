@@ -1,6 +1,7 @@
 """From a TOML recipe and flags to checked settings. Flags beat the recipe, and the recipe beats a method's preset."""
 
 import os
+import re
 import tomllib
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -30,7 +31,8 @@ _ELSEWHERE = {
 }
 """What other trainers call our settings."""
 _TRUNCATIONS = ("top_k", "top_p", "min_p", "repetition_penalty")
-_PATHS = ("model", "data", "eval_data", "reward", "credit")
+_PATH_IN_VALUE = re.compile(r"(?P<name>[\w-]+=)?(?P<path>.+?)(?P<function>(?<=\.py):\w+(=.*)?)?")
+_PATHS = ("model", "data", "eval_data", "reward", "recipe", "validation_data")
 
 
 def resolve(kind: type[S], *layers: Mapping[str, Any], origin: PathLike | None = None) -> S:
@@ -71,10 +73,15 @@ def beside(folder: Path, values: Mapping[str, Any]) -> dict[str, Any]:
     def found(value: Any) -> Any:
         if isinstance(value, list):
             return [found(item) for item in value]
-        file = str(value).partition(".py:")[0] + ".py" if ".py:" in str(value) else str(value)
-        return str(folder / str(value)) if not os.path.exists(file) and os.path.exists(folder / file) else value  # noqa: PTH110
+        if not (parts := _PATH_IN_VALUE.fullmatch(str(value))) or os.path.exists(parts["path"]):  # noqa: PTH110
+            return value
+        moved = folder / parts["path"]
+        return f"{parts['name'] or ''}{moved}{parts['function'] or ''}" if os.path.exists(moved) else value  # noqa: PTH110
 
-    return {key: found(value) if key in _PATHS else value for key, value in values.items()}
+    return {
+        key: found(value) if key in _PATHS or (key in ("method", "credit") and ".py:" in str(value)) else value
+        for key, value in values.items()
+    }
 
 
 def flatten(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:

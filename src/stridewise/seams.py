@@ -44,6 +44,9 @@ class Codec(Protocol):
     def encode(self, text: str) -> Tokens:
         """Text as it would go on inside a response: no special token is added."""
 
+    def complete(self, text: str) -> tuple[Tokens, Tokens]:
+        """Text as a whole response, with a stop token; and [tokens, 2], each token's span of the characters."""
+
     def decode(self, tokens: Tokens) -> str:
         """Text for graders and people, without a final stop token."""
 

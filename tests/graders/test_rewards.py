@@ -6,8 +6,8 @@ from pathlib import Path
 import pytest
 
 from stridewise.errors import InputError
+from stridewise.functions import load_function
 from stridewise.records import Message, Problem, Reason, as_tokens
-from stridewise.tasks.functions import load_function
 from stridewise.tasks.graders.judge import Judge, Response
 from stridewise.tasks.graders.settings import GradingSettings
 

@@ -20,7 +20,7 @@ def advantages(groups, credit):
 
 
 def ngram(table=None, **settings):
-    return NgramCredit(NgramSettings(**settings), GrpoSettings(), table or PatternTable())
+    return NgramCredit(NgramSettings(**settings), GrpoSettings(), table or PatternTable(settings.get("n", 3)))
 
 
 @pytest.mark.parametrize(("name", "credit"), [("grpo", GrpoCredit(GrpoSettings())), ("stride-ngram", ngram())])
@@ -123,14 +123,19 @@ def test_the_table_sums_scores_and_stays_bounded(tmp_path):
     class Codec:
         decode = staticmethod(lambda tokens: "-".join(map(str, tokens)))
 
-    table = PatternTable()
+    table = PatternTable(3)
     group = tiny.group([tiny.rollout([3, 4, 5], 1.0), tiny.rollout([5, 4, 3], 0.0)])
     ngram(table, entropy_gate=False).assign([group, group])
-    table.add(as_tokens(np.arange(patterns.CAPACITY)[:, None]), np.full(patterns.CAPACITY, 0.1))
+    ngram(table).assign([group])  # with flat entropy, nothing is salient
+    many = np.arange(patterns.CAPACITY)
+    table.add(as_tokens(np.stack([many] * 3, axis=1)), np.full(len(many), 0.1), np.zeros(len(many)))
     table.save(tmp_path)
-    loaded = PatternTable()
+    loaded = PatternTable(3)
     loaded.load(tmp_path)
-    assert [(p.text, p.score, p.groups) for p in loaded.extremes(1, Codec)] == [("3-4-5", 4, 2), ("5-4-3", -4, 2)]
+    assert [(p.text, p.score, p.groups, p.salient_score) for p in loaded.extremes(1, Codec)] == [
+        ("3-4-5", 6, 3, 4),
+        ("5-4-3", -6, 3, -4),
+    ]
     assert len(loaded.extremes(patterns.CAPACITY, Codec)) == patterns.CAPACITY // 2
 
 

@@ -14,7 +14,7 @@ from stridewise.records import Group, Problem, Reason
 from stridewise.seams import Codec, Env, Sampler
 from stridewise.seeds import derive
 
-RESPONSES_AT_ONCE = 128
+RESPONSES_AT_ONCE = 256
 
 SameAnswer = Callable[[Problem, str, str], bool]
 
@@ -113,7 +113,7 @@ class Examiner:
         problem = group.problem
         replies = tuple(
             Reply(
-                self.codec.decode(r.tokens),
+                r.text,
                 r.length,
                 r.cut_off,
                 r.verdict.extracted,
@@ -155,9 +155,7 @@ def majority_vote(problem: Problem, replies: Sequence[Reply], same_answer: SameA
     return mean(camp[0].correct for camp in camps if len(camp) == max(map(len, camps)))
 
 
-def summarise(
-    data: str, answered: Sequence[Answered], temperature: float, max_new_tokens: int, seed: int
-) -> Evaluation:
+def summarise(data: str, answered: Sequence[Answered], sampling: Sampling, seed: int) -> Evaluation:
     replies = [reply for problem in answered for reply in problem.responses]
     samples = len(answered[0].responses)
     binary = all(reply.reason != Reason.SCORED for reply in replies)
@@ -181,7 +179,7 @@ def summarise(
         tokens_interval=mean_interval([problem.tokens for problem in answered]),
         cut_off=float(np.mean([reply.cut_off for reply in replies])),
         unjudged=sum(reply.reward is None for reply in replies),
-        temperature=temperature,
-        max_new_tokens=max_new_tokens,
+        temperature=sampling.temperature,
+        max_new_tokens=sampling.max_new_tokens,
         seed=seed,
     )

@@ -10,14 +10,26 @@ from typing import Any
 import typer
 
 from stridewise import display
+from stridewise.cli.check import check
+from stridewise.cli.compare import compare
 from stridewise.cli.evaluate import evaluate
 from stridewise.cli.export import export
+from stridewise.cli.grade import grade
+from stridewise.cli.ground import ground
+from stridewise.cli.sft import sft
+from stridewise.cli.study import study
 from stridewise.cli.train import train
 from stridewise.errors import InputError, RunError
 
 COMMANDS: dict[str, Callable[..., None]] = {
     "train": train,
     "eval": evaluate,
+    "ground": ground,
+    "sft": sft,
+    "study": study,
+    "compare": compare,
+    "check": check,
+    "grade": grade,
     "export": export,
 }
 

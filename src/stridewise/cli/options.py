@@ -12,7 +12,9 @@ Model = Annotated[str | None, Option(help="A Hugging Face id or folder.")]
 Data = Annotated[str | None, Option(help="A file, a folder, a hub id, a benchmark's name, or 'arithmetic'.")]
 EvalData = Annotated[str | None, Option(help="Held-out problems.")]
 Out = Annotated[str | None, Option(help="The folder to write; the same command again resumes it.")]
-Method = Annotated[str | None, Option(help="grpo (the default), dapo or stride-ngram.")]
+Method = Annotated[
+    str | None, Option(help="grpo (the default), dapo, stride-ngram, or your own credit as FILE.py:FUNCTION.")
+]
 Steps = Annotated[int | None, Option(help="The last step.")]
 Prompts = Annotated[int | None, Option(help="Problems in a step.")]
 GroupSize = Annotated[int | None, Option(help="Responses to each problem.")]
@@ -33,6 +35,7 @@ Reward = Annotated[
     list[str] | None, Option(metavar="FILE.py:FUNCTION[=WEIGHT]", help="In place of the grader; repeatable.")
 ]
 Set = Annotated[list[str] | None, Option("--set", metavar="KEY=VALUE", help="Any other setting; repeatable.")]
+Markdown = Annotated[bool, Option("--markdown", help="Print the result as Markdown.")]
 Json = Annotated[bool, Option("--json", help="Print the result as JSON.")]
 
 

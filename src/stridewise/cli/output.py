@@ -70,8 +70,10 @@ def print_run(run: "Run", as_json: bool) -> None:
     patterns = files.read_lines(RunFolder(run.folder).patterns)
     up, down = [p for p in patterns if p["score"] > 0][:5], [p for p in patterns if p["score"] < 0][-5:]
     if up or down:
-        rows = [[repr(p["text"]), f"{p['score']:+.1f}", str(p["groups"])] for p in up + down]
-        print_table([["pattern", "score", "groups"], *rows])
+        rows = [
+            [repr(p["text"]), f"{p['score']:+.1f}", str(p["groups"]), f"{p['salient_score']:+.1f}"] for p in up + down
+        ]
+        print_table([["pattern", "score", "groups", "when salient"], *rows])
         print()
     if run.before and run.after:
         print_evaluations([("before", run.before), (f"after {run.steps} steps", run.after)], "held-out")

@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import numpy as np
 from jinja2 import TemplateError
 
 from stridewise.errors import InputError, brief
@@ -16,11 +17,11 @@ class TokenizerCodec:
         self.tokenizer, self._template_kwargs = tokenizer, template_kwargs
         config = config.get_text_config()
         self.context: int = getattr(config, "max_position_embeddings", None) or UNLIMITED
-        stops = self._end_of_turn()
+        stops = [*self._end_of_turn()]
         for source in (tokenizer, config, generation_config):
             ids = getattr(source, "eos_token_id", None)
-            stops.update([] if ids is None else [ids] if isinstance(ids, int) else ids)
-        self.stop_ids = frozenset(stops)
+            stops += [] if ids is None else [ids] if isinstance(ids, int) else ids
+        self.stop_ids, self._ending = frozenset(stops), stops[:1]
 
     def render(self, messages: Sequence[Message]) -> Tokens:
         """Through the chat template; a model without one gets the contents as they are, a blank line apart."""
@@ -36,6 +37,14 @@ class TokenizerCodec:
 
     def encode(self, text: str) -> Tokens:
         return as_tokens(self.tokenizer.encode(text, add_special_tokens=False, verbose=False))
+
+    def complete(self, text: str) -> tuple[Tokens, Tokens]:
+        encoded = self.tokenizer(text, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
+        ids, spans = encoded["input_ids"], encoded["offset_mapping"]
+        ending = [] if ids and ids[-1] in self.stop_ids else self._ending
+        return as_tokens(ids + ending), np.array(spans + [(len(text), len(text))] * len(ending), np.int64).reshape(
+            -1, 2
+        )
 
     def decode(self, tokens: Tokens) -> str:
         ids = tokens.tolist()

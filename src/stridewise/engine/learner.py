@@ -85,6 +85,7 @@ class TorchLearner:
             "loss": sums["loss"],
             "trained_tokens": count,
             "logprob_gap": sums["gap"] / count if count else self._gap_of_one(groups),
+            "nll": sums["nll"] / count if count else None,
             "clip_fraction": sums["clipped"] / max(count, 1),
             "kl": sums["kl"] / max(count, 1) if loss.kl else None,
         }
@@ -132,6 +133,7 @@ class TorchLearner:
             return total
 
         logprobs, _ = run_pass(self._network, batch, self._temperature, objective)
+        sums["nll"] -= logprobs.sum().item()
         sums["gap"] += self._gap(logprobs, rollouts)
         return logprobs
 

@@ -152,7 +152,8 @@ class _Survey:
             pass
 
     def _readable(self, source: str, held_out: bool) -> Iterator[Problem]:
-        for found in scan_problems(source, self._recipe, held_out, need_answers=not self._recipe.reward):
+        recipe = self._recipe.model_copy(update={"split": None}) if held_out else self._recipe
+        for found in scan_problems(source, recipe, held_out, need_answers=not recipe.reward):
             if isinstance(found, Problem):
                 yield found
             else:

@@ -31,7 +31,7 @@ class Work:
     step: Callable[[int, Callable[[], None]], Metrics]
     """Runs a step, and calls its second argument just before it changes any state."""
     parts: Mapping[str, Stateful]
-    examiner: Examiner | None
+    examiner: Examiner
     held_out: ProblemSet | None
     after_save: Callable[[], None] = lambda: None
 
@@ -88,7 +88,7 @@ class Driver:
     def _evaluate_if_due(self, track: Track) -> None:
         step, recipe, work = self._done, self._recipe, self._work
         due = step in (0, recipe.steps) or (recipe.eval_every and step % recipe.eval_every == 0)
-        if not (due and work.examiner and work.held_out) or self._folder.evaluation(step).exists():
+        if not (due and work.held_out) or self._folder.evaluation(step).exists():
             return
         display.note(f"Evaluating {len(work.held_out.problems):,} held-out problems at step {step}.")
         answered = [problem for batch in work.examiner.answer(work.held_out.problems) for problem in batch]
@@ -107,4 +107,4 @@ class Driver:
 
 def stored_evaluation(folder: RunFolder, recipe: RunRecipe, step: int) -> Evaluation:
     answered = [Answered.restored(line) for line in files.read_lines(folder.evaluation(step))]
-    return summarise(recipe.eval_data or "", answered, recipe.temperature, recipe.max_new_tokens, recipe.seed)
+    return summarise(recipe.eval_data or "", answered, recipe.held_out_sampling, recipe.seed)

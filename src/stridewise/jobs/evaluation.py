@@ -15,12 +15,11 @@ from stridewise.jobs.preflight import fitting_problems, gradable_problems
 from stridewise.recipe import EvalRecipe
 from stridewise.resolving import PathLike, flatten, resolve
 from stridewise.runs import files
+from stridewise.runs.folder import EvalFolder
 from stridewise.runs.manifest import FORMAT, claim, read_manifest, refuse_changes, versions
 from stridewise.tasks.graders.judge import Judge
 from stridewise.tasks.problems import ProblemSet
 from stridewise.tasks.question import QuestionEnv
-
-MANIFEST = "eval.json"
 
 
 def evaluate(
@@ -45,18 +44,12 @@ def evaluate(
             sampling = Sampling(recipe.samples, recipe.max_new_tokens, recipe.temperature)
             examiner = Examiner(sampler, env, env.codec, judge.same_answer, sampling, recipe.seed)
             results = [
-                summarise(
-                    found.name, _answer(examiner, found, store), recipe.temperature, recipe.max_new_tokens, recipe.seed
-                )
+                summarise(found.name, _answer(examiner, found, store), sampling, recipe.seed)
                 for found, store in zip(sets, stores, strict=True)
             ]
             if out:
-                files.write_lines(Path(out) / "results.jsonl", map(asdict, results))
+                files.write_lines(EvalFolder(Path(out)).results, map(asdict, results))
     return results
-
-
-def responses_file(folder: Path, place: int) -> Path:
-    return folder / f"responses-{place + 1}.jsonl"
 
 
 @contextmanager
@@ -69,14 +62,16 @@ def _store(
         return
     identity = {"model_revision": revision, "data_hashes": [found.digest for found in sets]}
     settings = recipe.model_dump(mode="json")
-    with claim(out, MANIFEST):
-        if (out / MANIFEST).exists():
-            before = read_manifest(out / MANIFEST)
+    with claim(out, EvalFolder.MANIFEST):
+        if (out / EvalFolder.MANIFEST).exists():
+            before = read_manifest(out / EvalFolder.MANIFEST)
             then = {**settings, **before["settings"], **{key: before[key] for key in identity}}
             moved = {"model": None, "data": None}
             refuse_changes(out, dict(flatten(then | moved)), dict(flatten(settings | identity | moved)))
-        files.write_json(out / MANIFEST, {"format": FORMAT, **identity, "settings": settings, "versions": versions()})
-        yield [responses_file(out, place) for place in range(len(sets))]
+        files.write_json(
+            out / EvalFolder.MANIFEST, {"format": FORMAT, **identity, "settings": settings, "versions": versions()}
+        )
+        yield [EvalFolder(out).responses(place) for place in range(len(sets))]
 
 
 def _answer(examiner: Examiner, found: ProblemSet, store: Path | None) -> list[Answered]:

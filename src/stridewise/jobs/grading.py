@@ -3,6 +3,7 @@
 import re
 from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 from stridewise import display
@@ -16,13 +17,18 @@ from stridewise.tasks.fields import Unusable, optional
 from stridewise.tasks.golds import golds_in, grader_for
 from stridewise.tasks.graders.judge import Judge, Response
 from stridewise.tasks.graders.settings import GradingSettings, grader_name
-from stridewise.tasks.readers.cells import Reading, Row, RowError, cell_text, find_column, listed
+from stridewise.tasks.problems import ReadingSettings
+from stridewise.tasks.readers.cells import Row, RowError, cell_text, find_column, listed
 from stridewise.tasks.readers.names import ANSWERS, OPTIONS, QUESTIONS, TESTS, WORKED
 from stridewise.tasks.readers.rows import read_rows
 
 _RESPONSES = ("response", "completion", "prediction", "generation", "model_output")
 _GOLDS = tuple(name for rank in ANSWERS for name in rank if name not in _RESPONSES)
 _BATCH = 256
+
+
+class _GradeSettings(GradingSettings, ReadingSettings):
+    pass
 
 
 def grade(
@@ -34,9 +40,9 @@ def grade(
     settings: MoreSettings = None,
 ) -> list[Verdict]:
     """A verdict for each record of a file that has the columns `answer` and `response`, in the file's order."""
-    chosen = resolve(GradingSettings, settings or {}, {"grader": grader, "strict": strict, "reward": reward})
+    chosen = resolve(_GradeSettings, settings or {}, {"grader": grader, "strict": strict, "reward": reward})
     with Judge(chosen) as judge:
-        rows = list(read_rows(str(file), Reading(names=_RESPONSES)))
+        rows = list(read_rows(str(file), replace(chosen.reading(), names=_RESPONSES)))
         if not rows:
             raise InputError(f"{file} has no records. Each needs an 'answer' and a 'response'.")
         usual = chosen.grader or _usual_grader(rows)

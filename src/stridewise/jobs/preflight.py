@@ -2,14 +2,17 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import TypeVar
 
 from stridewise import display
 from stridewise.errors import InputError
-from stridewise.recipe import TaskRecipe
+from stridewise.recipe import RunRecipe, TaskRecipe
 from stridewise.records import Problem
 from stridewise.tasks.graders.judge import Judge
 from stridewise.tasks.problems import ProblemSet, load_problems
 from stridewise.tasks.question import QuestionEnv
+
+T = TypeVar("T")
 
 
 def gradable_problems(
@@ -36,16 +39,26 @@ def fitting_problems(found: ProblemSet, recipe: TaskRecipe, env: QuestionEnv) ->
     return found
 
 
-def _without(found: ProblemSet, faults: Sequence[tuple[Problem, str]], recipe: TaskRecipe) -> ProblemSet:
+def held_out_problems(recipe: RunRecipe, judge: Judge) -> ProblemSet | None:
+    """`split` speaks of the training data alone."""
+    unsplit = recipe.model_copy(update={"split": None})
+    return gradable_problems(recipe.eval_data, unsplit, judge, True, recipe.eval_limit) if recipe.eval_data else None
+
+
+def without(records: Sequence[T], faults: Sequence[tuple[T, str, str]], skip: bool) -> list[T]:
+    """Refuse the faulty records, or leave them out. A fault is the record, where it is, and what is wrong."""
     if not faults:
-        return found
-    message = f"{faults[0][0].id}: {faults[0][1].rstrip('.')}." + (
-        f" {len(faults) - 1:,} more are like it." if len(faults) > 1 else ""
-    )
-    if len(faults) == len(found.problems):
-        raise InputError(f"{message} No usable problem is left: mend the data.")
-    if not recipe.skip_bad_rows:
+        return list(records)
+    _, where, fault = faults[0]
+    message = f"{where}: {fault.rstrip('.')}." + (f" {len(faults) - 1:,} more are like it." if faults[1:] else "")
+    if len(faults) == len(records):
+        raise InputError(f"{message} No usable record is left: mend the data.")
+    if not skip:
         raise InputError(f"{message} Mend such records, or leave them out with --set skip_bad_rows=true.")
     display.warn(f"{message} Left out.")
-    bad = {id(problem) for problem, _ in faults}
-    return replace(found, problems=[problem for problem in found.problems if id(problem) not in bad])
+    bad = {id(record) for record, _, _ in faults}
+    return [record for record in records if id(record) not in bad]
+
+
+def _without(found: ProblemSet, faults: Sequence[tuple[Problem, str]], recipe: TaskRecipe) -> ProblemSet:
+    return replace(found, problems=without(found.problems, [(p, p.id, why) for p, why in faults], recipe.skip_bad_rows))

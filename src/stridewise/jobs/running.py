@@ -7,7 +7,7 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from stridewise.analysis.evaluation import Evaluation
+from stridewise.analysis.evaluation import Evaluation, Examiner
 from stridewise.errors import InputError
 from stridewise.jobs.driver import Driver, Work, stored_evaluation
 from stridewise.jobs.exporting import write_run_model
@@ -16,6 +16,8 @@ from stridewise.resolving import PathLike, flatten, recipe_values, resolve
 from stridewise.runs import files, trackers
 from stridewise.runs.folder import RunFolder
 from stridewise.runs.manifest import FORMAT, claim, refuse_changes, versions
+from stridewise.seams import Sampler
+from stridewise.tasks.question import QuestionEnv
 
 if TYPE_CHECKING:
     from stridewise.engine.source import ModelSource
@@ -66,11 +68,7 @@ def opened(folder: RunFolder, job: str, recipe: RunRecipe) -> Iterator["OpenRun"
 class OpenRun:
     def __init__(self, folder: RunFolder, job: str, recipe: RunRecipe) -> None:
         self._folder, self._job, self._recipe = folder, job, recipe
-        # A run that died before its first step has nothing to lose, and may begin again with other settings.
-        stored = folder.manifest() if folder.begun else None
-        self._before = stored if folder.saved_step or files.read_lines(folder.metrics) else None
-        if self._before:
-            self._refuse_other_settings(self._before)
+        self._before = refuse_other_settings(folder, job, recipe)
 
     def source(self) -> "ModelSource":
         from stridewise.engine.source import ModelSource
@@ -120,15 +118,24 @@ class OpenRun:
             "versions": versions(),
         }
 
-    def _refuse_other_settings(self, before: Mapping[str, Any]) -> None:
-        folder, recipe = self._folder, self._recipe
-        refuse_changes(folder.path, {"the command": before["job"]}, {"the command": self._job})
-        defaults = type(recipe).model_construct().model_dump(mode="json")  # of settings added since the run began
-        then, now = (
-            {key: value for key, value in flatten(values) if key not in (*_INPUTS, "steps")}
-            for values in (dict(flatten(defaults)) | dict(flatten(before["settings"])), recipe.model_dump(mode="json"))
-        )
-        refuse_changes(folder.path, then, now)
-        reached = max(folder.saved_step, folder.model_step)
-        if recipe.steps < reached:
-            raise InputError(f"{folder.path} has reached step {reached}, past steps={recipe.steps}. Raise --steps.")
+
+def refuse_other_settings(folder: RunFolder, job: str, recipe: RunRecipe) -> dict[str, Any] | None:
+    """Returns the manifest of the run that is there. One that died before its first step may begin again otherwise."""
+    before = folder.manifest() if folder.begun else None
+    if not (before and (folder.saved_step or files.read_lines(folder.metrics))):
+        return None
+    refuse_changes(folder.path, {"the command": before["job"]}, {"the command": job})
+    earlier = type(recipe).model_validate(before["settings"])  # settings added since then get their defaults
+    then, now = (
+        {key: value for key, value in flatten(settings.model_dump(mode="json")) if key not in (*_INPUTS, "steps")}
+        for settings in (earlier, recipe)
+    )
+    refuse_changes(folder.path, then, now)
+    reached = max(folder.saved_step, folder.model_step)
+    if recipe.steps < reached:
+        raise InputError(f"{folder.path} has reached step {reached}, past steps={recipe.steps}. Raise --steps.")
+    return before
+
+
+def examiner_for(recipe: RunRecipe, sampler: Sampler, env: QuestionEnv) -> Examiner:
+    return Examiner(sampler, env, env.codec, env.judge.same_answer, recipe.held_out_sampling, recipe.seed)

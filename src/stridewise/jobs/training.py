@@ -5,13 +5,12 @@ from dataclasses import asdict
 from typing import TYPE_CHECKING, Unpack
 
 from stridewise import display
-from stridewise.analysis.evaluation import Examiner
 from stridewise.analysis.faults import count_duplicates, count_overlap
 from stridewise.episodes import Sampling
 from stridewise.jobs.driver import Work
 from stridewise.jobs.options import MoreSettings, TrainOptions
-from stridewise.jobs.preflight import fitting_problems, gradable_problems
-from stridewise.jobs.running import Run, opened, run_recipe
+from stridewise.jobs.preflight import fitting_problems, gradable_problems, held_out_problems
+from stridewise.jobs.running import Run, examiner_for, opened, run_recipe
 from stridewise.loop import run_step
 from stridewise.methods.patterns import PatternTable
 from stridewise.methods.presets import build_method
@@ -51,11 +50,7 @@ def train(
         display.warn(warning)
     with opened(folder, "train", resolved) as run, Judge(resolved) as judge:
         data = gradable_problems(resolved.data, resolved, judge, held_out=False)
-        held_out = (
-            gradable_problems(resolved.eval_data, resolved, judge, True, resolved.eval_limit)
-            if resolved.eval_data
-            else None
-        )
+        held_out = held_out_problems(resolved, judge)
         _warn_of_repeats(data, held_out)
         source = run.source()
         env = QuestionEnv(source.codec, judge, resolved.system_prompt)
@@ -64,7 +59,7 @@ def train(
         return run.finish(
             source,
             hashes,
-            lambda: _work(folder, resolved, build_setup(resolved, source, env, data.problems), judge, held_out),
+            lambda: _work(folder, resolved, build_setup(resolved, source, env, data.problems), env, held_out),
         )
 
 
@@ -82,12 +77,12 @@ def build_setup(recipe: TrainRecipe, source: "ModelSource", env: QuestionEnv, pr
     )
 
 
-def _work(folder: RunFolder, recipe: TrainRecipe, setup: Setup, judge: Judge, held_out: ProblemSet | None) -> Work:
+def _work(folder: RunFolder, recipe: TrainRecipe, setup: Setup, env: QuestionEnv, held_out: ProblemSet | None) -> Work:
     idle: list[Sequence[Group]] = []
 
     def step(number: int, commit: Callable[[], None]) -> Metrics:
         groups, metrics = run_step(setup, number, commit)
-        write_rollouts(folder.rollouts(number), number, groups, setup.codec)
+        write_rollouts(folder.rollouts(number), number, groups)
         if any(r.advantage is not None and r.advantage.any() for r in rollouts_of(groups)):
             idle.clear()
         else:
@@ -102,10 +97,7 @@ def _work(folder: RunFolder, recipe: TrainRecipe, setup: Setup, judge: Judge, he
             if isinstance(part, PatternTable):
                 files.write_lines(folder.patterns, map(asdict, part.extremes(PATTERNS_SHOWN, setup.codec)))
 
-    sampling = Sampling(recipe.eval_samples, recipe.max_new_tokens, recipe.temperature)
-    examiner = Examiner(
-        setup.actors["policy"].sampler, setup.env, setup.codec, judge.same_answer, sampling, recipe.seed
-    )
+    examiner = examiner_for(recipe, setup.actors["policy"].sampler, env)
     learners = {name: actor.learner for name, actor in setup.actors.items()}
     return Work(step, {**learners, **setup.method.parts}, examiner, held_out, write_patterns)
 

@@ -15,7 +15,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 from pydantic import Field
 
 from stridewise.methods.grpo import GrpoSettings, group_advantages
-from stridewise.methods.patterns import PatternTable
+from stridewise.methods.patterns import PatternTable, identify
 from stridewise.records import Assignment, Floats, Group, Mask, Tokens
 from stridewise.settings import Settings
 
@@ -43,11 +43,12 @@ class NgramSettings(Settings):
 
 @dataclass(frozen=True, eq=False)
 class GroupPatterns:
-    """What the patterns of one group add to its tokens, laid end to end, and the salient patterns themselves."""
+    """What the patterns of one group add to its tokens, laid end to end, and its distinct patterns."""
 
     bonus: Floats
     patterns: Tokens
     scores: Floats
+    salient: Mask
     support: Tokens
 
 
@@ -64,7 +65,7 @@ def score_patterns(group: Group, advantages: Floats, settings: NgramSettings) ->
     if not len(starts):
         return None
     covered = starts[:, None] + np.arange(n)  # [occurrences, n]
-    pattern, example = _identify(tokens[covered])
+    pattern, example = identify(tokens[covered])
 
     holds = np.zeros((len(rollouts), len(example)), bool)
     holds[owner[starts], pattern] = True
@@ -84,7 +85,7 @@ def score_patterns(group: Group, advantages: Floats, settings: NgramSettings) ->
     total = np.bincount(places, np.repeat(score[salient[pattern]], n), len(tokens))
     bonus = settings.weight * total / np.maximum(np.bincount(places, minlength=len(tokens)), 1)
     scores = np.bincount(pattern, score) / occurrences
-    return GroupPatterns(bonus, tokens[covered[example[salient]]], scores[salient], support[salient])
+    return GroupPatterns(bonus, tokens[covered[example]], scores, salient, support)
 
 
 def _sides(group: Group) -> tuple[Mask, Mask]:
@@ -98,17 +99,6 @@ def _sides(group: Group) -> tuple[Mask, Mask]:
     return right & judged, ~right & judged
 
 
-def _identify(windows: Tokens) -> tuple[Tokens, Tokens]:
-    """Number the distinct rows: each row's number, and one row for each number. Sorts integers, not rows."""
-    numbers, base = np.zeros(len(windows), np.int64), int(windows.max()) + 1
-    for column in windows.T:
-        if (int(numbers.max()) + 1) * base >= 2**63:
-            numbers = np.unique(numbers, return_inverse=True)[1]
-        numbers = numbers * base + column
-    _, example, numbers = np.unique(numbers, return_index=True, return_inverse=True)
-    return numbers, example
-
-
 @dataclass(frozen=True)
 class NgramCredit:
     settings: NgramSettings
@@ -117,17 +107,24 @@ class NgramCredit:
 
     def assign(self, groups: Sequence[Group]) -> Assignment:
         advantages: list[Floats] = []
-        salient = lone = 0
+        scored = []
         for group in groups:
             lengths = [len(r.tokens) for r in group.rollouts]
             base = group_advantages(group.rewards, self.grpo)
             per_token = np.repeat(base, lengths)
             if found := score_patterns(group, base, self.settings):
                 per_token = per_token + found.bonus
-                self.table.add(found.patterns, found.scores)
-                salient += len(found.scores)
-                lone += int(np.count_nonzero(found.support == 1))
+                scored.append(found)
             advantages += np.split(per_token, np.cumsum(lengths)[:-1])
+        if scored:
+            self.table.add(
+                *(
+                    np.concatenate(parts)
+                    for parts in zip(*((f.patterns, f.scores, f.salient) for f in scored), strict=True)
+                )
+            )
+        salient = sum(int(found.salient.sum()) for found in scored)
+        lone = sum(int((found.support[found.salient] == 1).sum()) for found in scored)
         return Assignment(
             advantages, metrics={"salient_patterns": salient, "lone_patterns": lone / salient if salient else None}
         )

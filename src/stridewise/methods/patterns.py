@@ -1,14 +1,16 @@
-"""The pattern table: which n-grams a run has strengthened and weakened most."""
+"""The pattern table: which n-grams go with right and with wrong responses, and which of them got credit for it."""
 
-import json
 from dataclasses import dataclass
 from pathlib import Path
 
-from stridewise.records import Floats, Tokens, as_tokens
+import numpy as np
+from safetensors.numpy import load, save
+
+from stridewise.records import Floats, Tokens
 from stridewise.seams import Codec
 
-CAPACITY = 100_000
-"""Past this many patterns, the half with the smallest totals is forgotten."""
+CAPACITY = 200_000
+"""Past this many patterns, the half with the smallest sums is forgotten."""
 
 
 @dataclass(frozen=True)
@@ -16,31 +18,57 @@ class Pattern:
     text: str
     tokens: tuple[int, ...]
     score: float
-    """The sum of its scores over the groups in which it was salient."""
+    """The sum of S over the groups in which it occurred, of those that had right and wrong responses."""
     groups: int
+    salient_score: float
+    """The same sum over the groups in which it was salient: how much training strengthened it."""
+    salient_groups: int
+
+
+def identify(windows: Tokens) -> tuple[Tokens, Tokens]:
+    """Number the distinct rows: each row's number, and one row for each number. Sorts integers, not rows."""
+    numbers, base = np.zeros(len(windows), np.int64), int(windows.max()) + 1
+    for column in windows.T:
+        if (int(numbers.max()) + 1) * base >= 2**63:
+            numbers = np.unique(numbers, return_inverse=True)[1]
+        numbers = numbers * base + column
+    _, example, numbers = np.unique(numbers, return_index=True, return_inverse=True)
+    return numbers, example
 
 
 class PatternTable:
-    def __init__(self) -> None:
-        self._totals: dict[tuple[int, ...], tuple[float, int]] = {}
+    def __init__(self, n: int) -> None:
+        self._patterns: Tokens = np.zeros((0, n), np.int64)
+        self._sums: Floats = np.zeros((0, 4))
+        """The last four fields of a Pattern."""
 
-    def add(self, patterns: Tokens, scores: Floats) -> None:
-        """Count the salient patterns of one group."""
-        for pattern, score in zip(map(tuple, patterns.tolist()), scores.tolist(), strict=True):
-            total, groups = self._totals.get(pattern, (0.0, 0))
-            self._totals[pattern] = (total + score, groups + 1)
-        if len(self._totals) > CAPACITY:
-            self._totals = dict(sorted(self._totals.items(), key=lambda item: -abs(item[1][0]))[: CAPACITY // 2])
+    def add(self, patterns: Tokens, scores: Floats, salient: Floats) -> None:
+        """A row for each pattern of each group."""
+        patterns = np.concatenate([self._patterns, patterns])
+        values = np.concatenate(
+            [self._sums, np.stack([scores, np.ones(len(scores)), scores * salient, salient], axis=1)]
+        )
+        numbers, example = identify(patterns)
+        self._patterns, self._sums = patterns[example], np.stack([np.bincount(numbers, v) for v in values.T], axis=1)
+        if len(example) > CAPACITY:
+            kept = np.argsort(-np.abs(self._sums[:, ::2]).sum(axis=1), kind="stable")[: CAPACITY // 2]
+            self._patterns, self._sums = self._patterns[kept], self._sums[kept]
 
     def extremes(self, count: int, codec: Codec) -> list[Pattern]:
-        """The `count` highest and the `count` lowest, from high to low."""
-        ranked = sorted(self._totals.items(), key=lambda item: -item[1][0])
-        shown = ranked if len(ranked) <= 2 * count else ranked[:count] + ranked[-count:]
-        return [Pattern(codec.decode(as_tokens(ids)), ids, score, groups) for ids, (score, groups) in shown]
+        """The `count` highest and lowest by either sum, from the highest score down."""
+        by_score, by_salient = (np.argsort(-self._sums[:, column], kind="stable") for column in (0, 2))
+        shown = np.concatenate([by_score[:count], by_score[-count:], by_salient[:count], by_salient[-count:]])
+        rows = by_score[np.isin(by_score, shown)]
+        return [
+            Pattern(codec.decode(ids), tuple(ids.tolist()), score, int(groups), salient_score, int(salient_groups))
+            for ids, (score, groups, salient_score, salient_groups) in zip(
+                self._patterns[rows], self._sums[rows].tolist(), strict=True
+            )
+        ]
 
     def save(self, folder: Path) -> None:
-        (folder / "totals.json").write_text(json.dumps(list(self._totals.items())))
+        (folder / "table.safetensors").write_bytes(save({"patterns": self._patterns, "sums": self._sums}))
 
     def load(self, folder: Path) -> None:
-        rows = json.loads((folder / "totals.json").read_text())
-        self._totals = {tuple(ids): (score, groups) for ids, (score, groups) in rows}
+        stored = load((folder / "table.safetensors").read_bytes())
+        self._patterns, self._sums = stored["patterns"], stored["sums"]

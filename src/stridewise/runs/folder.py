@@ -75,3 +75,28 @@ class RunFolder:
                 if later > step:
                     path(later).unlink()
         return step
+
+
+class EvalFolder:
+    MANIFEST = "eval.json"
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.results = path / "results.jsonl"
+
+    def responses(self, place: int) -> Path:
+        """To the problems of the set at this place in `data`."""
+        return self.path / f"responses-{place + 1}.jsonl"
+
+
+class StudyFolder:
+    MANIFEST = "study.json"
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+
+    def run(self, arm: str, seed: int) -> RunFolder:
+        return RunFolder(self.path / arm / f"seed-{seed}")
+
+    def tuning(self, arm: str, rate: float) -> RunFolder:
+        return RunFolder(self.path / "tuning" / arm / f"lr-{rate!r}")

@@ -9,7 +9,6 @@ import pyarrow.parquet as pq
 
 from stridewise.records import Floats, Group
 from stridewise.runs import files
-from stridewise.seams import Codec
 
 _IDS, _VALUES = pa.list_(pa.int32()), pa.list_(pa.float32())
 SCHEMA = pa.schema(
@@ -37,7 +36,7 @@ SCHEMA = pa.schema(
 )
 
 
-def write_rollouts(file: Path, step: int, groups: Sequence[Group], codec: Codec) -> None:
+def write_rollouts(file: Path, step: int, groups: Sequence[Group]) -> None:
     rows = [
         {
             "step": step,
@@ -47,7 +46,7 @@ def write_rollouts(file: Path, step: int, groups: Sequence[Group], codec: Codec)
             "answer": _text(group.problem.answer),
             "prompt": group.prompt,
             "tokens": r.tokens,
-            "text": codec.decode(r.tokens),
+            "text": r.text,
             "mask": r.mask,
             "logprobs": _values(r.logprobs),
             "entropy": _values(r.entropy),

@@ -27,7 +27,17 @@ SAMPLE = 5000
 """A source's columns and grader are inferred from this many first rows."""
 
 
-class DataSettings(Settings):
+class ReadingSettings(Settings):
+    split: str | None = None
+    """The split of a hub data set or a folder, or the sheet of a workbook. It does not apply to `eval_data`."""
+    decimal_mark: Literal["point", "comma"] | None = None
+    """How a table writes its numbers, where the table itself does not show it."""
+
+    def reading(self, held_out: bool | None = None) -> Reading:
+        return Reading(self.split, held_out, {"point": ".", "comma": ",", None: None}[self.decimal_mark])
+
+
+class DataSettings(ReadingSettings):
     benchmark: str | None = None
     """Read the data as this benchmark, with its prompt and grader."""
     question_column: str | None = None
@@ -36,17 +46,12 @@ class DataSettings(Settings):
     """The column of gold answers, where its name is not a usual one."""
     options_column: str | None = None
     """The column of multiple-choice options, where its name is not a usual one."""
-    split: str | None = None
-    """The split of a hub data set or a folder, or the sheet of a workbook."""
-    decimal_mark: Literal["point", "comma"] | None = None
-    """How a table writes its numbers, where the table itself does not show it."""
     skip_bad_rows: bool = False
     """Leave out rows that cannot be used, with a warning, instead of stopping."""
 
     def reading(self, held_out: bool | None = None) -> Reading:
         names = filter(None, [self.question_column, self.answer_column, self.options_column])
-        mark = {"point": ".", "comma": ",", None: None}[self.decimal_mark]
-        return Reading(self.split, held_out, mark, tuple(names))
+        return replace(super().reading(held_out), names=tuple(names))
 
 
 @dataclass(frozen=True)

@@ -23,7 +23,7 @@ class QuestionEnv:
             [
                 Response(
                     a.problem,
-                    self.codec.decode(a.rollout.tokens),
+                    a.rollout.text,
                     a.rollout.cut_off,
                     self._thinking(a.prompt),
                     a.rollout.tokens,

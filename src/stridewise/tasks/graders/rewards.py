@@ -11,8 +11,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from stridewise.errors import InputError, brief
+from stridewise.functions import load_function
 from stridewise.records import Problem, Reason, Tokens, Verdict
-from stridewise.tasks.functions import load_function
 
 _VERL_ARGUMENTS = ("data_source", "solution_str", "ground_truth", "extra_info")
 

@@ -1,0 +1,191 @@
+"""Arms against a baseline, at equal steps and at equal sampled tokens."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from stridewise.analysis.differences import Difference, difference
+from stridewise.analysis.evaluation import Answered
+from stridewise.errors import InputError
+from stridewise.records import Floats
+
+NEAR = 0.15
+"""A run is read between two evaluations only if one of them lies within this share of the token budget."""
+
+
+@dataclass(frozen=True)
+class Point:
+    """One evaluation of a run, and what the run had spent by then."""
+
+    step: int
+    sampled_tokens: int
+    seconds: float
+    answered: Callable[[], Sequence[Answered]]
+
+
+@dataclass(frozen=True)
+class Trace:
+    """One seed of an arm. An evaluation with no run behind it is a trace of one point, at step 0."""
+
+    name: str
+    sampling: Mapping[str, Any]
+    """Settings that must agree for scores to be comparable."""
+    points: Sequence[Point]
+
+
+@dataclass(frozen=True)
+class Standing:
+    """An arm's means over seeds and, but for the baseline, its differences from the baseline."""
+
+    arm: str
+    seeds: int
+    accuracy: float
+    """The mean reward, under a reward function that does not say right or wrong."""
+    accuracy_sd: float | None
+    """Over seeds."""
+    tokens: float
+    pass_at_k: float | None
+    sampled_tokens: float
+    seconds: float
+    accuracy_difference: Difference | None
+    tokens_difference: Difference | None
+    pass_at_k_difference: Difference | None
+
+
+@dataclass(frozen=True)
+class Comparison:
+    baseline: str
+    problems: int
+    k: int
+    """Responses to each problem, and the k of pass@k."""
+    step: int
+    equal_steps: Sequence[Standing]
+    """The baseline comes first."""
+    sampled_tokens: int | None
+    equal_tokens: Sequence[Standing]
+    """Empty where the runs cannot be read at equal tokens."""
+    notes: Sequence[str]
+
+
+Reading = Sequence[tuple[float, Point]]
+"""A weighted mean of evaluations."""
+
+
+def compare_arms(arms: Mapping[str, Sequence[Trace]]) -> Comparison:
+    traces = [trace for seeds in arms.values() for trace in seeds]
+    problems = _refuse_unlike(traces)
+    notes = []
+    trained = [trace for trace in traces if len(trace.points) > 1 or trace.points[0].step]
+    step = max(set.intersection(*({point.step for point in t.points} for t in trained)), default=0) if trained else 0
+    if trained and not step:
+        raise InputError(
+            "These runs share no evaluated step after the start. Train them equally far, or set eval_every."
+        )
+    if any(trace.points[-1].step > step for trace in trained):
+        notes.append(f"Some runs went past step {step}, the last at which all were evaluated.")
+    views: list[Mapping[str, Reading]] = [
+        {t.name: [(1.0, next((p for p in t.points if p.step == step), t.points[0]))] for t in traces}
+    ]
+
+    budget = min(trace.points[-1].sampled_tokens for trace in traces)
+    readings = {trace.name: _at_tokens(trace, budget) for trace in traces} if budget else {}
+    if readings and all(readings.values()):
+        views.append(readings)
+    elif readings:
+        notes.append(f"No comparison at equal tokens: a run has no evaluation near {budget:,} tokens. Set eval_every.")
+    comparisons = (len(arms) - 1) * len(views)
+    standings = [_standings(arms, view, comparisons) for view in views]
+
+    if single := [name for name, seeds in arms.items() if len(seeds) == 1]:
+        notes.append(
+            f"With one seed ({', '.join(single)}), a verdict speaks of these two models and not of the methods: "
+            "another seed may reverse it. Run a study of three seeds or more."
+        )
+    if comparisons > 1:
+        notes.append(f"Intervals are 95% for all {comparisons} comparisons of a measure at once (Bonferroni).")
+    at, by_tokens = (budget, standings[1]) if len(views) > 1 else (None, [])
+    return Comparison(
+        next(iter(arms)), len(problems), len(problems[0].responses), step, standings[0], at, by_tokens, notes
+    )
+
+
+def _refuse_unlike(traces: Sequence[Trace]) -> Sequence[Answered]:
+    first = traces[0]
+    problems = first.points[-1].answered()
+    for trace in traces[1:]:
+        if unlike := [
+            f"{k} is {first.sampling[k]!r} against {v!r}" for k, v in trace.sampling.items() if v != first.sampling[k]
+        ]:
+            raise InputError(
+                f"{first.name} and {trace.name} were evaluated differently: {'; '.join(unlike)}. "
+                "Evaluate both alike with `eval --out`."
+            )
+        others = trace.points[-1].answered()
+        if sorted(p.key for p in others) != sorted(p.key for p in problems):
+            shared = len({p.key for p in others} & {p.key for p in problems})
+            raise InputError(
+                f"{first.name} and {trace.name} were evaluated on different problems: {len(problems):,} and "
+                f"{len(others):,}, of which {shared:,} are in both. Evaluate both on the same data with `eval --out`."
+            )
+    return problems
+
+
+def _at_tokens(trace: Trace, budget: int) -> Reading:
+    """Linearly between the evaluations on either side; empty if both are far off."""
+    below = [point for point in trace.points if point.sampled_tokens <= budget][-1:]
+    above = next(point for point in trace.points if point.sampled_tokens >= budget)
+    if above.sampled_tokens == budget:
+        return [(1.0, above)]
+    if not below or min(budget - below[0].sampled_tokens, above.sampled_tokens - budget) > NEAR * budget:
+        return []
+    share = (budget - below[0].sampled_tokens) / (above.sampled_tokens - below[0].sampled_tokens)
+    return [(1 - share, below[0]), (share, above)]
+
+
+def _scores(point: Point) -> Floats:
+    """[problems, 3]: accuracy, tokens and pass@k, with NaN for what could not be judged."""
+    answered = sorted(point.answered(), key=lambda problem: problem.key)
+    binary = all(reply.correct is not None or reply.reward is None for p in answered for reply in p.responses)
+    rows = []
+    for problem in answered:
+        values = [r.correct if binary else r.reward for r in problem.responses if r.reward is not None]
+        passed = problem.pass_at(len(problem.responses)) if binary else None
+        rows.append([np.mean(np.array(values, float)) if values else None, problem.tokens, passed])
+    return np.array(rows, dtype=float)
+
+
+def _standings(arms: Mapping[str, Sequence[Trace]], view: Mapping[str, Reading], comparisons: int) -> list[Standing]:
+    tables = {
+        name: np.array([sum(weight * _scores(point) for weight, point in view[trace.name]) for trace in seeds])
+        for name, seeds in arms.items()
+    }
+    judged = ~np.isnan(np.concatenate(list(tables.values()))).any(axis=0)  # [problems, 3], by every run
+    if judged[:, 0].sum() < 2:
+        raise InputError("A comparison needs at least two problems that were judged in every run. Evaluate on more.")
+    baseline = next(iter(arms))
+    measures = [0, 1, 2] if judged[:, 2].sum() > 1 else [0, 1]
+    standings = []
+    for name, seeds in arms.items():
+        own, base = ([tables[arm][:, judged[:, m], m] for m in measures] for arm in (name, baseline))
+        differences = [difference(base[m], own[m], comparisons, m != 1) for m in measures if name != baseline]
+        spent = np.mean(
+            [sum(w * np.array([p.sampled_tokens, p.seconds]) for w, p in view[t.name]) for t in seeds], axis=0
+        )
+        standings.append(
+            Standing(
+                arm=name,
+                seeds=len(seeds),
+                accuracy=float(own[0].mean()),
+                accuracy_sd=float(own[0].mean(axis=1).std(ddof=1)) if len(seeds) > 1 else None,
+                tokens=float(own[1].mean()),
+                pass_at_k=float(own[2].mean()) if len(own) > 2 else None,
+                sampled_tokens=float(spent[0]),
+                seconds=float(spent[1]),
+                accuracy_difference=differences[0] if differences else None,
+                tokens_difference=differences[1] if differences else None,
+                pass_at_k_difference=differences[2] if len(differences) > 2 else None,
+            )
+        )
+    return standings

@@ -1,0 +1,23 @@
+from typing import Annotated
+
+from typer import Argument, Option
+
+import stridewise
+from stridewise.cli import options as o
+from stridewise.cli.output import print_evaluations, print_json
+from stridewise.display import printable
+
+
+def ground(
+    out: Annotated[str, Argument(metavar="DIR", help="The folder to write.")],
+    chain: Annotated[tuple[int, int], Option(metavar="FEWEST MOST", help="Steps in a problem, from 3 to 12.")] = (3, 6),
+    seed: Annotated[int, Option(help="Every random draw derives from it.")] = 0,
+    as_json: o.Json = False,
+) -> None:
+    """Build the proving ground: a tiny model, and a task in which it is known which words help."""
+    result = stridewise.ground(out, chain=chain, seed=seed)
+    if as_json:
+        print_json(result)
+    else:
+        print_evaluations([(result.data, result)], "data")
+        print(printable(f"The ground is in {out}"))

@@ -1,0 +1,26 @@
+from typing import Annotated
+
+from typer import Argument
+
+import stridewise
+from stridewise.cli import options as o
+from stridewise.cli.output import print_json
+from stridewise.cli.verdicts import print_comparison
+from stridewise.errors import RunError
+
+
+def study(
+    file: Annotated[str, Argument(metavar="STUDY.toml", help="The arms, the seeds and their settings.")],
+    out: o.Out = None,
+    assignments: o.Set = None,
+    markdown: o.Markdown = False,
+    as_json: o.Json = False,
+) -> None:
+    """Train every arm with every seed, side by side, and compare the arms. The same command again resumes."""
+    result = stridewise.study(file, out=out, **o.keywords({"assignments": assignments}))
+    if as_json:
+        print_json(result)
+    else:
+        print_comparison(result.comparison, markdown)
+    if result.failures:
+        raise RunError(f"{len(result.failures)} of the runs failed. The same command tries them again.")

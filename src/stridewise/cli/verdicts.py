@@ -1,0 +1,74 @@
+"""A comparison as tables, for the terminal or in Markdown."""
+
+import re
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from stridewise.cli.output import estimate, print_table
+from stridewise.display import printable
+
+if TYPE_CHECKING:
+    from stridewise.analysis.comparison import Comparison, Standing
+    from stridewise.analysis.differences import Difference
+
+
+def print_comparison(comparison: "Comparison", markdown: bool) -> None:
+    basis = f"against {comparison.baseline}, on {comparison.problems:,} problems"
+    views = [
+        (f"At {comparison.step:,} steps, {basis}" if comparison.step else f"Compared {basis}", comparison.equal_steps)
+    ]
+    if comparison.equal_tokens:
+        views.append((f"At {comparison.sampled_tokens:,} sampled tokens", comparison.equal_tokens))
+    for title, standings in views:
+        rows = _rows(standings, comparison.k)
+        if markdown:
+            lines = [" | ".join(["", *map(_escaped, row), ""]).strip() for row in rows]
+            print(f"{_escaped(title)}:\n", lines[0], "|---" * len(rows[0]) + "|", *lines[1:], sep="\n")
+        else:
+            print(printable(f"{title}:"))
+            print_table(rows)
+        print()
+    for note in [
+        "Differences are paired by problem, with 95% intervals; ± is the spread over seeds.",
+        *comparison.notes,
+    ]:
+        print(_escaped(note) if markdown else printable(note))
+
+
+def _rows(standings: Sequence["Standing"], k: int) -> list[list[str]]:
+    rows = []
+    for s in standings:
+        row = {
+            "arm": s.arm,
+            "seeds": str(s.seeds),
+            "accuracy %": f"{100 * s.accuracy:.1f}"
+            + ("" if s.accuracy_sd is None else f" ± {100 * s.accuracy_sd:.1f}"),
+            "difference": _difference(s.accuracy_difference, 100),
+            "verdict": _verdict(s.accuracy_difference),
+            "tokens": f"{s.tokens:.1f}",
+            "token difference": _difference(s.tokens_difference, 1),
+        }
+        if k > 1 and s.pass_at_k is not None:
+            row[f"pass@{k} %"] = f"{100 * s.pass_at_k:.1f}"
+        if any(other.seconds for other in standings):
+            row |= {"sampled": f"{s.sampled_tokens:,.0f}", "seconds": f"{s.seconds:,.0f}"}
+        rows.append(row)
+    return [list(rows[0]), *(list(row.values()) for row in rows)]
+
+
+def _difference(found: "Difference | None", scale: float) -> str:
+    return estimate(scale * found.mean, (scale * found.interval[0], scale * found.interval[1]), "+.1f") if found else ""
+
+
+def _verdict(found: "Difference | None") -> str:
+    if found is None:
+        return "baseline"
+    if found.verdict != "cannot tell" or found.over == "problems":
+        return found.verdict
+    if found.seeds_needed is None:
+        return "cannot tell: over 1,000 seeds"
+    return f"cannot tell: about {found.seeds_needed} seeds" + (", more problems" if found.needs_more_problems else "")
+
+
+def _escaped(text: str) -> str:
+    return re.sub(r"([\\`*_\[\]<>|&~$])", r"\\\1", printable(text).replace("\n", " "))

@@ -1,0 +1,104 @@
+"""`sft`: supervised warm-up, on the learner and in the run folder of `train`."""
+
+import hashlib
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from time import perf_counter
+from typing import TYPE_CHECKING, Unpack
+
+from stridewise.errors import InputError
+from stridewise.jobs.driver import Work
+from stridewise.jobs.options import MoreSettings, RunOptions
+from stridewise.jobs.preflight import fitting_problems, held_out_problems, without
+from stridewise.jobs.running import Run, examiner_for, opened, run_recipe
+from stridewise.order import Order
+from stridewise.recipe import SftRecipe
+from stridewise.records import Group, Metrics
+from stridewise.resolving import PathLike
+from stridewise.runs.folder import RunFolder
+from stridewise.seams import Codec, Loss
+from stridewise.tasks.demonstrations import from_records, from_rollouts
+from stridewise.tasks.graders.judge import Judge
+from stridewise.tasks.problems import ProblemSet
+from stridewise.tasks.question import QuestionEnv
+from stridewise.tasks.readers.rows import read_rows
+
+if TYPE_CHECKING:
+    from stridewise.engine.source import ModelSource
+
+
+def sft(
+    recipe: PathLike | None = None,
+    *,
+    out: PathLike | None = None,
+    settings: MoreSettings = None,
+    **options: Unpack[RunOptions],
+) -> Run:
+    """Train a model to imitate responses: those of a file, or the right rollouts of a run. The same call resumes."""
+    resolved, folder = run_recipe(SftRecipe, recipe, out, settings or {}, options)
+    with opened(folder, "sft", resolved) as run, Judge(resolved) as judge:
+        tokenize = _read(resolved)
+        held_out = held_out_problems(
+            resolved.model_copy(update={"question_column": None, "answer_column": None}), judge
+        )
+        source = run.source()
+        env = QuestionEnv(source.codec, judge, resolved.system_prompt)
+        examples = _fitting(tokenize(source.codec), resolved, source.codec.context)
+        held_out = held_out and fitting_problems(held_out, resolved, env)
+        hashes = {"data": _digest(examples), "eval_data": held_out.digest if held_out else None}
+        return run.finish(source, hashes, lambda: _work(resolved, source, env, examples, held_out))
+
+
+def _read(recipe: SftRecipe) -> Callable[[Codec], list[Group]]:
+    """Reads a file at once, so that its faults are found before a tokenizer loads."""
+    earlier = RunFolder(Path(recipe.data))
+    if earlier.begun:
+        rows = (row for step in earlier.steps("rollouts") for row in read_rows(str(earlier.rollouts(step))))
+        return lambda codec: list(from_rollouts(rows, codec))
+    reading = recipe.reading(held_out=False)
+    records = list(from_records(read_rows(recipe.data, reading), recipe.question_column, recipe.answer_column))
+    return lambda codec: [record.tokenized(codec, recipe.system_prompt) for record in records]
+
+
+def _fitting(examples: Sequence[Group], recipe: SftRecipe, context: int) -> list[Group]:
+    if not examples:
+        raise InputError(
+            f"{recipe.data} holds nothing to imitate. Give prompts with responses, or a run with right rollouts."
+        )
+    lengths = ((example, len(example.prompt) + len(example.rollouts[0].tokens)) for example in examples)
+    faults = [
+        (e, e.problem.id, f"it has {n:,} tokens, and the model's context is {context:,}")
+        for e, n in lengths
+        if n > context
+    ]
+    return without(examples, faults, recipe.skip_bad_rows)
+
+
+def _digest(examples: Sequence[Group]) -> str:
+    digest = hashlib.sha256()
+    for example in examples:
+        for array in (example.prompt, example.rollouts[0].tokens, example.rollouts[0].mask):
+            digest.update(len(array).to_bytes(8) + array.tobytes())
+    return digest.hexdigest()
+
+
+def _work(
+    recipe: SftRecipe, source: "ModelSource", env: QuestionEnv, examples: Sequence[Group], held_out: ProblemSet | None
+) -> Work:
+    from stridewise.engine.actors import actor_for
+    from stridewise.engine.network import load_network
+
+    actor = actor_for(
+        load_network(source, recipe, recipe, recipe.seed), recipe, 1.0, recipe.cache_gb, needs_reference=False
+    )
+    order = Order(examples, recipe.prompts, recipe.seed)
+
+    def step(number: int, commit: Callable[[], None]) -> Metrics:
+        started = perf_counter()
+        commit()
+        updated = actor.learner.update(order.batch(number), Loss(), number)
+        actor.learner.publish()
+        kept = {name: updated[name] for name in ("trained_tokens", "grad_norm", "lr")}
+        return {"loss": updated["nll"], **kept, "sampled_tokens": 0, "seconds": perf_counter() - started}
+
+    return Work(step, {"policy": actor.learner}, examiner_for(recipe, actor.sampler, env), held_out)

@@ -1,0 +1,75 @@
+"""A user's own credit: one function, from a group's responses to their advantages."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from stridewise.errors import InputError, brief
+from stridewise.methods.grpo import GrpoSettings, group_advantages
+from stridewise.records import Assignment, Floats, Group, Mask, Tokens
+
+
+@dataclass(frozen=True, eq=False)
+class Response:
+    """What a credit function sees of one response. The arrays have a value for each token."""
+
+    question: str
+    answer: str
+    """The gold one."""
+    text: str
+    tokens: Tokens
+    mask: Mask
+    """True for the tokens that the policy chose. Credit on the others is dropped."""
+    entropy: Floats
+    reward: float
+    correct: bool | None
+    """None under a reward function that does not say right or wrong."""
+    grpo: float
+    """The advantage that GRPO would give it."""
+
+
+@dataclass(frozen=True)
+class FunctionCredit:
+    name: str
+    function: Callable[[list[Response]], Any]
+    grpo: GrpoSettings
+
+    def assign(self, groups: Sequence[Group]) -> Assignment:
+        return Assignment([advantage for group in groups for advantage in self._advantages(group)])
+
+    def _advantages(self, group: Group) -> list[Floats]:
+        """A response that could not be judged is kept from the function, and gets nothing."""
+        problem = group.problem
+        judged = {
+            place: Response(
+                problem.question,
+                problem.answer,
+                r.text,
+                r.tokens.copy(),
+                r.mask.copy(),
+                r.entropy.copy(),
+                r.reward,
+                r.correct,
+                float(grpo),
+            )
+            for place, (r, grpo) in enumerate(
+                zip(group.rollouts, group_advantages(group.rewards, self.grpo), strict=True)
+            )
+            if r.reward is not None
+        }
+        try:
+            values = [np.asarray(value, np.float64) for value in self.function(list(judged.values()))] if judged else []
+        except Exception as error:
+            raise InputError(
+                f"The credit {self.name} failed on {problem.id}: {type(error).__name__}: {brief(error)}. "
+                "It gets a list of stridewise.Response, and returns a number or an array for each."
+            ) from error
+        if len(values) != len(judged):
+            raise InputError(
+                f"The credit {self.name} gave {len(values)} results for {len(judged)} responses. Give one for each."
+            )
+        given = dict(zip(judged, values, strict=True))
+        spread = ((given.get(place, np.zeros(())), len(r.tokens)) for place, r in enumerate(group.rollouts))
+        return [value if value.ndim else np.full(length, value) for value, length in spread]

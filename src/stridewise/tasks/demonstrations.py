@@ -1,0 +1,104 @@
+"""Responses to imitate, for `sft`: from a file of prompts and responses, or from a run's right rollouts."""
+
+import json
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from stridewise.errors import InputError
+from stridewise.records import Group, Message, Problem, Reason, Rollout, Tokens, Verdict, as_tokens
+from stridewise.seams import Codec
+from stridewise.tasks.conversations import final_reply, is_conversation, read_messages, without_reply
+from stridewise.tasks.fields import Unusable
+from stridewise.tasks.readers.cells import Row, cell_text, find_column
+from stridewise.tasks.readers.names import QUESTIONS
+
+RESPONSES = ("response", "completion", "solution", "output", "answer")
+
+
+@dataclass(frozen=True)
+class Demonstration:
+    where: str
+    messages: tuple[Message, ...]
+    response: str
+    no_loss: Sequence[tuple[int, int]] = ()
+    """Spans of the response's characters, each from its start up to but not including its end."""
+
+    def tokenized(self, codec: Codec, system_prompt: str | None) -> Group:
+        """A token that touches a span carries no loss. The response ends with a stop token, which does."""
+        messages = self.messages
+        if system_prompt is not None and messages[0].role != "system":
+            messages = Message("system", system_prompt), *messages
+        tokens, places = codec.complete(self.response)
+        mask = np.ones(len(tokens), bool)
+        for start, end in self.no_loss:
+            mask &= (places[:, 1] <= start) | (places[:, 0] >= end) | (start == end)
+        return _imitated(self.where, codec.render(messages), tokens, mask)
+
+
+def from_records(
+    rows: Iterable[Row], question_column: str | None, response_column: str | None
+) -> Iterator[Demonstration]:
+    for row in rows:
+        try:
+            yield _demonstration(row, question_column, response_column)
+        except Unusable as fault:
+            raise InputError(f"{row.where}: {fault}") from None
+
+
+def from_rollouts(rows: Iterable[Row], codec: Codec) -> Iterator[Group]:
+    """The right and finished ones, with the very ids that were sampled."""
+    for row in rows:
+        stored = row.columns
+        if stored["correct"] and not stored["cut_off"]:
+            tokens = as_tokens(stored["tokens"])
+            if codec.decode(tokens) != stored["text"]:
+                raise InputError(f"{row.where} was sampled with another tokenizer. Give a --model that has that run's.")
+            yield _imitated(row.where, as_tokens(stored["prompt"]), tokens, np.array(stored["mask"], bool))
+
+
+def _imitated(where: str, prompt: Tokens, tokens: Tokens, mask: Any) -> Group:
+    """With an advantage of 1, the policy gradient is that of the log-likelihood."""
+    zeros = np.broadcast_to(np.float32(0), len(tokens))
+    rollout = Rollout(tokens, mask, zeros, zeros, verdict=Verdict.of(Reason.RIGHT), advantage=mask.astype(np.float32))
+    return Group(Problem(where, (), ""), prompt, (rollout,))
+
+
+def _demonstration(row: Row, question_column: str | None, response_column: str | None) -> Demonstration:
+    columns = row.columns
+    found = f"Its columns are: {', '.join(columns)}."
+    asked = find_column(columns, *([question_column] if question_column else [n for rank in QUESTIONS for n in rank]))
+    messages = read_messages(columns[asked]) if asked else ()
+    if not without_reply(messages):
+        raise Unusable(f"it has no prompt. {found} Name the right one with --question-column.")
+    answered = find_column(columns, *([response_column] if response_column else RESPONSES))
+    if messages[-1].role == "assistant" and not response_column:
+        response = messages[-1].content
+    else:
+        value = columns[answered] if answered else None
+        response = (
+            final_reply(value)
+            if value and is_conversation(value)
+            else value
+            if isinstance(value, str)
+            else cell_text(value)
+        )
+    if not response.strip():
+        raise Unusable(f"it has no response. {found} Name the right one with --answer-column.")
+    marked = find_column(columns, "no_loss")
+    return Demonstration(
+        row.where, without_reply(messages), str(response), _spans(columns[marked] if marked else None, len(response))
+    )
+
+
+def _spans(value: Any, length: int) -> list[tuple[int, int]]:
+    with suppress(ValueError, TypeError, RecursionError):
+        spans = [
+            (start, end) for start, end in (json.loads(value) if value and isinstance(value, str) else value or [])
+        ]
+        if all(isinstance(start, int) and isinstance(end, int) and 0 <= start <= end <= length for start, end in spans):
+            return spans
+    raise Unusable(f"no_loss must list spans of the response's {length:,} characters, such as [[0, 5], [12, 20]].")

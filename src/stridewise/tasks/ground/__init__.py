@@ -1,0 +1,1 @@
+"""The proving ground: a tiny task in which it is known which words help."""
