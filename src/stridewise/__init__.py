@@ -12,6 +12,8 @@ if TYPE_CHECKING:
     from stridewise.analysis.evaluation import Evaluation as Evaluation
     from stridewise.errors import InputError as InputError
     from stridewise.errors import RunError as RunError
+    from stridewise.jobs.auditing import Audit as Audit
+    from stridewise.jobs.auditing import audit as audit
     from stridewise.jobs.checking import CheckReport as CheckReport
     from stridewise.jobs.checking import check as check
     from stridewise.jobs.comparing import compare as compare
@@ -20,6 +22,8 @@ if TYPE_CHECKING:
     from stridewise.jobs.grading import grade as grade
     from stridewise.jobs.grounding import ground as ground
     from stridewise.jobs.imitating import sft as sft
+    from stridewise.jobs.replaying import Credited as Credited
+    from stridewise.jobs.replaying import credit as credit
     from stridewise.jobs.running import Run as Run
     from stridewise.jobs.studying import Study as Study
     from stridewise.jobs.studying import study as study
@@ -28,8 +32,10 @@ if TYPE_CHECKING:
     from stridewise.records import Verdict as Verdict
 
 _HOMES = {
+    "Audit": "jobs.auditing",
     "CheckReport": "jobs.checking",
     "Comparison": "analysis.comparison",
+    "Credited": "jobs.replaying",
     "Evaluation": "analysis.evaluation",
     "InputError": "errors",
     "Response": "methods.custom",
@@ -37,8 +43,10 @@ _HOMES = {
     "RunError": "errors",
     "Study": "jobs.studying",
     "Verdict": "records",
+    "audit": "jobs.auditing",
     "check": "jobs.checking",
     "compare": "jobs.comparing",
+    "credit": "jobs.replaying",
     "evaluate": "jobs.evaluation",
     "export": "jobs.exporting",
     "grade": "jobs.grading",

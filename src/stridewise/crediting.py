@@ -1,22 +1,20 @@
-"""Apply a Credit to a step's groups. What any credit returns is checked here, and only here."""
+"""Apply a phase's bonus and credit to a step's groups. What any credit returns is checked here, and only here."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
 
 from stridewise.errors import InputError
 from stridewise.records import Floats, Group, Metrics, Rollout, rollouts_of
-from stridewise.seams import Credit
+from stridewise.seams import Phase
 
 
-def with_bonus(groups: Sequence[Group], bonus: Callable[[Rollout], float]) -> list[Group]:
-    return [group.having(replace(r, bonus=bonus(r)) for r in group.rollouts) for group in groups]
-
-
-def with_credit(groups: Sequence[Group], credit: Credit) -> tuple[list[Group], Metrics]:
+def with_credit(groups: Sequence[Group], phase: Phase) -> tuple[list[Group], Metrics]:
     """The groups with advantages and weights, which are 0 on context tokens and on unjudged responses."""
-    assignment = credit.assign(groups)
+    if bonus := phase.bonus:
+        groups = [group.having(replace(r, bonus=bonus(r)) for r in group.rollouts) for group in groups]
+    assignment = phase.credit.assign(groups)
     rollouts = list(rollouts_of(groups))
     weights: Sequence[Floats | None] = assignment.weights or [None] * len(rollouts)
     credited = (

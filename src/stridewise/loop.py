@@ -1,13 +1,22 @@
 """One training step. It names no method and no engine."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 
 import numpy as np
 
-from stridewise.crediting import with_bonus, with_credit
+from stridewise.crediting import with_credit
 from stridewise.outcomes import describe
 from stridewise.records import Group, Metrics, rollouts_of
-from stridewise.stage import Setup, StepStage
+from stridewise.seams import Actor, Method
+from stridewise.stage import Scene, StepStage
+
+
+@dataclass(frozen=True)
+class Setup:
+    method: Method
+    actors: Mapping[str, Actor]
+    scene: Scene
 
 
 def run_step(setup: Setup, step: int, commit: Callable[[], None]) -> tuple[list[Group], Metrics]:
@@ -17,10 +26,10 @@ def run_step(setup: Setup, step: int, commit: Callable[[], None]) -> tuple[list[
     """
     phase = setup.method.plan(step)
     actor = setup.actors[phase.model]
-    stage = StepStage(setup, actor.sampler, step)
+    stage = StepStage(setup.scene, actor.sampler, step)
 
     with stage.timing("rollout"):
-        groups = stage.roll_out(setup.order.batch(step), "rollout")
+        groups = stage.roll_out(setup.scene.order.batch(step), "rollout")
         metrics = describe(groups)  # before an explorer picks among them, so that methods compare fairly
         if phase.explorer:
             groups, explored = phase.explorer.explore(groups, stage)
@@ -28,11 +37,14 @@ def run_step(setup: Setup, step: int, commit: Callable[[], None]) -> tuple[list[
         if any(np.isnan(rollout.entropy).any() for rollout in rollouts_of(groups)):
             groups = actor.learner.score(groups)
 
+    if phase.prober:
+        with stage.timing("probe"):
+            groups, probed = phase.prober.probe(groups, stage)
+            metrics |= probed
+
     commit()
     with stage.timing("credit"):
-        if phase.bonus:
-            groups = with_bonus(groups, phase.bonus)
-        groups, credited = with_credit(groups, phase.credit)
+        groups, credited = with_credit(groups, phase)
 
     with stage.timing("update"):
         updated = actor.learner.update(groups, phase.loss, step)

@@ -7,7 +7,7 @@ from pydantic import Field, field_validator
 
 from stridewise.engine.settings import LearnerSettings, ModelSettings
 from stridewise.episodes import Sampling
-from stridewise.methods.presets import MethodSettings, preset
+from stridewise.methods.presets import MethodSettings
 from stridewise.settings import Settings
 from stridewise.tasks.graders.settings import GradingSettings
 from stridewise.tasks.problems import DataSettings
@@ -96,6 +96,16 @@ class TrainRecipe(MethodSettings, RunRecipe):
             raise ValueError("training needs responses that differ, so it must be above 0")
         return temperature
 
-    @classmethod
-    def implied(cls, given: Mapping[str, Any]) -> dict[str, Any]:
-        return super().implied(given) | dict(preset(str(given.get("method", "grpo"))))
+
+class AuditRecipe(TrainRecipe):
+    """It takes a recipe of `train`, and ignores what only training needs."""
+
+    limit: int = Field(32, ge=2)
+    """Take the first so many problems."""
+    continuations: int = Field(8, ge=1)
+    """From each end of each step, for each of the two estimates of the truth."""
+
+
+class ReplayRecipe(MethodSettings):
+    max_new_tokens: int = Field(TaskRecipe.model_fields["max_new_tokens"].default, ge=1)
+    """The length limit under which the rollouts were sampled."""

@@ -91,6 +91,8 @@ class Request:
     """An earlier prompt and continuation that `prompt` branches from. It only saves work."""
     keep: bool = False
     """The continuations will be parents, so their cache is worth keeping."""
+    given: Tokens | None = None
+    """Score this continuation, in place of drawing one."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -122,6 +124,10 @@ class Rollout:
     verdict: Verdict | None = None
     bonus: float = 0.0
     """What the method adds to the verdict's reward, such as a length penalty."""
+    cuts: Tokens | None = None
+    """The index of each segment's first token, from a prober."""
+    potentials: Floats | None = None
+    """The chance of a right forced answer before each segment."""
     advantage: Floats | None = None
     weight: Floats | None = None
     """Scales each token's policy loss. None is 1 throughout."""

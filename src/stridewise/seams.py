@@ -95,6 +95,11 @@ class Env(Protocol):
 class Stage(Protocol):
     """What a step offers to the parts that sample. It counts every token that they spend."""
 
+    temperature: float
+
+    def seed(self, purpose: str, number: int) -> int:
+        """A seed of the run's and the step's own."""
+
     def sample(self, requests: Sequence[Request]) -> list[list[Sample]]: ...
 
     def roll_out(self, problems: Sequence[Problem], purpose: str) -> list[Group]:
@@ -107,6 +112,31 @@ class Stage(Protocol):
 class Explorer(Protocol):
     def explore(self, groups: Sequence[Group], stage: Stage) -> tuple[list[Group], Metrics]:
         """The groups to learn from, given those that were rolled out."""
+
+
+@dataclass(frozen=True, eq=False)
+class Demand:
+    """How to make the policy answer at once."""
+
+    cue: Tokens
+    gold: Tokens
+    """A right answer, as it would follow the cue."""
+    ended: Callable[[Tokens], bool]
+    """Whether the tokens after the cue are a complete answer."""
+
+
+class Forcer(Protocol):
+    """A task's side of probing."""
+
+    def demand(self, problem: Problem, prompt: Tokens, prefix: Tokens) -> Demand: ...
+
+    def judge(self, answers: Sequence[tuple[Problem, Tokens]]) -> list[bool | None]:
+        """Whether each forced answer is right."""
+
+
+class Prober(Protocol):
+    def probe(self, groups: Sequence[Group], stage: Stage) -> tuple[list[Group], Metrics]:
+        """The groups, with what the credit needs from fresh samples. The credit itself stays a pure function."""
 
 
 class Credit(Protocol):
@@ -122,6 +152,7 @@ class Phase:
     model: str = "policy"
     """The name of the Learner and Sampler pair that trains."""
     explorer: Explorer | None = None
+    prober: Prober | None = None
     bonus: Callable[[Rollout], float] | None = None
 
 

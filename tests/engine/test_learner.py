@@ -11,7 +11,7 @@ from stridewise.engine.actors import actor_for
 from stridewise.engine.settings import LearnerSettings
 from stridewise.methods.grpo import GrpoCredit, GrpoSettings
 from stridewise.records import Request, as_tokens, rollouts_of
-from stridewise.seams import Loss
+from stridewise.seams import Loss, Phase
 
 LOSSES = {
     "token": Loss(),
@@ -27,7 +27,7 @@ DEVICES = [
 
 
 def credited(groups):
-    return with_credit(groups, GrpoCredit(GrpoSettings()))[0]
+    return with_credit(groups, Phase(GrpoCredit(GrpoSettings()), Loss()))[0]
 
 
 def actor(folder, temperature=1.0, dtype="float32", device="cpu", **settings):

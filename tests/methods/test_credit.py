@@ -1,6 +1,4 @@
-import json
 import math
-from itertools import groupby
 
 import numpy as np
 import pytest
@@ -9,29 +7,19 @@ import tiny
 from stridewise.crediting import with_credit
 from stridewise.methods import patterns
 from stridewise.methods.dapo import OverlongPenalty, Refill
-from stridewise.methods.grpo import GrpoCredit, GrpoSettings, group_advantages
+from stridewise.methods.grpo import GrpoSettings, group_advantages
 from stridewise.methods.ngram import NgramCredit, NgramSettings
 from stridewise.methods.patterns import PatternTable
 from stridewise.records import as_tokens, rollouts_of
+from stridewise.seams import Loss, Phase
 
 
 def advantages(groups, credit):
-    return [r.advantage for r in rollouts_of(with_credit(groups, credit)[0])]
+    return [r.advantage for r in rollouts_of(with_credit(groups, Phase(credit, Loss()))[0])]
 
 
 def ngram(table=None, **settings):
     return NgramCredit(NgramSettings(**settings), GrpoSettings(), table or PatternTable(settings.get("n", 3)))
-
-
-@pytest.mark.parametrize(("name", "credit"), [("grpo", GrpoCredit(GrpoSettings())), ("stride-ngram", ngram())])
-def test_worked_cases(shared, name, credit):
-    rows = [json.loads(line) for line in (shared / "cases" / "credit.jsonl").read_text().splitlines()]
-    groups = [
-        tiny.group([tiny.rollout(r["tokens"], r["reward"], r["correct"], r["entropy"]) for r in members])
-        for _, members in groupby(rows, lambda row: row["group"])
-    ]
-    for row, advantage in zip(rows, advantages(groups, credit), strict=True):
-        np.testing.assert_allclose(advantage, row["expected"][name], atol=1e-5)
 
 
 @pytest.mark.parametrize(

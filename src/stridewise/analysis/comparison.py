@@ -11,7 +11,7 @@ from stridewise.analysis.evaluation import Answered
 from stridewise.errors import InputError
 from stridewise.records import Floats
 
-NEAR = 0.15
+NEAR = 0.25
 """A run is read between two evaluations only if one of them lies within this share of the token budget."""
 
 

@@ -9,7 +9,9 @@ the arms' own noise explains, since the seed means already hold that. Seeds coun
 """
 
 import math
+from bisect import bisect_left
 from dataclasses import dataclass
+from functools import partial
 from typing import Literal
 
 import numpy as np
@@ -79,8 +81,13 @@ def _shows(size: float, variance: float, freedom: float, level: float) -> bool:
 
 def _seeds_needed(size: float, spread: float, by_problem: float, level: float, seeds: int) -> int | None:
     """Where the problems alone are too few, the count assumes that there will be enough of them."""
+    counts = range(seeds + 1, MOST_SEEDS + 1)
     for floor in (by_problem, 0.0):
-        for count in range(seeds + 1, MOST_SEEDS + 1):
-            if _shows(size, spread / count + floor, 2 * (count - 1), level):
-                return count
+        place = bisect_left(counts, True, key=partial(_enough, size, spread, floor, level))
+        if place < len(counts):
+            return counts[place]
     return None
+
+
+def _enough(size: float, spread: float, floor: float, level: float, seeds: int) -> bool:
+    return _shows(size, spread / seeds + floor, 2 * (seeds - 1), level)

@@ -10,8 +10,10 @@ from typing import Any
 import typer
 
 from stridewise import display
+from stridewise.cli.audit import audit
 from stridewise.cli.check import check
 from stridewise.cli.compare import compare
+from stridewise.cli.credit import credit
 from stridewise.cli.evaluate import evaluate
 from stridewise.cli.export import export
 from stridewise.cli.grade import grade
@@ -30,6 +32,8 @@ COMMANDS: dict[str, Callable[..., None]] = {
     "compare": compare,
     "check": check,
     "grade": grade,
+    "credit": credit,
+    "audit": audit,
     "export": export,
 }
 

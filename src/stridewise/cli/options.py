@@ -13,7 +13,7 @@ Data = Annotated[str | None, Option(help="A file, a folder, a hub id, a benchmar
 EvalData = Annotated[str | None, Option(help="Held-out problems.")]
 Out = Annotated[str | None, Option(help="The folder to write; the same command again resumes it.")]
 Method = Annotated[
-    str | None, Option(help="grpo (the default), dapo, stride-ngram, or your own credit as FILE.py:FUNCTION.")
+    str | None, Option(help="grpo (the default), dapo, het, stride-ngram, shape, mrt, or FILE.py:FUNCTION.")
 ]
 Steps = Annotated[int | None, Option(help="The last step.")]
 Prompts = Annotated[int | None, Option(help="Problems in a step.")]

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from stridewise.engine.logprobs import distribution, rows_at_once
+from stridewise.engine.logprobs import distribution, rows_at_once, token_statistics
 from stridewise.errors import RunError
 from stridewise.records import Mask, Request, Sample, Tokens
 
@@ -26,6 +26,14 @@ def places_within(rows: Tokens) -> Tokens:
     places = np.empty_like(rows)
     places[order] = np.arange(len(rows)) - np.searchsorted(rows[order], rows[order])
     return places
+
+
+def scored(logits: Tensor, request: Request) -> Sample:
+    """A request's given continuation, from the logits that predict its tokens."""
+    assert request.given is not None
+    targets = torch.from_numpy(request.given).to(logits.device)
+    logprobs, entropy = token_statistics(logits, targets, request.temperature or 1.0)
+    return Sample(request.given, logprobs.cpu().numpy(), entropy.cpu().numpy(), cut_off=False)
 
 
 class Draws:

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 from transformers import GenerationConfig
 
-from stridewise.engine.draws import Draws, Member
+from stridewise.engine.draws import Draws, Member, scored
 from stridewise.engine.network import Network
-from stridewise.records import Request, Sample
+from stridewise.records import Request, Sample, Tokens
 
 
 class PlainSampler:
@@ -22,7 +22,14 @@ class PlainSampler:
         """It samples from the learner's own modules, so there is nothing to take up."""
 
     def sample(self, requests: Sequence[Request]) -> list[list[Sample]]:
-        return [self._continue(request) for request in requests]
+        return [self._continue(r) if r.given is None else [self._score(r, r.given)] * r.count for r in requests]
+
+    @torch.no_grad()
+    def _score(self, request: Request, given: Tokens) -> Sample:
+        tokens = torch.from_numpy(np.concatenate([request.prompt, given[:-1]]))[None].to(self._network.device)
+        with self._network.autocast():
+            logits = self._network.model(input_ids=tokens, use_cache=False).logits[0, -len(given) :]
+        return scored(logits, request)
 
     @torch.no_grad()
     def _continue(self, request: Request) -> list[Sample]:

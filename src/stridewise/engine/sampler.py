@@ -13,7 +13,7 @@ from torch import Tensor
 
 from stridewise.engine import served
 from stridewise.engine.cache import DecodeCache, prefill
-from stridewise.engine.draws import Draws
+from stridewise.engine.draws import Draws, scored
 from stridewise.engine.network import Network
 from stridewise.engine.waves import Start, Wave, plan_waves
 from stridewise.records import Request, Sample, Tokens, as_tokens
@@ -39,8 +39,26 @@ class FastSampler:
 
     @torch.inference_mode()
     def sample(self, requests: Sequence[Request]) -> list[list[Sample]]:
-        samples = iter([sample for wave in plan_waves(requests, self._capacity) for sample in self._decode(wave)])
-        return [[next(samples) for _ in range(request.count)] for request in requests]
+        drawn = plan_waves([request for request in requests if request.given is None], self._capacity)
+        given = plan_waves([request for request in requests if request.given is not None], self._capacity)
+        samples, scores = (
+            (sample for wave in drawn for sample in self._decode(wave)),
+            (sample for wave in given for sample in self._score(wave)),
+        )
+        return [[next(samples if r.given is None else scores) for _ in range(r.count)] for r in requests]
+
+    def _score(self, wave: Wave) -> list[Sample]:
+        """One pass over the suffixes, which end in the given tokens."""
+        cache, feed = self._open([start for start, _ in wave], most_rows=len(wave), more_tokens=0)
+        hidden, requests = cache.forward(self._network, feed), [start.request for start, _ in wave]
+        ends = [states[-len(r.given) :] for states, r in zip(hidden, requests, strict=True) if r.given is not None]
+        samples: list[Sample] = []
+        for start in range(0, len(ends), 64):
+            logits = self._network.head(torch.cat(ends[start : start + 64])).split(
+                [len(end) for end in ends[start : start + 64]]
+            )
+            samples += map(scored, logits, requests[start : start + 64])
+        return samples
 
     def _decode(self, wave: Wave) -> list[Sample]:
         first_rows = {start: row for row, start in enumerate(dict.fromkeys(start for start, _ in wave))}

@@ -27,7 +27,8 @@ class Start:
 
     @property
     def suffix(self) -> Tokens:
-        return self.request.prompt[self.cut :]
+        own, given = self.request.prompt[self.cut :], self.request.given
+        return own if given is None else np.concatenate([own, given[:-1]])
 
 
 Wave = list[tuple[Start, Member]]

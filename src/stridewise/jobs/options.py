@@ -42,4 +42,12 @@ class TrainOptions(RunOptions, total=False):
     keep_uniform: bool
 
 
+class AuditOptions(TaskOptions, total=False):
+    data: PathLike
+    limit: int
+    continuations: int
+    prompts: int
+    group_size: int
+
+
 MoreSettings = Mapping[str, Any] | None

@@ -6,8 +6,10 @@ from typing import TypeVar
 
 from stridewise import display
 from stridewise.errors import InputError
-from stridewise.recipe import RunRecipe, TaskRecipe
+from stridewise.recipe import RunRecipe, TaskRecipe, TrainRecipe
 from stridewise.records import Problem
+from stridewise.seams import Codec, Forcer
+from stridewise.tasks.forcing import AnswerForcer, refuse_unprobeable
 from stridewise.tasks.graders.judge import Judge
 from stridewise.tasks.problems import ProblemSet, load_problems
 from stridewise.tasks.question import QuestionEnv
@@ -43,6 +45,14 @@ def held_out_problems(recipe: RunRecipe, judge: Judge) -> ProblemSet | None:
     """`split` speaks of the training data alone."""
     unsplit = recipe.model_copy(update={"split": None})
     return gradable_problems(recipe.eval_data, unsplit, judge, True, recipe.eval_limit) if recipe.eval_data else None
+
+
+def forcer_for(recipe: TrainRecipe, env: QuestionEnv, problems: Sequence[Problem]) -> tuple[Forcer, Codec] | None:
+    """What the recipe's credit needs for its probes, if it has any. Problems that cannot be probed are refused."""
+    if not recipe.credit_kind.probes:
+        return None
+    refuse_unprobeable(problems, env.judge, recipe.grader)
+    return AnswerForcer(env.codec, env.judge, recipe.grader), env.codec
 
 
 def without(records: Sequence[T], faults: Sequence[tuple[T, str, str]], skip: bool) -> list[T]:

@@ -9,9 +9,9 @@ from stridewise.analysis.faults import count_duplicates, count_overlap
 from stridewise.episodes import Sampling
 from stridewise.jobs.driver import Work
 from stridewise.jobs.options import MoreSettings, TrainOptions
-from stridewise.jobs.preflight import fitting_problems, gradable_problems, held_out_problems
+from stridewise.jobs.preflight import fitting_problems, forcer_for, gradable_problems, held_out_problems
 from stridewise.jobs.running import Run, examiner_for, opened, run_recipe
-from stridewise.loop import run_step
+from stridewise.loop import Setup, run_step
 from stridewise.methods.patterns import PatternTable
 from stridewise.methods.presets import build_method
 from stridewise.order import Order
@@ -22,7 +22,7 @@ from stridewise.resolving import PathLike
 from stridewise.runs import files
 from stridewise.runs.folder import RunFolder
 from stridewise.runs.rollouts import write_rollouts
-from stridewise.stage import Setup
+from stridewise.stage import Scene
 from stridewise.tasks.graders.judge import Judge
 from stridewise.tasks.problems import ProblemSet
 from stridewise.tasks.question import QuestionEnv
@@ -68,13 +68,12 @@ def build_setup(recipe: TrainRecipe, source: "ModelSource", env: QuestionEnv, pr
     from stridewise.engine.actors import actor_for
     from stridewise.engine.network import load_network
 
-    method = build_method(recipe, recipe.max_new_tokens)
+    method = build_method(recipe, recipe.max_new_tokens, forcer_for(recipe, env, problems))
     network = load_network(source, recipe, recipe, recipe.seed)
     actor = actor_for(network, recipe, recipe.temperature, recipe.cache_gb, needs_reference=recipe.loss.kl > 0)
-    sampling = Sampling(recipe.group_size, recipe.max_new_tokens, recipe.temperature)
-    return Setup(
-        method, {"policy": actor}, env, env.codec, Order(problems, recipe.prompts, recipe.seed), sampling, recipe.seed
-    )
+    sampling = Sampling(recipe.group_size, recipe.max_new_tokens, recipe.temperature, keep=recipe.credit_kind.probes)
+    order = Order(problems, recipe.prompts, recipe.seed)
+    return Setup(method, {"policy": actor}, Scene(env, env.codec, order, sampling, recipe.seed))
 
 
 def _work(folder: RunFolder, recipe: TrainRecipe, setup: Setup, env: QuestionEnv, held_out: ProblemSet | None) -> Work:
@@ -95,7 +94,7 @@ def _work(folder: RunFolder, recipe: TrainRecipe, setup: Setup, env: QuestionEnv
     def write_patterns() -> None:
         for part in setup.method.parts.values():
             if isinstance(part, PatternTable):
-                files.write_lines(folder.patterns, map(asdict, part.extremes(PATTERNS_SHOWN, setup.codec)))
+                files.write_lines(folder.patterns, map(asdict, part.extremes(PATTERNS_SHOWN, env.codec)))
 
     examiner = examiner_for(recipe, setup.actors["policy"].sampler, env)
     learners = {name: actor.learner for name, actor in setup.actors.items()}

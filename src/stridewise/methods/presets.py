@@ -1,6 +1,7 @@
 """A method is a preset of settings, and settings choose the parts. So methods combine with no new code."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from typing import Any
 
 from pydantic import field_validator
@@ -10,19 +11,49 @@ from stridewise.functions import load_function
 from stridewise.methods.custom import FunctionCredit
 from stridewise.methods.dapo import DapoSettings, OverlongPenalty, Refill
 from stridewise.methods.grpo import GrpoCredit, GrpoSettings
+from stridewise.methods.het import HetCredit, HetSettings
 from stridewise.methods.ngram import NgramCredit, NgramSettings
 from stridewise.methods.patterns import PatternTable
-from stridewise.seams import Credit, Loss, Method, Phase, Stateful
+from stridewise.methods.potentials import PotentialProber
+from stridewise.methods.shape import MrtCredit, ShapeCredit, ShapeSettings
+from stridewise.seams import Codec, Credit, Forcer, Loss, Method, Phase
 from stridewise.settings import Settings
 
+_HIGHER_CLIP = {"loss.clip_high": 0.28}
 PRESETS: Mapping[str, Mapping[str, Any]] = {
     "grpo": {"credit": "grpo"},
-    "dapo": {"credit": "grpo", "loss.clip_high": 0.28, "dapo.refills": 3, "dapo.overlong": 0.2},
+    "dapo": {"credit": "grpo", **_HIGHER_CLIP, "dapo.refills": 3, "dapo.overlong": 0.2},
+    "het": {"credit": "het", **_HIGHER_CLIP},
     "stride-ngram": {"credit": "stride-ngram"},
+    "shape": {"credit": "shape", **_HIGHER_CLIP},
+    "mrt": {"credit": "mrt", **_HIGHER_CLIP},
 }
 
-CREDITS: Mapping[str, tuple[str, ...]] = {"grpo": ("grpo",), "stride-ngram": ("grpo", "ngram")}
-"""Each credit, and the tables of settings that it reads."""
+
+@dataclass(frozen=True)
+class CreditKind:
+    build: Callable[["MethodSettings", int], Credit]
+    """From the settings and the length limit."""
+    tables: tuple[str, ...]
+    """The tables of settings that it reads."""
+    needs: tuple[str, ...] = ()
+    """What it reads of a rollout, besides the tokens and the reward."""
+
+    @property
+    def probes(self) -> bool:
+        return "potentials" in self.needs
+
+
+CREDITS: Mapping[str, CreditKind] = {
+    "grpo": CreditKind(lambda s, _: GrpoCredit(s.grpo), ("grpo",)),
+    "het": CreditKind(lambda s, _: HetCredit(s.het, s.grpo), ("grpo", "het"), ("entropy",)),
+    "stride-ngram": CreditKind(
+        lambda s, _: NgramCredit(s.ngram, s.grpo, PatternTable(s.ngram.n)), ("grpo", "ngram"), ("entropy",)
+    ),
+    "shape": CreditKind(lambda s, limit: ShapeCredit(s.shape, limit), ("shape",), ("entropy", "cuts", "potentials")),
+    "mrt": CreditKind(lambda s, _: MrtCredit(s.shape), ("shape",), ("cuts", "potentials")),
+}
+_FUNCTION = CreditKind(lambda s, _: FunctionCredit(s.credit, load_function(s.credit), s.grpo), ("grpo",))
 
 
 def _is_function(name: str) -> bool:
@@ -36,53 +67,51 @@ def preset(method: str) -> Mapping[str, Any]:
 
 class MethodSettings(Settings):
     method: str = "grpo"
-    """A preset of the other settings: see the methods' page. `file.py:function` is grpo with your own credit."""
+    """A preset of the other settings. `file.py:function` is grpo with your own credit."""
     credit: str = "grpo"
-    """How rewards become advantages. The method sets it."""
+    """How rewards become advantages. The method sets it; set it yourself to combine parts."""
     loss: Loss = Loss()
     grpo: GrpoSettings = GrpoSettings()
     dapo: DapoSettings = DapoSettings()
+    het: HetSettings = HetSettings()
     ngram: NgramSettings = NgramSettings()
+    shape: ShapeSettings = ShapeSettings()
 
-    @field_validator("method")
+    @field_validator("method", "credit")
     @classmethod
-    def _known_method(cls, name: str) -> str:
+    def _known(cls, name: str, info: Any) -> str:
         if _is_function(name):
             return name
-        name = name.strip().lower()
-        if name not in PRESETS:
-            raise ValueError(f"there is no such method. {suggest(name, PRESETS)}")
+        name, known = name.strip().lower(), PRESETS if info.field_name == "method" else CREDITS
+        if name not in known:
+            raise ValueError(f"there is no such {info.field_name}. {suggest(name, known)}")
         return name
 
-    @field_validator("credit")
     @classmethod
-    def _known_credit(cls, name: str) -> str:
-        if name not in CREDITS and not _is_function(name):
-            raise ValueError(f"there is no such credit. {suggest(name, CREDITS)}")
-        return name
+    def implied(cls, given: Mapping[str, Any]) -> dict[str, Any]:
+        return super().implied(given) | dict(preset(str(given.get("method", "grpo"))))
+
+    @property
+    def credit_kind(self) -> CreditKind:
+        return CREDITS.get(self.credit, _FUNCTION)
 
     def warnings(self) -> list[str]:
-        idle = {table for tables in CREDITS.values() for table in tables} - set(CREDITS.get(self.credit, ["grpo"]))
+        idle = {table for kind in CREDITS.values() for table in kind.tables} - set(self.credit_kind.tables)
         return [
             f"The '{table}' settings have no effect, since the credit is {self.credit}."
             for table in sorted(idle)
             if getattr(self, table).model_dump(exclude_defaults=True)
-        ]
+        ] + (self.shape.voided_guarantees() if self.credit == "shape" else [])
 
 
-def build_method(settings: MethodSettings, max_new_tokens: int) -> Method:
-    parts: dict[str, Stateful] = {}
-    credit: Credit = GrpoCredit(settings.grpo)
-    if settings.credit == "stride-ngram":
-        parts["patterns"] = table = PatternTable(settings.ngram.n)
-        credit = NgramCredit(settings.ngram, settings.grpo, table)
-    elif _is_function(settings.credit):
-        credit = FunctionCredit(settings.credit, load_function(settings.credit), settings.grpo)
-    dapo = settings.dapo
+def build_method(settings: MethodSettings, max_new_tokens: int, probing: tuple[Forcer, Codec] | None = None) -> Method:
+    """Without `probing` the method has no prober, and its rollouts must bring their potentials."""
+    credit, dapo = settings.credit_kind.build(settings, max_new_tokens), settings.dapo
     phase = Phase(
         credit,
         settings.loss,
         explorer=Refill(dapo.refills) if dapo.refills else None,
+        prober=PotentialProber(settings.shape, *probing) if probing and settings.credit_kind.probes else None,
         bonus=OverlongPenalty(max_new_tokens, dapo.overlong) if dapo.overlong else None,
     )
-    return Method([phase], parts)
+    return Method([phase], {"patterns": credit.table} if isinstance(credit, NgramCredit) else {})

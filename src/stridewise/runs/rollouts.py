@@ -30,6 +30,8 @@ SCHEMA = pa.schema(
         "correct": pa.bool_(),
         "reward": pa.float64(),
         "bonus": pa.float64(),
+        "cuts": _IDS,
+        "potentials": _VALUES,
         "advantage": _VALUES,
         "weight": _VALUES,
     }
@@ -56,6 +58,8 @@ def write_rollouts(file: Path, step: int, groups: Sequence[Group]) -> None:
             "correct": r.correct,
             "reward": r.reward,
             "bonus": r.bonus,
+            "cuts": r.cuts,
+            "potentials": _values(r.potentials),
             "advantage": _values(r.advantage),
             "weight": _values(r.weight),
         }

@@ -25,7 +25,7 @@ class QuestionEnv:
                     a.problem,
                     a.rollout.text,
                     a.rollout.cut_off,
-                    self._thinking(a.prompt),
+                    opens_reasoning(self.codec, a.prompt),
                     a.rollout.tokens,
                 )
                 for a in attempts
@@ -55,6 +55,7 @@ class QuestionEnv:
             return problem.messages
         return Message("system", self.system_prompt), *problem.messages
 
-    def _thinking(self, prompt: Tokens) -> bool:
-        """The chat template has opened the reasoning for the model."""
-        return self.codec.decode(prompt[-8:]).rstrip().endswith("<think>")
+
+def opens_reasoning(codec: Codec, prompt: Tokens) -> bool:
+    """The chat template has written `<think>` for the model."""
+    return codec.decode(prompt[-8:]).rstrip().endswith("<think>")

@@ -47,7 +47,7 @@ class Judge:
     def judge(self, responses: Sequence[Response]) -> list[Verdict]:
         if not responses:
             return []
-        verdicts = self._grade(responses) if self.uses_grader else None
+        verdicts = self.grade(responses) if self.uses_grader else None
         if verdicts is None or self._settings.reward:
             verdicts = self._rewards.verdicts(responses, verdicts)
         for response, verdict in zip(responses, verdicts, strict=True):
@@ -56,9 +56,10 @@ class Judge:
         return verdicts
 
     def gold_faults(self, problems: Sequence[Problem]) -> list[str | None]:
-        """For each problem, why its gold answer fails its own grader, or None."""
-        if not self.uses_grader:
-            return [None] * len(problems)
+        """For each problem, why its gold answer fails its own grader, or None. Reward functions need no gold."""
+        return self.grader_faults(problems) if self.uses_grader else [None] * len(problems)
+
+    def grader_faults(self, problems: Sequence[Problem]) -> list[str | None]:
         faults = [self._fault(problem) for problem in problems]
         # Only an input can be well formed and still not give the stated output.
         works = {
@@ -88,7 +89,8 @@ class Judge:
         grader = self._grader(problem)
         return "it is empty" if grader.needs_gold and not problem.answer.strip() else grader.fault(problem)
 
-    def _grade(self, responses: Sequence[Response]) -> list[Verdict]:
+    def grade(self, responses: Sequence[Response]) -> list[Verdict]:
+        """By the built-in graders alone, whatever reward functions there are."""
         faults: dict[int, str | None] = {}
         answers: list[str | None] = []
         outcomes: list[Verdict | bool | Work] = []

@@ -1,0 +1,51 @@
+"""Prints docs/settings.md from the code: python docs/make_settings.py > docs/settings.md"""
+
+import json
+
+from stridewise.jobs.study_plan import StudySettings
+from stridewise.methods.presets import PRESETS
+from stridewise.recipe import AuditRecipe, EvalRecipe, TrainRecipe
+from stridewise.resolving import fields_of
+
+INTRODUCTION = """\
+# Settings
+
+Give a setting in a recipe, as `--set key=value`, or in Python as `settings={"key": value}`. The common ones have flags
+of their own. `--set key=none` clears one that a recipe gave. `docs/make_settings.py` writes this page from the code.
+"""
+
+
+def table(title, fields):
+    lines = [f"## {title}", "", "| Setting | Default | Meaning |", "|---|---|---|"]
+    for name, field in fields:
+        default = field.get_default(call_default_factory=True)
+        shown = "required" if field.is_required() else "" if default in (None, (), {}) else f"`{json.dumps(default)}`"
+        lines.append(f"| `{name}` | {shown} | {' '.join(field.description.split())} |")
+    return "\n".join([*lines, ""])
+
+
+def page():
+    train = dict(fields_of(TrainRecipe))
+    shared = [name for name, _ in fields_of(EvalRecipe) if name in train and name != "data"]
+    method = [name for name in train if "." in name or name in ("method", "credit", "group_size")]
+    presets = [
+        f"| `{name}` | {', '.join(f'`{k} = {json.dumps(v)}`' for k, v in values.items())} |"
+        for name, values in PRESETS.items()
+    ]
+    return "\n".join(
+        [
+            INTRODUCTION,
+            table("Model, data and grading", [(name, train[name]) for name in shared]),
+            table("`train` and `sft`", [item for item in train.items() if item[0] not in shared + method]),
+            "For `sft`, `lr` is ten times as large by default.\n",
+            table("Methods", [(name, train[name]) for name in method]),
+            "\n".join(["A method changes these defaults:", "", "| Method | Sets |", "|---|---|", *presets, ""]),
+            table("`eval`", [item for item in fields_of(EvalRecipe) if item[0] not in shared]),
+            table("`audit`", [item for item in fields_of(AuditRecipe) if item[0] not in train]),
+            table("`study`", fields_of(StudySettings)),
+        ]
+    )
+
+
+if __name__ == "__main__":
+    print(page(), end="")

@@ -1,0 +1,66 @@
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Option
+
+import stridewise
+from stridewise.cli import options as o
+from stridewise.cli.output import estimate, print_json, print_table
+
+if TYPE_CHECKING:
+    from stridewise.analysis.agreement import Estimate
+    from stridewise.jobs.auditing import Audit
+
+
+def audit(
+    recipe: o.Recipe = None,
+    model: o.Model = None,
+    data: o.Data = None,
+    methods: Annotated[
+        list[str] | None,
+        Option("--method", metavar="NAME[,KEY=VALUE]", help="Repeatable; stride-ngram, shape, mrt and het by default."),
+    ] = None,
+    limit: Annotated[int | None, Option(help="Take the first so many problems.")] = None,
+    continuations: Annotated[int | None, Option(help="From each end of a step, for each of two estimates.")] = None,
+    prompts: o.Prompts = None,
+    group_size: o.GroupSize = None,
+    max_new_tokens: o.MaxNewTokens = None,
+    temperature: o.Temperature = None,
+    seed: o.Seed = None,
+    system_prompt: o.SystemPrompt = None,
+    benchmark: o.Benchmark = None,
+    question_column: o.QuestionColumn = None,
+    answer_column: o.AnswerColumn = None,
+    grader: o.Grader = None,
+    strict: o.Strict = None,
+    reward: o.Reward = None,
+    assignments: o.Set = None,
+    as_json: o.Json = False,
+) -> None:
+    """Measure how well each method's credit agrees with the true advantage of each step."""
+    result = stridewise.audit(**o.keywords(locals()))
+    if as_json:
+        print_json(result)
+    else:
+        _print(result)
+
+
+def _print(result: "Audit") -> None:
+    def shown(found: "Estimate | None", form: str) -> str:
+        return estimate(found.value, found.interval, form) if found else ""
+
+    rows = [
+        [name, shown(found, ".2f"), shown(result.over_control.get(name), "+.2f")]
+        for name, found in result.agreement.items()
+    ]
+    print_table([["credit", "agreement", "over the control"], *rows, ["ceiling", shown(result.ceiling, ".2f"), ""]])
+    print(
+        f"Correlation with the true advantage inside responses, with 95% intervals: {result.steps:,} steps of "
+        f"{result.responses:,} responses to {result.problems:,} problems, {result.sampled_tokens:,} tokens sampled.\n"
+        "The ceiling is the agreement of two independent estimates of the truth."
+    )
+    if entropy := result.entropy:
+        print(
+            f"Mean entropy is {entropy.right:.2f} in right responses and {entropy.wrong:.2f} in wrong ones. "
+            f"They overlap by {entropy.token_overlap:.0%} over tokens "
+            f"and by {entropy.response_overlap:.0%} over responses."
+        )

@@ -1,0 +1,40 @@
+"""High-entropy tokens (arXiv 2506.01939): GRPO's advantage on the step's most uncertain tokens, and on no others.
+
+The loss is the mean over the chosen tokens alone.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from pydantic import Field
+
+from stridewise.methods.grpo import GrpoCredit, GrpoSettings
+from stridewise.records import Assignment, Group, rollouts_of
+from stridewise.settings import Settings
+
+
+class HetSettings(Settings):
+    """The credit of het."""
+
+    share: float = Field(0.2, gt=0, le=1)
+    """The share of the step's tokens that is trained, from the highest entropy down."""
+
+
+@dataclass(frozen=True)
+class HetCredit:
+    settings: HetSettings
+    grpo: GrpoSettings
+
+    def assign(self, groups: Sequence[Group]) -> Assignment:
+        rollouts, base = list(rollouts_of(groups)), GrpoCredit(self.grpo).assign(groups)
+        entropy = np.concatenate([r.entropy[r.mask & (r.reward is not None)] for r in rollouts])
+        if not len(entropy):
+            return base
+        threshold = float(np.percentile(entropy, 100 * (1 - self.settings.share)))
+        weight = len(entropy) / np.count_nonzero(entropy >= threshold)
+        return Assignment(
+            [advantage * (r.entropy >= threshold) for r, advantage in zip(rollouts, base.advantages, strict=True)],
+            [np.full(len(r.tokens), weight) for r in rollouts],
+            {"entropy_threshold": threshold},
+        )

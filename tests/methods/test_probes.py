@@ -1,0 +1,112 @@
+"""Probes with a real sampler, on a tiny model that can close a box."""
+
+import json
+
+import numpy as np
+import pytest
+import tiny
+
+from stridewise.engine.actors import sampler_for
+from stridewise.engine.settings import ModelSettings
+from stridewise.engine.source import ModelSource
+from stridewise.episodes import Sampling
+from stridewise.methods.potentials import PotentialProber
+from stridewise.methods.shape import ShapeSettings
+from stridewise.records import Message, Problem, as_tokens
+from stridewise.stage import Scene, StepStage
+from stridewise.tasks.forcing import AnswerForcer
+from stridewise.tasks.graders.judge import Judge
+from stridewise.tasks.graders.settings import GradingSettings
+from stridewise.tasks.question import QuestionEnv
+
+WORDS = [*tiny.WORDS[:8], "}", "<think>", "</think>", "\\boxed{"]
+
+
+@pytest.fixture(scope="module", params=["llama", "granite"])
+def folder(request, tmp_path_factory):
+    folder = tiny.save_model(tmp_path_factory.mktemp("boxing"), request.param)
+    tiny.tokenizer(words=WORDS).save_pretrained(folder)
+    return folder
+
+
+@pytest.fixture
+def probe(folder):
+    """Rolls out one group and probes it. Returns the group, the forcer, and the tokens that the probes computed."""
+    codec, network, computed = ModelSource(ModelSettings(model=str(folder))).codec, tiny.network(folder), []
+    network.model.get_input_embeddings().register_forward_pre_hook(lambda _, inputs: computed.append(inputs[0].numel()))
+
+    def run(keep=True, length=12, **settings):
+        codec.stop_ids = frozenset()
+        forcer = AnswerForcer(codec, judge, None)
+        stage = StepStage(
+            Scene(QuestionEnv(codec, judge), codec, None, Sampling(2, length, 0.9, keep), 0), sampler_for(network), 1
+        )
+        groups = stage.roll_out([tiny.PROBLEM], "rollout")
+        computed.clear()
+        [group], _ = PotentialProber(ShapeSettings(**settings), forcer, codec).probe(groups, stage)
+        return group, forcer, sum(computed)
+
+    with Judge(GradingSettings()) as judge:
+        yield run
+
+
+def test_potentials_equal_plain_prompting(probe, folder):
+    """In two tokens the only right answer is `1 }`, so the sampled potential estimates that answer's likelihood."""
+    plain, count = tiny.plain_model(folder), 3000
+    sampled, forcer, _ = probe(segments=3, probes=count, probe_tokens=2)
+    likely, _, _ = probe(segments=3, potential="likelihood")
+    for by_sampling, by_likelihood in zip(sampled.rollouts, likely.rollouts, strict=True):
+        assert len(by_sampling.cuts) == 3
+        for place, potential, likelihood in zip(
+            by_sampling.cuts, by_sampling.potentials, by_likelihood.potentials, strict=True
+        ):
+            prefix = by_sampling.tokens[:place]
+            prompt = np.concatenate([sampled.prompt, prefix, forcer.demand(tiny.PROBLEM, sampled.prompt, prefix).cue])
+            exact = tiny.plain_logprobs(plain, prompt, as_tokens([4, 8]), 0.9)[[0, 1], [4, 8]].sum().exp().item()
+            assert likelihood == pytest.approx(exact, rel=1e-4)
+            assert potential == pytest.approx(exact, abs=4 * (exact / count) ** 0.5)
+    assert sampled.rollouts[0].potentials[0] == sampled.rollouts[1].potentials[0]  # the empty prefix is probed once
+
+
+def test_probes_compute_no_prefix_again_and_share_agreeing_answers(probe, folder):
+    if not tiny.network(folder).fast:
+        pytest.skip("the plain path keeps no cache")
+    settings = {"length": 300, "segments": 8, "probes": 200, "probe_tokens": 2}
+    (kept, _, with_cache), (dropped, _, without) = probe(**settings), probe(keep=False, **settings)
+    assert with_cache <= 15 * (10 + len(WORDS))  # for each probe its cue, and a row for each distinct first token
+    assert without - with_cache == 2 * (len(kept.prompt) + 299)  # one prefill for each response
+    assert [r.potentials.tolist() for r in kept.rollouts] == [r.potentials.tolist() for r in dropped.rollouts]
+
+
+def test_the_cue_closes_open_reasoning(probe):
+    _, forcer, _ = probe(probes=1)
+
+    def closes(prompt, prefix):
+        return forcer.demand(tiny.PROBLEM, as_tokens(prompt), as_tokens(prefix)).cue[0] == 10
+
+    assert closes([1, 9], []) and closes([1], [9, 4])
+    assert not closes([1], [4]) and not closes([1, 9], [4, 10, 4])
+
+
+@pytest.mark.parametrize(("grader", "gold"), [("math", "1"), ("choice", "B"), ("text", "yes")])
+def test_each_graders_gold_passes_after_its_cue(grader, gold):
+    class Bytes:
+        encode = staticmethod(lambda text: as_tokens(list(text.encode())))
+        decode = staticmethod(lambda tokens: bytes(tokens.tolist()).decode())
+
+    problem = Problem("", (Message("user", "?"),), gold, grader)
+    with Judge(GradingSettings()) as judge:
+        forcer = AnswerForcer(Bytes(), judge, None)
+        demand = forcer.demand(problem, Bytes.encode("?"), Bytes.encode("Well,"))
+        assert demand.ended(demand.gold) and not demand.ended(demand.gold[:-1])
+        assert forcer.judge([(problem, demand.gold), (problem, Bytes.encode("C}"))]) == [True, False]
+
+
+def test_a_task_that_cannot_be_probed_is_refused(cli, tiny_model, tmp_path):
+    (tmp_path / "code.jsonl").write_text(json.dumps({"question": "say 1", "tests": [{"input": "", "output": "1"}]}))
+    (tmp_path / "free.jsonl").write_text('{"question": "say 1"}')
+    (tmp_path / "r.py").write_text("def one(completions, **_): return [1] * len(completions)")
+    command = "train", "--method", "shape", "--model", tiny_model, "--out", tmp_path / "run"
+    assert "is answered by a program" in cli(*command, "--data", tmp_path / "code.jsonl")[2]
+    assert "no gold answer" in cli(*command, "--data", tmp_path / "free.jsonl", "--reward", f"{tmp_path}/r.py:one")[2]
+    assert not (tmp_path / "run").exists()

@@ -1,0 +1,130 @@
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import tiny
+from hypothesis import assume, given, settings
+from hypothesis import strategies as st
+
+from stridewise.crediting import with_credit
+from stridewise.methods.presets import MethodSettings, build_method
+from stridewise.methods.segments import cut
+from stridewise.methods.shape import ShapeSettings
+from stridewise.records import rollouts_of
+
+quick = settings(max_examples=150, derandomize=True, deadline=None)
+
+
+def credited(credit, rollouts, **shape):
+    phase = build_method(MethodSettings(credit=credit, shape=ShapeSettings(**shape)), 64).plan(1)
+    return with_credit([tiny.group(rollouts)], phase)[0][0].rollouts
+
+
+def probed(seed, reward, probes=8, mask=None):
+    rng = np.random.default_rng(seed)
+    length = len(mask) if mask else rng.integers(1, 64)
+    rollout = tiny.rollout([3] * length, reward, entropy=rng.exponential(size=length) ** 2, mask=mask)
+    cuts = cut(rollout, ShapeSettings(), str)
+    return replace(rollout, cuts=cuts, potentials=rng.choice([0, 0, 1, probes - 1, probes, probes], len(cuts)) / probes)
+
+
+@quick
+@given(
+    st.integers(0, 10**6),
+    st.floats(0, 0.6),
+    st.floats(0, 1),
+    st.sampled_from([0, 0.2, 2]),
+    st.sampled_from(["none", "group"]),
+)
+def test_without_a_warning_every_right_token_outranks_every_wrong_one(seed, alpha, gamma, beta, baseline):
+    shape = {"alpha": alpha, "gamma_min": gamma, "token_weight": beta, "baseline": baseline}
+    assume(not any("outrank" in warning for warning in ShapeSettings(**shape).voided_guarantees()))
+    right, *wrong = credited("shape", [probed(seed + n, float(n == 0)) for n in range(4)], **shape)
+    assert right.advantage.min() > max(r.advantage.max() for r in wrong)
+
+
+@quick
+@given(st.integers(0, 10**6), st.floats(0.5, 1), st.integers(2, 10), st.booleans())
+def test_without_a_warning_every_rise_earns_a_bonus(seed, gamma, probes, right):
+    shape = {"gamma_min": gamma, "probes": probes, "token_weight": 0}
+    assume(not ShapeSettings(**shape).voided_guarantees())
+    [r] = credited("shape", [probed(seed, float(right), probes)], **shape)
+    rises = np.diff([*r.potentials, right]) > 0
+    assert (r.advantage[r.cuts][rises] > r.reward).all()
+
+
+@pytest.mark.parametrize(
+    ("alpha", "beta", "said"), [(0.51, 0, "a segment of a wrong"), (0.36, 2, "a token of a wrong")]
+)
+def test_a_warning_about_rank_is_earned(alpha, beta, said):
+    shape = {"alpha": alpha, "token_weight": beta, "gamma_min": 1}
+    [warning] = MethodSettings(credit="shape", shape=ShapeSettings(**shape)).warnings()
+    assert said in warning
+    fall, rise = (
+        {"entropy": [0, 1, 0, 1], "cuts": np.array([0, 2]), "potentials": np.array(p)} for p in ([1.0, 0], [0.0, 1])
+    )
+    right, wrong = credited("shape", [tiny.rollout([3] * 4, 1.0, **fall), tiny.rollout([3] * 4, 0.0, **rise)], **shape)
+    assert right.advantage.min() < wrong.advantage.max()
+
+
+def test_the_defaults_draw_no_warning_and_a_low_discount_does():
+    assert not ShapeSettings().voided_guarantees()
+    assert "above 0.875" in ShapeSettings(gamma_min=0.875).voided_guarantees()[0]
+
+
+@quick
+@given(st.integers(0, 10**6), st.integers(1, 200), st.integers(1, 16))
+def test_segments_share_the_candidates_equally(seed, length, segments):
+    entropy = np.random.default_rng(seed).exponential(size=length)
+    cuts = cut(tiny.rollout([3] * length, entropy=entropy), ShapeSettings(segments=segments), str)
+    candidates = entropy > np.percentile(entropy, 80)
+    assert cuts[0] == 0 and candidates[cuts[1:]].all()
+    assert len(cuts) == max(1, min(segments, candidates.sum()))
+    assert np.ptp(np.add.reduceat(candidates.astype(int), cuts)) <= 1
+
+
+def test_the_ablations():
+    rollout = tiny.rollout([3, 4, 9, 3, 9, 4, 4, 9], 1.0)
+    assert cut(rollout, ShapeSettings(cuts="equal", segments=4), str).tolist() == [0, 2, 4, 6]
+    assert cut(rollout, ShapeSettings(cuts="newline", separator="9"), str).tolist() == [0, 3, 5]
+    rollout = replace(rollout, cuts=np.array([0, 2]), potentials=np.array([0.25, 0.5]), entropy=np.arange(8.0))
+    [fixed] = credited("shape", [rollout], length_discount=False, token_weight=0, baseline="group")
+    assert fixed.advantage == pytest.approx([0.3 * (0.45 - 0.25)] * 2 + [0.3 * (0.9 - 0.5)] * 6)
+
+
+@pytest.mark.parametrize("credit", ["shape", "mrt", "het", "stride-ngram"])
+@pytest.mark.parametrize("cuts", ["entropy", "equal", "newline"])
+def test_odd_responses_get_finite_credit_on_the_policys_tokens(credit, cuts):
+    turns = [1, 1, 1, 0, 0, 0, 0, 1, 1, 1]
+    odd = [
+        tiny.rollout([2], 1.0),
+        tiny.rollout([3] * 64, 0.0, cut_off=True),
+        tiny.rollout(range(10), 1.0, entropy=[0.1, 2, 0.3, 9, 9, 9, 9, 3, 0.2, 0.5], mask=turns),
+        tiny.rollout([3, 4], None),
+    ]
+    places = [cut(r, ShapeSettings(cuts=cuts), str) for r in odd]
+    assert all(r.mask[own].all() for r, own in zip(odd, places, strict=True))
+    results = credited(
+        credit, [replace(r, cuts=own, potentials=np.full(len(own), 0.5)) for r, own in zip(odd, places, strict=True)]
+    )
+    assert all(np.isfinite(r.advantage).all() and not r.advantage[~r.mask].any() for r in results)
+    assert results[2].advantage.any() and not results[3].advantage.any()
+
+
+def test_het_averages_over_the_steps_most_uncertain_fifth():
+    groups = tiny.random_groups(0, groups=6, longest=30)
+    het, grpo = (
+        list(rollouts_of(with_credit(groups, build_method(MethodSettings(credit=c), 64).plan(1))[0]))
+        for c in ("het", "grpo")
+    )
+    entropy, plain, weighted = (
+        np.concatenate([values(r)[r.mask] for r in rollouts])
+        for values, rollouts in (
+            (lambda r: r.entropy, grpo),
+            (lambda r: r.advantage, grpo),
+            (lambda r: r.advantage * r.weight, het),
+        )
+    )
+    top = np.argsort(-entropy)[: int(np.ceil(0.2 * len(entropy)))]
+    assert not np.delete(weighted, top).any()
+    assert weighted.mean() == pytest.approx(plain[top].mean())

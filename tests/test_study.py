@@ -1,0 +1,147 @@
+import json
+import shutil
+
+import numpy as np
+import pyarrow.parquet as pq
+import pytest
+import tiny
+
+import stridewise
+
+STUDY = """
+model = '{model}'
+data = '{data}'
+eval_data = '{data}'
+validation_data = "validation.jsonl"
+learning_rates = [1e-9, 3e-3]
+seeds = 2
+steps = 24
+prompts = 4
+max_new_tokens = 12
+eval_every = 4
+eval_samples = 8
+
+[arms.grpo]
+[arms.dapo]
+lr = 3e-3
+temperature = 1.2
+[arms.flipped]
+method = "credits.py:flipped"
+lr = 3e-3
+[arms.flaky]
+method = "credits.py:flaky"
+lr = 3e-3
+"""
+CREDITS = """
+import os, pathlib
+def flipped(group): return [-r.grpo for r in group]
+def flaky(group):
+    if (flag := pathlib.Path(__file__).with_name("die")).exists():
+        flag.unlink()
+        os._exit(9)
+    return [r.grpo for r in group]
+"""
+
+
+def test_a_study_tunes_survives_a_death_and_resumes(cli, tiny_model, tiny_data, tmp_path):
+    file, out = tmp_path / "study.toml", tmp_path / "out"
+    file.write_text(STUDY.format(model=tiny_model, data=tiny_data))
+    (tmp_path / "credits.py").write_text(CREDITS)
+    (tmp_path / "validation.jsonl").write_text(
+        "".join(f'{{"question": "{"so " * n}say 1 ?", "answer": "1"}}\n' for n in range(1, 9))
+    )
+    (tmp_path / "die").touch()
+
+    first = stridewise.study(file, out=out)
+    assert first.learning_rates == {"grpo": 3e-3}
+    assert list(first.failures.values()) == ["its process died with status 9"]
+    assert [s.seeds for s in first.comparison.equal_steps] == [2, 2, 2, 1]
+
+    untouched = (out / "grpo" / "seed-0" / "metrics.jsonl").read_bytes()
+    code, printed, _ = cli("study", file, "--out", out, "--json")
+    assert code == 0
+    assert (out / "grpo" / "seed-0" / "metrics.jsonl").read_bytes() == untouched
+    comparison = json.loads(printed)["comparison"]
+    grpo, dapo, flipped, flaky = comparison["equal_steps"]
+    assert flipped["accuracy"] < 0.1 < 0.3 < grpo["accuracy"]  # training learns, and only with the right sign
+    assert flipped["accuracy_difference"]["mean"] == pytest.approx(flipped["accuracy"] - grpo["accuracy"])
+    assert (flaky["accuracy"], flaky["accuracy_difference"]["verdict"]) == (grpo["accuracy"], "cannot tell")
+    assert dapo["sampled_tokens"] != grpo["sampled_tokens"]
+    assert [s["sampled_tokens"] for s in comparison["equal_tokens"]] == pytest.approx(
+        [comparison["sampled_tokens"]] * 4
+    )
+
+    def order(arm, seed):
+        return pq.read_table(out / arm / f"seed-{seed}" / "rollouts")["problem"].to_pylist()
+
+    assert order("grpo", 0) == order("flipped", 0) != order("grpo", 1)
+    assert "| flipped | 2 |" in cli("compare", out, "--markdown")[1]
+    assert stridewise.compare(out / "grpo", out / "flipped").equal_steps[1].accuracy == flipped["accuracy"]
+    assert "prompts was 4 and is now 3" in cli("study", file, "--out", out, "--set", "prompts=3")[2]
+
+
+@pytest.mark.parametrize(
+    ("text", "said"),
+    [
+        ('arms = ["grpo"]', "two arms or more"),
+        ('arms = ["grpo", "shap"]', "Did you mean 'shape'?"),
+        ('arms = ["grpo", "dapo"]\nsedes = 3', "Did you mean 'seeds'?"),
+        ('arms = ["grpo", "dapo"]\nstepz = 3', "Did you mean 'steps'?"),
+        ('arms = ["grpo", "dapo"]\nlearning_rates = [0.1]', "needs validation_data"),
+        ('arms = ["grpo", "dapo"]\nlearning_rates = [0.1]\nvalidation_data = "{data}"', "in eval_data too"),
+        ('[arms.grpo]\n[arms."../up"]\nlr = 1', "cannot name"),
+        ("[arms.grpo]\n[arms.more]\neval_samples = 3", "another samples"),
+    ],
+)
+def test_a_bad_study_is_refused_before_it_runs(cli, tiny_model, tiny_data, tmp_path, text, said):
+    head = f"model = '{tiny_model}'\ndata = '{tiny_data}'\neval_data = '{tiny_data}'\n"
+    (tmp_path / "s.toml").write_text(head + text.format(data=tiny_data))
+    code, _, err = cli("study", tmp_path / "s.toml", "--out", tmp_path / "out")
+    assert code == 2
+    assert said in err
+    assert not (tmp_path / "out").exists()
+
+
+def test_two_models_are_compared_as_models_and_only_if_evaluated_alike(cli, tiny_model, tiny_data, tmp_path):
+    options = {"data": tiny_data, "max_new_tokens": 12}
+    run = stridewise.sft(model=tiny_model, out=tmp_path / "sft", steps=60, lr=1e-2, **options)
+
+    def evaluated(name, **changes):
+        stridewise.evaluate(**{"model": run.model, "samples": 4, **options, **changes}, out=tmp_path / name)
+        return tmp_path / name
+
+    base = evaluated("base", model=tiny_model)
+    code, out, _ = cli("compare", base, evaluated("taught"))
+    assert code == 0
+    assert "better" in out and "these two models and not of the methods" in out
+    assert "temperature is 1.0 against 0.5" in cli("compare", base, evaluated("cool", temperature=0.5))[2]
+    fewer = evaluated("fewer", data=tiny.save_problems(tmp_path / "few.jsonl", 6))
+    assert "different problems: 10 and 6, of which 6" in cli("compare", base, fewer)[2]
+    assert "has no evaluation" in cli("compare", base, run.folder)[2]
+
+
+def test_equal_tokens_reads_the_costlier_run_earlier(tiny_model, tiny_data, tmp_path):
+    options = {
+        "model": tiny_model,
+        "data": tiny_data,
+        "eval_data": tiny_data,
+        "max_new_tokens": 12,
+        "lr": 1e-2,
+        "steps": 8,
+    }
+    run = stridewise.train(**options, out=tmp_path / "a", settings={"eval_every": 1, "eval_samples": 4})
+    costly = shutil.copytree(run.folder, tmp_path / "b")
+    metrics = [json.loads(line) for line in (costly / "metrics.jsonl").read_text().splitlines()]
+    for folder, tokens in ((run.folder, 110), (costly, 160)):
+        (folder / "metrics.jsonl").write_text(
+            "".join(json.dumps(m | {"sampled_tokens": tokens}) + "\n" for m in metrics)
+        )
+
+    def accuracy(step):
+        rows = (costly / "evals" / f"step-{step:06}.jsonl").read_text().splitlines()
+        return np.mean([reply["correct"] for row in rows for reply in json.loads(row)["responses"]])
+
+    comparison = stridewise.compare(run.folder, costly)
+    assert comparison.equal_steps[1].accuracy_difference.mean == 0
+    assert comparison.sampled_tokens == 880  # five and a half of the costlier steps
+    assert comparison.equal_tokens[1].accuracy == pytest.approx((accuracy(5) + accuracy(6)) / 2)
