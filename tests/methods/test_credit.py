@@ -19,7 +19,9 @@ def advantages(groups, credit):
 
 
 def ngram(table=None, **settings):
-    return NgramCredit(NgramSettings(**settings), GrpoSettings(), table or PatternTable(settings.get("n", 3)))
+    return NgramCredit(
+        NgramSettings(**settings), GrpoCredit(GrpoSettings()), table or PatternTable(settings.get("n", 3))
+    )
 
 
 @pytest.mark.parametrize(
@@ -116,7 +118,7 @@ def test_the_table_sums_scores_and_stays_bounded(tmp_path):
     ngram(table, entropy_gate=False).assign([group, group])
     ngram(table).assign([group])  # with flat entropy, nothing is salient
     many = np.arange(patterns.CAPACITY)
-    table.add(as_tokens(np.stack([many] * 3, axis=1)), np.full(len(many), 0.1), np.zeros(len(many)))
+    table.add([(as_tokens(np.stack([many] * 3, axis=1)), np.full(len(many), 0.1), np.zeros(len(many), bool))])
     table.save(tmp_path)
     loaded = PatternTable(3)
     loaded.load(tmp_path)

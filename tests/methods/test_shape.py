@@ -92,7 +92,7 @@ def test_the_ablations():
     assert fixed.advantage == pytest.approx([0.3 * (0.45 - 0.25)] * 2 + [0.3 * (0.9 - 0.5)] * 6)
 
 
-@pytest.mark.parametrize("credit", ["shape", "mrt", "het", "stride-ngram"])
+@pytest.mark.parametrize("credit", ["shape", "shape-ngram", "mrt", "het", "stride-ngram"])
 @pytest.mark.parametrize("cuts", ["entropy", "equal", "newline"])
 def test_odd_responses_get_finite_credit_on_the_policys_tokens(credit, cuts):
     turns = [1, 1, 1, 0, 0, 0, 0, 1, 1, 1]
@@ -109,6 +109,17 @@ def test_odd_responses_get_finite_credit_on_the_policys_tokens(credit, cuts):
     )
     assert all(np.isfinite(r.advantage).all() and not r.advantage[~r.mask].any() for r in results)
     assert results[2].advantage.any() and not results[3].advantage.any()
+
+
+def test_shape_ngram_is_the_segments_credit_and_the_patterns_bonus():
+    rollouts = [
+        replace(r, tokens=r.tokens + np.arange(len(r.tokens)) % (2 + n)) for n in range(4) for r in [probed(n, n % 2)]
+    ]
+    both, ngram, grpo = (credited(name, rollouts) for name in ("shape-ngram", "stride-ngram", "grpo"))
+    bonuses = [a.advantage - b.advantage for a, b in zip(ngram, grpo, strict=True)]
+    assert any(bonus.any() for bonus in bonuses)
+    for ours, segments, bonus in zip(both, credited("shape", rollouts, token_weight=0), bonuses, strict=True):
+        np.testing.assert_allclose(ours.advantage, segments.advantage + bonus, atol=1e-9)
 
 
 def test_het_averages_over_the_steps_most_uncertain_fifth():

@@ -14,9 +14,9 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 from pydantic import Field
 
-from stridewise.methods.grpo import GrpoSettings, group_advantages
 from stridewise.methods.patterns import PatternTable, identify
 from stridewise.records import Assignment, Floats, Group, Mask, Tokens
+from stridewise.seams import Credit
 from stridewise.settings import Settings
 
 
@@ -43,16 +43,19 @@ class NgramSettings(Settings):
 
 @dataclass(frozen=True, eq=False)
 class GroupPatterns:
-    """What the patterns of one group add to its tokens, laid end to end, and its distinct patterns."""
+    """The distinct n-grams of one group, and their occurrences among its tokens laid end to end."""
 
-    bonus: Floats
     patterns: Tokens
     scores: Floats
     salient: Mask
     support: Tokens
+    covered: Tokens
+    """[occurrences, n]: the places of each occurrence's tokens."""
+    pattern: Tokens
+    """Which pattern each occurrence is."""
 
 
-def score_patterns(group: Group, advantages: Floats, settings: NgramSettings) -> GroupPatterns | None:
+def find_patterns(group: Group, settings: NgramSettings) -> GroupPatterns | None:
     """None if the group has no right or no wrong response, or no n-gram."""
     n, rollouts = settings.n, group.rollouts
     right, wrong = _sides(group)
@@ -64,28 +67,31 @@ def score_patterns(group: Group, advantages: Floats, settings: NgramSettings) ->
     starts = np.flatnonzero(sliding_window_view(own, n).all(axis=1) & (owner[: len(owner) - n + 1] == owner[n - 1 :]))
     if not len(starts):
         return None
-    covered = starts[:, None] + np.arange(n)  # [occurrences, n]
+    covered = starts[:, None] + np.arange(n)
     pattern, example = identify(tokens[covered])
 
     holds = np.zeros((len(rollouts), len(example)), bool)
     holds[owner[starts], pattern] = True
     ratio = (holds[right].mean(axis=0) + settings.smoothing) / (holds[wrong].mean(axis=0) + settings.smoothing)
-    score = np.clip(np.log(ratio), -settings.clip, settings.clip)[pattern]
-    if not settings.frequency:
-        score = np.sign(advantages)[owner[starts]]
+    scores, support = np.clip(np.log(ratio), -settings.clip, settings.clip), holds.sum(axis=0)
 
-    support, occurrences = holds.sum(axis=0), np.bincount(pattern)
     salient = support >= settings.min_support
     if settings.entropy_gate:
         entropy = np.concatenate([r.entropy for r in rollouts])[covered].mean(axis=1, dtype=np.float64)
-        entropy = np.bincount(pattern, entropy) / occurrences
+        entropy = np.bincount(pattern, entropy) / np.bincount(pattern)
         salient &= entropy > np.percentile(entropy, settings.percentile) + 1e-12  # rounding must not break a tie
+    return GroupPatterns(tokens[covered[example]], scores, salient, support, covered, pattern)
 
-    places = covered[salient[pattern]].ravel()
-    total = np.bincount(places, np.repeat(score[salient[pattern]], n), len(tokens))
-    bonus = settings.weight * total / np.maximum(np.bincount(places, minlength=len(tokens)), 1)
-    scores = np.bincount(pattern, score) / occurrences
-    return GroupPatterns(bonus, tokens[covered[example]], scores, salient, support)
+
+def with_patterns(base: Floats, found: GroupPatterns, settings: NgramSettings) -> Floats:
+    """A_t from A_grpo, for a group's tokens laid end to end."""
+    salient = found.salient[found.pattern]
+    places = found.covered[salient].ravel()
+    values = (
+        np.repeat(found.scores[found.pattern[salient]], settings.n) if settings.frequency else np.sign(base[places])
+    )
+    covering = np.maximum(np.bincount(places, minlength=len(base)), 1)
+    return base + settings.weight * np.bincount(places, values, len(base)) / covering
 
 
 def _sides(group: Group) -> tuple[Mask, Mask]:
@@ -102,29 +108,24 @@ def _sides(group: Group) -> tuple[Mask, Mask]:
 @dataclass(frozen=True)
 class NgramCredit:
     settings: NgramSettings
-    grpo: GrpoSettings
+    base: Credit
+    """What the patterns add to: GRPO, in the paper."""
     table: PatternTable
 
     def assign(self, groups: Sequence[Group]) -> Assignment:
+        base, mixed = iter(self.base.assign(groups).advantages), []
         advantages: list[Floats] = []
-        scored = []
         for group in groups:
-            lengths = [len(r.tokens) for r in group.rollouts]
-            base = group_advantages(group.rewards, self.grpo)
-            per_token = np.repeat(base, lengths)
-            if found := score_patterns(group, base, self.settings):
-                per_token = per_token + found.bonus
-                scored.append(found)
-            advantages += np.split(per_token, np.cumsum(lengths)[:-1])
-        if scored:
-            self.table.add(
-                *(
-                    np.concatenate(parts)
-                    for parts in zip(*((f.patterns, f.scores, f.salient) for f in scored), strict=True)
+            own = [next(base) for _ in group.rollouts]
+            if found := find_patterns(group, self.settings):
+                own = np.split(
+                    with_patterns(np.concatenate(own), found, self.settings), np.cumsum([len(a) for a in own])[:-1]
                 )
-            )
-        salient = sum(int(found.salient.sum()) for found in scored)
-        lone = sum(int((found.support[found.salient] == 1).sum()) for found in scored)
+                mixed.append(found)
+            advantages += own
+        self.table.add([(found.patterns, found.scores, found.salient) for found in mixed])
+        salient = sum(int(found.salient.sum()) for found in mixed)
+        lone = sum(int((found.support[found.salient] == 1).sum()) for found in mixed)
         return Assignment(
             advantages, metrics={"salient_patterns": salient, "lone_patterns": lone / salient if salient else None}
         )

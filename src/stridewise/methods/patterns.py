@@ -1,12 +1,13 @@
 """The pattern table: which n-grams go with right and with wrong responses, and which of them got credit for it."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 from safetensors.numpy import load, save
 
-from stridewise.records import Floats, Tokens
+from stridewise.records import Floats, Mask, Tokens
 from stridewise.seams import Codec
 
 CAPACITY = 200_000
@@ -42,8 +43,11 @@ class PatternTable:
         self._sums: Floats = np.zeros((0, 4))
         """The last four fields of a Pattern."""
 
-    def add(self, patterns: Tokens, scores: Floats, salient: Floats) -> None:
-        """A row for each pattern of each group."""
+    def add(self, groups: Sequence[tuple[Tokens, Floats, Mask]]) -> None:
+        """Count each group's patterns, with their scores and salience."""
+        if not groups:
+            return
+        patterns, scores, salient = (np.concatenate(parts) for parts in zip(*groups, strict=True))
         patterns = np.concatenate([self._patterns, patterns])
         values = np.concatenate(
             [self._sums, np.stack([scores, np.ones(len(scores)), scores * salient, salient], axis=1)]

@@ -44,13 +44,21 @@ class CreditKind:
         return "potentials" in self.needs
 
 
+def _with_patterns(settings: "MethodSettings", base: Credit) -> Credit:
+    return NgramCredit(settings.ngram, base, PatternTable(settings.ngram.n))
+
+
+def _shape_ngram(settings: "MethodSettings", limit: int) -> Credit:
+    """SHAPE's segments, with pattern scores in place of its token weights."""
+    return _with_patterns(settings, ShapeCredit(settings.shape.model_copy(update={"token_weight": 0.0}), limit))
+
+
 CREDITS: Mapping[str, CreditKind] = {
     "grpo": CreditKind(lambda s, _: GrpoCredit(s.grpo), ("grpo",)),
     "het": CreditKind(lambda s, _: HetCredit(s.het, s.grpo), ("grpo", "het"), ("entropy",)),
-    "stride-ngram": CreditKind(
-        lambda s, _: NgramCredit(s.ngram, s.grpo, PatternTable(s.ngram.n)), ("grpo", "ngram"), ("entropy",)
-    ),
+    "stride-ngram": CreditKind(lambda s, _: _with_patterns(s, GrpoCredit(s.grpo)), ("grpo", "ngram"), ("entropy",)),
     "shape": CreditKind(lambda s, limit: ShapeCredit(s.shape, limit), ("shape",), ("entropy", "cuts", "potentials")),
+    "shape-ngram": CreditKind(_shape_ngram, ("shape", "ngram"), ("entropy", "cuts", "potentials")),
     "mrt": CreditKind(lambda s, _: MrtCredit(s.shape), ("shape",), ("cuts", "potentials")),
 }
 _FUNCTION = CreditKind(lambda s, _: FunctionCredit(s.credit, load_function(s.credit), s.grpo), ("grpo",))
@@ -69,7 +77,7 @@ class MethodSettings(Settings):
     method: str = "grpo"
     """A preset of the other settings. `file.py:function` is grpo with your own credit."""
     credit: str = "grpo"
-    """How rewards become advantages. The method sets it; set it yourself to combine parts."""
+    """How rewards become advantages. The method sets it; it can be another method's, a function, or `shape-ngram`."""
     loss: Loss = Loss()
     grpo: GrpoSettings = GrpoSettings()
     dapo: DapoSettings = DapoSettings()
