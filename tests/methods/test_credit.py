@@ -7,7 +7,7 @@ import tiny
 from stridewise.crediting import with_credit
 from stridewise.methods import patterns
 from stridewise.methods.dapo import OverlongPenalty, Refill
-from stridewise.methods.grpo import GrpoSettings, group_advantages
+from stridewise.methods.grpo import GrpoCredit, GrpoSettings, group_advantages
 from stridewise.methods.ngram import NgramCredit, NgramSettings
 from stridewise.methods.patterns import PatternTable
 from stridewise.records import as_tokens, rollouts_of
