@@ -65,5 +65,5 @@ def main(arguments: Sequence[str] | None = None) -> None:
         pretty_exceptions_enable=False,
     )
     for name, command in COMMANDS.items():
-        app.command(name)(_reporting(command))
+        app.command(name, short_help=(command.__doc__ or "").partition(". ")[0])(_reporting(command))
     app(arguments, prog_name="stridewise")
