@@ -34,6 +34,7 @@ def main():
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--tokens", type=int, nargs="+", default=[96, 768])
     parser.add_argument("--prompts", type=int, default=4)
+    parser.add_argument("--likelihood", action="store_true", help="time that potential too")
     options = parser.parse_args()
     common = {
         "model": options.model,
@@ -47,6 +48,9 @@ def main():
         "shape": {"method": "shape"},
         "shape, likelihood": {"method": "shape", "shape.potential": "likelihood"},
     }
+
+    if not options.likelihood:
+        del arms["shape, likelihood"]
 
     def step(tokens, settings):
         recipe = resolve(TrainRecipe, common, settings, {"max_new_tokens": tokens})
@@ -67,7 +71,8 @@ def main():
                 f"{key.removeprefix('seconds_')} {value:.1f}" for key, value in metrics.items() if "seconds_" in key
             )
             print(
-                f"{tokens:5} tokens  {name:18} {metrics['seconds']:6.1f} s  {metrics['seconds'] / plain:.2f} x grpo  ({parts})",
+                f"{tokens:5} tokens  {name:18} {metrics['seconds']:6.1f} s"
+                f"  {metrics['seconds'] / plain:.2f} x grpo  ({parts})",
                 flush=True,
             )
 

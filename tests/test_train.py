@@ -88,7 +88,7 @@ def test_flags_beat_the_recipe_and_the_recipe_beats_the_preset(tmp_path, tiny_da
         (["--lr", "nan"], "finite"),
         (["--steps", "0"], "steps = 0"),
         (["--set", "device=cuda:99"], "no device 'cuda:99'"),
-        (["--model", "./no/such/folder"], "cannot be loaded"),
+        (["--model", "./no/such/folder"], "is no folder"),
         (["--data", "missing.jsonl"], "missing.jsonl"),
         (["missing.toml"], "missing.toml"),
     ],
@@ -129,9 +129,18 @@ def test_steps_with_no_signal_say_what_to_try(train, tmp_path, flags, said):
     code, _, err = train("--data", tmp_path / "hard.jsonl", "--set", "dapo.refills=2", "--steps", 5, *flags)
     assert code == 0
     assert err.count("no advantage at all") == 1
-    assert said in err
+    assert said in err.partition("taught nothing")[2]
     metrics = lines(tmp_path / "run" / "metrics.jsonl")
     assert {(line["refilled_groups"], line["trained_tokens"], line["loss"]) for line in metrics} == {(16, 0, 0)}
+
+
+def test_refills_that_never_fill_a_step_say_why(train, tmp_path):
+    """DAPO's length penalty gives such steps an advantage, which must not hide that nothing is ever right."""
+    (tmp_path / "hard.jsonl").write_text('{"question": "say 1", "answer": "77"}\n')
+    code, _, err = train("--data", tmp_path / "hard.jsonl", "--method", "dapo", "--max-new-tokens", 30)
+    assert code == 0
+    assert err.count("After 3 refills") == 1
+    assert "All responses were wrong" in err
 
 
 def test_tensorboard_gets_the_metrics(train, tmp_path):

@@ -133,7 +133,7 @@ def _typed(value: Any, field: FieldInfo) -> Any:
     kinds, origin = get_args(field.annotation), get_origin(field.annotation)
     if value.lower() == "none" and type(None) in kinds:
         return None
-    if origin is dict or (origin is tuple and value.startswith("[")):
+    if origin is dict or (tuple in (origin, *map(get_origin, kinds)) and value.startswith("[")):
         try:
             return tomllib.loads(f"value = {value.lower() if value in ('True', 'False') else value}")["value"]
         except tomllib.TOMLDecodeError:

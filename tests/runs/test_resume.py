@@ -141,7 +141,7 @@ def test_other_changes_are_refused_by_name(options, tmp_path):
         ({"lr": 0.5}, "lr was 0.01 and is now 0.5"),
         ({"settings": options["settings"] | {"ngram.n": 2}}, "ngram.n was 3"),
         ({"data": tiny.save_problems(tmp_path / "other.jsonl", 9)}, "other data"),
-        ({"eval_data": None}, "other eval_data"),
+        ({"eval_data": None}, "eval_data was .* and is now None"),
         ({"model": tiny.save_model(tmp_path / "other", initializer_range=0.2)}, "other model"),
         ({"steps": 1}, "past steps=1"),
     ):

@@ -164,7 +164,9 @@ class TorchLearner:
     def _gap_of_one(self, groups: Sequence[Group]) -> float:
         """A step that trains on nothing still checks the sampler against the learner, on one response."""
         one = groups[0].having(groups[0].rollouts[:1])
-        return self._gap(run_pass(self._network, [one], self._temperature)[0], one.rollouts) / one.rollouts[0].length
+        return self._gap(run_pass(self._network, [one], self._temperature)[0], one.rollouts) / max(
+            one.rollouts[0].length, 1
+        )
 
     def _joined(self, arrays: Iterable[Floats]) -> Tensor:
         return torch.from_numpy(np.concatenate(list(arrays), dtype=np.float32)).to(self._network.device)

@@ -1,8 +1,9 @@
 """The engine's settings. This module imports no torch, so that a recipe is checked before a model loads."""
 
+from pathlib import Path
 from typing import Any, Literal
 
-from pydantic import Field
+from pydantic import Field, field_validator
 
 from stridewise.settings import Settings
 
@@ -20,6 +21,11 @@ class ModelSettings(Settings):
     """Of the matrix products; trained weights are always float32. `auto` is bfloat16 where that is faster."""
     cache_gb: float | None = Field(None, gt=0)
     """Memory for the sampler's cache, in GiB. The default is 2, or a quarter of a CUDA device."""
+
+    @field_validator("model")
+    @classmethod
+    def _from_home(cls, model: str) -> str:
+        return str(Path(model).expanduser()) if model.startswith("~/") else model
 
 
 class LearnerSettings(Settings):

@@ -1,6 +1,7 @@
 """Find a model and read its small files, so that a wrong name or a bad prompt is found before the weights load."""
 
 import hashlib
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -35,6 +36,8 @@ class ModelSource:
         if path.is_dir() and not (path / "config.json").is_file():
             inner = f" Did you mean {path / 'model'}?" if (path / "model").is_dir() else ""
             raise InputError(f"{path} is not a model: it has no config.json.{inner}")
+        if not path.is_dir() and not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", self.name):
+            raise InputError(f"The model {self.name} is no folder. Check the path, or give a Hugging Face id.")
         with self._reading():
             wanted = None if path.is_dir() else commit or settings.revision
             folder = Path(cached_file(self.name, "config.json", revision=wanted)).parent

@@ -56,13 +56,8 @@ def run_recipe(
 
 @contextmanager
 def opened(folder: RunFolder, job: str, recipe: RunRecipe) -> Iterator["OpenRun"]:
-    new = not folder.path.exists()
-    try:
-        with claim(folder.path, RunFolder.MANIFEST):
-            yield OpenRun(folder, job, recipe)
-    finally:
-        if new and folder.path.is_dir() and {entry.name for entry in folder.path.iterdir()} <= {".lock"}:
-            files.remove(folder.path)
+    with claim(folder.path, RunFolder.MANIFEST):
+        yield OpenRun(folder, job, recipe)
 
 
 class OpenRun:
@@ -130,6 +125,8 @@ def refuse_other_settings(folder: RunFolder, job: str, recipe: RunRecipe) -> dic
         {key: value for key, value in flatten(settings.model_dump(mode="json")) if key not in (*_INPUTS, "steps")}
         for settings in (earlier, recipe)
     )
+    if bool(earlier.eval_data) != bool(recipe.eval_data):
+        then["eval_data"], now["eval_data"] = earlier.eval_data, recipe.eval_data
     refuse_changes(folder.path, then, now)
     reached = max(folder.saved_step, folder.model_step)
     if recipe.steps < reached:

@@ -7,10 +7,12 @@ limit L pays
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from pydantic import Field
 
+from stridewise import display
+from stridewise.outcomes import why_no_signal
 from stridewise.records import Group, Metrics, Rollout
 from stridewise.seams import Stage
 from stridewise.settings import Settings
@@ -28,6 +30,7 @@ class DapoSettings(Settings):
 @dataclass(frozen=True)
 class Refill:
     tries: int
+    _said: set[str] = field(default_factory=set)
 
     def explore(self, groups: Sequence[Group], stage: Stage) -> tuple[list[Group], Metrics]:
         """Groups that are still uniform after the last try stay in the step, so that its size never changes."""
@@ -41,6 +44,9 @@ class Refill:
             for place, group in zip(places, fresh, strict=True):
                 groups[place] = group
             refilled += len(places)
+        if all(group.uniform for group in groups) and (reason := why_no_signal(groups)) not in self._said:
+            self._said.add(reason)
+            display.warn(f"After {self.tries} refills, no group has both better and worse responses. {reason}")
         return groups, {"refilled_groups": refilled, "unfilled_groups": sum(group.uniform for group in groups)}
 
 

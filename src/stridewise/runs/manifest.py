@@ -1,6 +1,7 @@
 """What an output folder was made from, and the refusal to go on with anything else."""
 
 import platform
+import shutil
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from importlib.metadata import version
@@ -48,7 +49,7 @@ def claim(folder: Path, manifest: str) -> Iterator[None]:
     unmarked = folder.exists() and not (folder / manifest).exists()
     if unmarked and (not folder.is_dir() or not all(map(_incidental, folder.iterdir()))):
         raise InputError(f"{folder} already holds something else. Give --out a new or empty folder.")
-    lock = FileLock(folder / ".lock", timeout=0)
+    lock, new = FileLock(folder / ".lock", timeout=0), not folder.exists()
     try:
         folder.mkdir(parents=True, exist_ok=True)
         lock.acquire()
@@ -60,7 +61,10 @@ def claim(folder: Path, manifest: str) -> Iterator[None]:
         files.sweep(folder)
         yield
     finally:
+        unused = new and {entry.name for entry in folder.glob("*")} <= {".lock"}
         lock.release()
+        if unused:  # the job was refused, and leaves nothing behind
+            shutil.rmtree(folder, ignore_errors=True)
 
 
 def _incidental(entry: Path) -> bool:
