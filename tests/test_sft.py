@@ -65,6 +65,8 @@ def test_a_run_gives_its_right_rollouts(tiny_model, tiny_data, tmp_path):
 )
 def test_a_bad_record_is_named(cli, tiny_model, tmp_path, record, said):
     data = write(tmp_path / "d.jsonl", {"prompt": "say 1", "response": "1"}, record)
-    code, _, err = cli("sft", "--model", tiny_model, "--data", data, "--out", tmp_path / "run")
+    command = "sft", "--model", tiny_model, "--data", data, "--out", tmp_path / "run", "--steps", 1
+    code, _, err = cli(*command)
     assert code == 2
     assert said in err
+    assert cli(*command, "--set", "skip_bad_rows=true")[0] == 0

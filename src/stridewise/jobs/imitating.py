@@ -21,7 +21,8 @@ from stridewise.tasks.demonstrations import from_records, from_rollouts
 from stridewise.tasks.graders.judge import Judge
 from stridewise.tasks.problems import ProblemSet
 from stridewise.tasks.question import QuestionEnv
-from stridewise.tasks.readers.rows import read_rows
+from stridewise.tasks.readers.cells import RowError
+from stridewise.tasks.readers.rows import read_rows, scan_rows
 
 if TYPE_CHECKING:
     from stridewise.engine.source import ModelSource
@@ -56,8 +57,11 @@ def _read(recipe: SftRecipe) -> Callable[[Codec], list[Group]]:
         rows = (row for step in earlier.steps("rollouts") for row in read_rows(str(earlier.rollouts(step))))
         return lambda codec: list(from_rollouts(rows, codec))
     reading = recipe.reading(held_out=False)
-    records = list(from_records(read_rows(recipe.data, reading), recipe.question_column, recipe.answer_column))
-    return lambda codec: [record.tokenized(codec, recipe.system_prompt) for record in records]
+    records = list(from_records(scan_rows(recipe.data, reading), recipe.question_column, recipe.answer_column))
+    records = without(
+        records, [(r, r.where, r.reason) for r in records if isinstance(r, RowError)], recipe.skip_bad_rows
+    )
+    return lambda codec: [r.tokenized(codec, recipe.system_prompt) for r in records if not isinstance(r, RowError)]
 
 
 def _fitting(examples: Sequence[Group], recipe: SftRecipe, context: int) -> list[Group]:

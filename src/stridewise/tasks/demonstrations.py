@@ -13,7 +13,7 @@ from stridewise.records import Group, Message, Problem, Reason, Rollout, Tokens,
 from stridewise.seams import Codec
 from stridewise.tasks.conversations import final_reply, is_conversation, read_messages, without_reply
 from stridewise.tasks.fields import Unusable
-from stridewise.tasks.readers.cells import Row, cell_text, find_column
+from stridewise.tasks.readers.cells import Row, RowError, cell_text, find_column
 from stridewise.tasks.readers.names import QUESTIONS
 
 RESPONSES = ("response", "completion", "solution", "output", "answer")
@@ -40,13 +40,14 @@ class Demonstration:
 
 
 def from_records(
-    rows: Iterable[Row], question_column: str | None, response_column: str | None
-) -> Iterator[Demonstration]:
+    rows: Iterable[Row | RowError], question_column: str | None, response_column: str | None
+) -> Iterator[Demonstration | RowError]:
+    """With an error in the place of each row that makes none."""
     for row in rows:
         try:
-            yield _demonstration(row, question_column, response_column)
+            yield row if isinstance(row, RowError) else _demonstration(row, question_column, response_column)
         except Unusable as fault:
-            raise InputError(f"{row.where}: {fault}") from None
+            yield RowError(row.where, str(fault))
 
 
 def from_rollouts(rows: Iterable[Row], codec: Codec) -> Iterator[Group]:
