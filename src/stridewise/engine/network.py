@@ -1,6 +1,7 @@
 """A model on its device, in the precision that it computes in."""
 
-from contextlib import AbstractContextManager
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -29,6 +30,22 @@ class Network:
 
     def autocast(self) -> AbstractContextManager[Any]:
         return torch.autocast(self.device.type, torch.bfloat16, enabled=self.dtype == torch.bfloat16)
+
+    @contextmanager
+    def learning(self) -> Iterator[None]:
+        """A layer checkpoints only in training mode, in which it may also drop its cache: so only for this while.
+
+        Its children stay in evaluation mode, and so free of dropout.
+        """
+        layers = _checkpointed(self.model)
+        for layer in layers:
+            layer.training = True
+        try:
+            with torch.enable_grad():
+                yield
+        finally:
+            for layer in layers:
+                layer.training = False
 
     def hidden(self, tokens: Tensor, positions: Tensor, layout: attention.Layout) -> Tensor:
         """The last hidden states on the fast path: [rows, tokens] to [rows, tokens, width]."""
@@ -80,11 +97,13 @@ def _checkpoint_layers(model: Any) -> None:
     if not model.supports_gradient_checkpointing:
         raise InputError(f"{type(model).__name__} has no gradient checkpointing. Set gradient_checkpointing=false.")
     (getattr(model, "activation_checkpointing_enable", None) or model.gradient_checkpointing_enable)()  # renamed
-    for module in model.modules():
-        if isinstance(module, GradientCheckpointingLayer):
-            module.training = True  # a layer only checkpoints in training mode; its children stay free of dropout
-            if isinstance(getattr(module, "dropout", None), float):
-                module.dropout = 0.0
+    for layer in _checkpointed(model):
+        if isinstance(getattr(layer, "dropout", None), float):
+            layer.dropout = 0.0
+
+
+def _checkpointed(model: Any) -> list[Any]:
+    return [m for m in model.modules() if isinstance(m, GradientCheckpointingLayer) and m.gradient_checkpointing]
 
 
 def _device(name: str) -> torch.device:

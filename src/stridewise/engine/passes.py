@@ -42,7 +42,7 @@ def run_pass(
     targets = torch.from_numpy(np.concatenate([r.tokens[r.mask] for r in rollouts_of(batch)])).to(network.device)
     logprobs, entropy = (torch.empty(len(targets), device=network.device) for _ in range(2))
     done = 0
-    with torch.set_grad_enabled(objective is not None):
+    with network.learning() if objective else torch.no_grad():
         for logits in (_packed_logits if network.fast else _plain_logits)(network, batch):
             part = slice(done, done + len(logits))
             statistics = token_statistics(logits, targets[part], temperature)
