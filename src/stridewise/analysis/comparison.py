@@ -89,12 +89,11 @@ def compare_arms(arms: Mapping[str, Sequence[Trace]]) -> Comparison:
         {t.name: [(1.0, next((p for p in t.points if p.step == step), t.points[0]))] for t in traces}
     ]
 
-    budget = min(trace.points[-1].sampled_tokens for trace in traces)
-    readings = {trace.name: _at_tokens(trace, budget) for trace in traces} if budget else {}
-    if readings and all(readings.values()):
-        views.append(readings)
-    elif readings:
-        notes.append(f"No comparison at equal tokens: a run has no evaluation near {budget:,} tokens. Set eval_every.")
+    budget = _token_budget(traces)
+    if budget:
+        views.append({trace.name: _at_tokens(trace, budget) for trace in traces})
+    elif all(trace.points[-1].sampled_tokens for trace in traces):
+        notes.append("No comparison at equal tokens: the runs were not evaluated near the same count. Set eval_every.")
     comparisons = (len(arms) - 1) * len(views)
     standings = [_standings(arms, view, comparisons) for view in views]
 
@@ -105,9 +104,9 @@ def compare_arms(arms: Mapping[str, Sequence[Trace]]) -> Comparison:
         )
     if comparisons > 1:
         notes.append(f"Intervals are 95% for all {comparisons} comparisons of a measure at once (Bonferroni).")
-    at, by_tokens = (budget, standings[1]) if len(views) > 1 else (None, [])
+    by_tokens = standings[1] if budget else []
     return Comparison(
-        next(iter(arms)), len(problems), len(problems[0].responses), step, standings[0], at, by_tokens, notes
+        next(iter(arms)), len(problems), len(problems[0].responses), step, standings[0], budget, by_tokens, notes
     )
 
 
@@ -130,6 +129,13 @@ def _refuse_unlike(traces: Sequence[Trace]) -> Sequence[Answered]:
                 f"{len(others):,}, of which {shared:,} are in both. Evaluate both on the same data with `eval --out`."
             )
     return problems
+
+
+def _token_budget(traces: Sequence[Trace]) -> int | None:
+    """The most sampled tokens at which some run was evaluated and every run can be read."""
+    reach = min(trace.points[-1].sampled_tokens for trace in traces)
+    counts = {point.sampled_tokens for trace in traces for point in trace.points if 0 < point.sampled_tokens <= reach}
+    return next((count for count in sorted(counts, reverse=True) if all(_at_tokens(t, count) for t in traces)), None)
 
 
 def _at_tokens(trace: Trace, budget: int) -> Reading:

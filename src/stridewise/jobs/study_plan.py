@@ -24,7 +24,9 @@ class StudySettings(Settings):
     seeds: PositiveInt | tuple[NonNegativeInt, ...] = 3
     """How many, counting from 0, or a list."""
     learning_rates: tuple[PositiveFloat, ...] = ()
-    """Each arm that sets no `lr` takes the one of these that does best on `validation_data`, with a seed of its own."""
+    """Each arm that sets no `lr` takes the one of these that does best on `validation_data`."""
+    tuning_seeds: PositiveInt = 1
+    """Runs with each learning rate, whose mean decides."""
     validation_data: str | None = None
     """Problems for choosing the learning rate, apart from `eval_data`."""
     workers: PositiveInt | None = None

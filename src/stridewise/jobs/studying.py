@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
 from stridewise import display
@@ -85,26 +86,33 @@ def _check_inputs(plan: StudyPlan, first: TrainRecipe) -> None:
 
 
 def _tune(plan: StudyPlan, folder: StudyFolder, run: Callable[[Sequence[Trial]], set[Path]]) -> dict[str, float]:
-    """Each arm's best rate; of equals, the first. A rate whose run fails is not chosen."""
-    apart = {"seed": TUNING_SEED, "eval_data": plan.settings.validation_data, "eval_every": 0}
+    """Each arm's best rate; of equals, the first. A rate with a run that fails is not chosen."""
+    apart = {"eval_data": plan.settings.validation_data, "eval_every": 0}
     trials = {
-        (arm, rate): Trial(folder.tuning(arm, rate).path, {**plan.arms[arm], **apart, "lr": rate})
+        (arm, rate): [
+            Trial(folder.tuning(arm, rate, n).path, {**plan.arms[arm], **apart, "lr": rate, "seed": TUNING_SEED + n})
+            for n in range(plan.settings.tuning_seeds)
+        ]
         for arm in plan.tuned
         for rate in plan.settings.learning_rates
     }
-    finished = run(list(trials.values()))
+    finished = run([trial for tries in trials.values() for trial in tries])
     scores: dict[str, dict[float, float]] = {}
-    for (arm, rate), trial in trials.items():
-        if trial.out in finished:
-            recipe = resolve(TrainRecipe, trial.settings)
-            result = stored_evaluation(RunFolder(trial.out), recipe, recipe.steps)
-            scores.setdefault(arm, {})[rate] = (result.reward or 0.0) if result.accuracy is None else result.accuracy
+    for (arm, rate), tries in trials.items():
+        if all(trial.out in finished for trial in tries):
+            scores.setdefault(arm, {})[rate] = fmean(map(_score, tries))
     chosen = {arm: max(tried, key=tried.__getitem__) for arm, tried in scores.items()}
     for arm, tried in scores.items():
         display.note(
             f"{arm}: lr {chosen[arm]:g}, of " + ", ".join(f"{rate:g} ({score:.3f})" for rate, score in tried.items())
         )
     return chosen
+
+
+def _score(trial: Trial) -> float:
+    recipe = resolve(TrainRecipe, trial.settings)
+    result = stored_evaluation(RunFolder(trial.out), recipe, recipe.steps)
+    return (result.reward or 0.0) if result.accuracy is None else result.accuracy
 
 
 def _run(

@@ -98,5 +98,5 @@ class StudyFolder:
     def run(self, arm: str, seed: int) -> RunFolder:
         return RunFolder(self.path / arm / f"seed-{seed}")
 
-    def tuning(self, arm: str, rate: float) -> RunFolder:
-        return RunFolder(self.path / "tuning" / arm / f"lr-{rate!r}")
+    def tuning(self, arm: str, rate: float, number: int) -> RunFolder:
+        return RunFolder(self.path / "tuning" / arm / f"lr-{rate!r}" / f"try-{number}")
