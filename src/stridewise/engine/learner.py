@@ -118,15 +118,8 @@ class TorchLearner:
 
         def objective(part: slice, logprobs: Tensor, entropy: Tensor) -> Tensor:
             before = logprobs.detach() if old is None else old[part]
-            losses, clipped, kl = token_losses(
-                loss,
-                logprobs,
-                before,
-                advantage[part],
-                weight[part],
-                entropy,
-                None if reference is None else reference[part],
-            )
+            start = None if reference is None else reference[part]
+            losses, clipped, kl = token_losses(loss, logprobs, before, advantage[part], weight[part], entropy, start)
             total = (losses * shares[part]).sum()
             for name, value in (("loss", total), ("clipped", clipped.sum()), ("kl", kl.sum())):
                 sums[name] += value.item()
@@ -164,9 +157,8 @@ class TorchLearner:
     def _gap_of_one(self, groups: Sequence[Group]) -> float:
         """A step that trains on nothing still checks the sampler against the learner, on one response."""
         one = groups[0].having(groups[0].rollouts[:1])
-        return self._gap(run_pass(self._network, [one], self._temperature)[0], one.rollouts) / max(
-            one.rollouts[0].length, 1
-        )
+        logprobs, _ = run_pass(self._network, [one], self._temperature)
+        return self._gap(logprobs, one.rollouts) / max(len(logprobs), 1)
 
     def _joined(self, arrays: Iterable[Floats]) -> Tensor:
         return torch.from_numpy(np.concatenate(list(arrays), dtype=np.float32)).to(self._network.device)

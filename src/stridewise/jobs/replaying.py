@@ -9,7 +9,7 @@ from stridewise import display
 from stridewise.crediting import with_credit
 from stridewise.errors import InputError
 from stridewise.jobs.options import MoreSettings
-from stridewise.methods.presets import build_method
+from stridewise.methods.presets import CREDITS, build_method
 from stridewise.recipe import ReplayRecipe
 from stridewise.records import Floats, Group, as_tokens
 from stridewise.resolving import PathLike, resolve
@@ -66,6 +66,9 @@ def _replay(file: Path, rows: Sequence[Row], phase: Phase, recipe: ReplayRecipe)
     if not rows:
         raise InputError(f"{file} has no rollouts. Each needs 'group', 'tokens' and 'reward'.")
     stored = [stored_rollout(row, recipe.credit_kind.needs, recipe.credit) for row in rows]
+    absent = ", ".join(sorted({name for one in stored for name in one.absent}))
+    if absent and recipe.credit not in CREDITS:
+        display.warn(f"{file} lacks: {absent}. Your credit gets a NaN or an empty text in their place.")
     steps: dict[str, dict[str, list[StoredRollout]]] = {}
     for one in stored:
         steps.setdefault(str(one.step), {}).setdefault(str(one.group), []).append(one)
@@ -74,13 +77,7 @@ def _replay(file: Path, rows: Sequence[Row], phase: Phase, recipe: ReplayRecipe)
         groups = [
             Group(members[0].problem, as_tokens([]), tuple(m.rollout for m in members)) for members in step.values()
         ]
-        try:
-            credited, _ = with_credit(groups, phase)
-        except InputError as error:
-            absent = sorted({name for members in step.values() for one in members for name in one.absent})
-            raise InputError(
-                f"{error} Does it need a column that {file} lacks: {', '.join(absent)}?" if absent else str(error)
-            ) from None
+        credited, _ = with_credit(groups, phase)
         for members, group in zip(step.values(), credited, strict=True):
             for one, rollout in zip(members, group.rollouts, strict=True):
                 assert rollout.advantage is not None
