@@ -49,7 +49,7 @@ def test_a_study_tunes_survives_a_death_and_resumes(cli, tiny_model, tiny_data, 
     file.write_text(STUDY.format(model=tiny_model, data=tiny_data))
     (tmp_path / "credits.py").write_text(CREDITS)
     (tmp_path / "validation.jsonl").write_text(
-        "".join(f'{{"question": "{"so " * n}say 1 ?", "answer": "1"}}\n' for n in range(1, 9))
+        "".join(f'{{"question": "{"so " * n}say {n % 2} ?", "answer": "{n % 2}"}}\n' for n in range(1, 9))
     )
     (tmp_path / "die").touch()
 
