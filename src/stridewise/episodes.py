@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from stridewise.records import Group, Problem, Reason, Request, Rollout, Sample, Tokens, Verdict
-from stridewise.seams import Attempt, Codec, Env, Sampler
+from stridewise.seams import Attempt, Codec, Env, Guide, Sampler
 from stridewise.seeds import derive
 
 
@@ -18,6 +18,7 @@ class Sampling:
     temperature: float
     keep: bool = False
     """Later requests will branch from these responses."""
+    guide: Guide | None = None
 
 
 def roll_out(
@@ -25,13 +26,24 @@ def roll_out(
 ) -> list[Group]:
     """A graded group for each problem, drawn from that problem's seed."""
 
-    def request(prompt: Tokens, count: int, seed: int, parent: Tokens | None = None) -> Request:
+    def request(g: int, prompt: Tokens, count: int, seed: int, parent: Tokens | None = None) -> Request:
         room = min(sampling.max_new_tokens, codec.context - len(prompt))
         keep = sampling.keep or parent is not None
-        return Request(prompt, count, room, sampling.temperature, seed, codec.stop_ids, parent=parent, keep=keep)
+        return Request(
+            prompt,
+            count,
+            room,
+            sampling.temperature,
+            seed,
+            codec.stop_ids,
+            parent=parent,
+            keep=keep,
+            guide=sampling.guide,
+            images=problems[g].images,
+        )
 
     prompts = [env.prompt(problem) for problem in problems]
-    first = sampler.sample([request(p, sampling.group_size, seed) for p, seed in zip(prompts, seeds, strict=True)])
+    first = sampler.sample([request(g, prompt, sampling.group_size, seeds[g]) for g, prompt in enumerate(prompts)])
     attempts = [
         Attempt((g, member), problems[g], prompts[g], _opening(sample, codec))
         for g, samples in enumerate(first)
@@ -50,7 +62,7 @@ def roll_out(
                 g, member = attempt.episode
                 waiting.append((attempt, reply))
                 requests.append(
-                    request(np.concatenate([so_far, reply]), 1, derive(seeds[g], member, len(so_far)), so_far)
+                    request(g, np.concatenate([so_far, reply]), 1, derive(seeds[g], member, len(so_far)), so_far)
                 )
         turns = sampler.sample(requests) if requests else []
         attempts = [
@@ -65,7 +77,9 @@ def roll_out(
 
 def _opening(turn: Sample, codec: Codec) -> Rollout:
     mask = np.ones(len(turn.tokens), bool)
-    return Rollout(turn.tokens, mask, turn.logprobs, turn.entropy, turn.cut_off, codec.decode(turn.tokens))
+    return Rollout(
+        turn.tokens, mask, turn.logprobs, turn.entropy, turn.cut_off, codec.decode(turn.tokens), guidance=turn.guidance
+    )
 
 
 def _continued(rollout: Rollout, reply: Tokens, turn: Sample, codec: Codec) -> Rollout:

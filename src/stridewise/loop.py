@@ -26,10 +26,10 @@ def run_step(setup: Setup, step: int, commit: Callable[[], None]) -> tuple[list[
     """
     phase = setup.method.plan(step)
     actor = setup.actors[phase.model]
-    stage = StepStage(setup.scene, actor.sampler, step)
+    stage = StepStage(setup.scene, {name: each.sampler for name, each in setup.actors.items()}, step, phase.guide)
 
     with stage.timing("rollout"):
-        groups = stage.roll_out(setup.scene.order.batch(step), "rollout")
+        groups = stage.roll_out(stage.problems(step), "rollout", phase.group_size)
         metrics = describe(groups)  # before an explorer picks among them, so that methods compare fairly
         if phase.explorer:
             groups, explored = phase.explorer.explore(groups, stage)
@@ -49,5 +49,8 @@ def run_step(setup: Setup, step: int, commit: Callable[[], None]) -> tuple[list[
     with stage.timing("update"):
         updated = actor.learner.update(groups, phase.loss, step)
         actor.learner.publish()
+        if phase.guide:
+            updated |= phase.guide.learn(groups)
 
-    return groups, metrics | credited | updated | stage.accounts()
+    named: Metrics = {"phase": phase.name} if phase.name else {}
+    return groups, named | metrics | credited | updated | stage.accounts()

@@ -18,18 +18,23 @@ def describe(groups: Sequence[Group]) -> Metrics:
     rollouts = list(rollouts_of(groups))
     verdicts = [r.verdict for r in rollouts if r.verdict]
     reasons = Counter(verdict.reason for verdict in verdicts)
-    entropy = np.concatenate([r.entropy[r.mask] for r in rollouts])
-    return {
+    entropy = np.concatenate([np.zeros(0), *(r.entropy[r.mask] for r in rollouts)])
+    metrics: Metrics = {
         "reward": mean(verdict.reward for verdict in verdicts),
         "accuracy": None if reasons[Reason.SCORED] else mean(verdict.correct for verdict in verdicts),
         "response_tokens": mean(r.length for r in rollouts),
         "entropy": mean(entropy[np.isfinite(entropy)].tolist()),
         "cut_off": mean(r.cut_off for r in rollouts),
-        "no_answer": reasons[Reason.NO_ANSWER] / len(rollouts),
+        "no_answer": reasons[Reason.NO_ANSWER] / len(rollouts) if rollouts else None,
         "uniform_groups": mean(group.uniform for group in groups),
         "time_outs": reasons[Reason.TIME_OUT],
         "missing_rewards": reasons[Reason.GRADER_ERROR],
     }
+    if any(r.phrases is not None for r in rollouts):
+        metrics["pattern_rate"] = mean(bool(r.phrases) for r in rollouts)
+    if any(r.turns > 1 for r in rollouts):
+        metrics["turns"] = mean(r.turns for r in rollouts)
+    return metrics
 
 
 def why_no_signal(groups: Sequence[Group]) -> str:

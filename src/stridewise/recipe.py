@@ -9,11 +9,12 @@ from stridewise.engine.settings import LearnerSettings, ModelSettings
 from stridewise.episodes import Sampling
 from stridewise.methods.presets import MethodSettings
 from stridewise.settings import Settings
+from stridewise.tasks.envs.settings import WorldSettings
 from stridewise.tasks.graders.settings import GradingSettings
 from stridewise.tasks.problems import DataSettings
 
 
-class TaskRecipe(GradingSettings, DataSettings, ModelSettings):
+class TaskRecipe(WorldSettings, GradingSettings, DataSettings, ModelSettings):
     """A model that answers problems."""
 
     system_prompt: str | None = None

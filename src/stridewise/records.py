@@ -8,6 +8,8 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
+from stridewise.guidance import Guidance, Steerer
+
 Tokens = NDArray[np.int64]
 Floats = NDArray[np.floating[Any]]
 Mask = NDArray[np.bool_]
@@ -38,6 +40,9 @@ class Problem:
     columns: Mapping[str, Any] = field(default_factory=dict)
     """The record as it was read, for reward functions."""
     images: tuple[bytes, ...] = ()
+    """As files hold them: PNG, JPEG and so on."""
+    subject: str | None = None
+    """Evaluations give a score for each."""
 
     @property
     def question(self) -> str:
@@ -93,6 +98,9 @@ class Request:
     """The continuations will be parents, so their cache is worth keeping."""
     given: Tokens | None = None
     """Score this continuation, in place of drawing one."""
+    guide: Steerer | None = None
+    images: tuple[bytes, ...] = ()
+    """Those whose placeholders `prompt` holds."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -104,6 +112,42 @@ class Sample:
     entropy: Floats
     """NaN where the sampler cannot tell; the learner then fills it in."""
     cut_off: bool
+    guidance: Guidance | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Phrase:
+    """Where a response holds a phrase of a pattern: from the token `start` up to but not including `stop`."""
+
+    pattern: str
+    start: int
+    stop: int
+
+
+@dataclass(frozen=True, slots=True)
+class Review:
+    """A solution in steps, with one critique of it."""
+
+    case: str
+    """Names the solution, in its critiques and in the redirections that branch from it."""
+    steps: tuple[str, ...]
+    ends: tuple[int, ...]
+    """For each step, how many of the solution's tokens reach to its end."""
+    right: bool
+    """The solution's true outcome."""
+    critique: str = ""
+    analyses: tuple[str, ...] = ()
+    verdicts: tuple[bool, ...] = ()
+    """True for a step that is called correct. Empty unless the critique has exactly one for each step."""
+    final: bool | None = None
+    """None if the critique cannot be parsed."""
+    anchor: int | None = None
+    """Of a redirection: the step at which it branches, counting from 1."""
+
+    @property
+    def first_error(self) -> int | None:
+        """Counting from 1."""
+        return self.verdicts.index(False) + 1 if False in self.verdicts else None
 
 
 @dataclass(frozen=True, eq=False)
@@ -131,6 +175,10 @@ class Rollout:
     advantage: Floats | None = None
     weight: Floats | None = None
     """Scales each token's policy loss. None is 1 throughout."""
+    guidance: Guidance | None = None
+    phrases: tuple[Phrase, ...] | None = None
+    """None if none were looked for."""
+    review: Review | None = None
 
     @property
     def reward(self) -> float | None:
@@ -145,6 +193,10 @@ class Rollout:
     def length(self) -> int:
         """The number of tokens that the policy chose."""
         return int(np.count_nonzero(self.mask))
+
+    @property
+    def turns(self) -> int:
+        return int(np.count_nonzero(np.diff(self.mask.astype(int), prepend=0) == 1))
 
 
 @dataclass(frozen=True, eq=False)

@@ -7,8 +7,24 @@ from typing import Literal, Protocol
 
 from pydantic import Field
 
-from stridewise.records import Assignment, Group, Message, Metrics, Problem, Request, Rollout, Sample, Tokens, Verdict
+from stridewise.guidance import Steerer
+from stridewise.records import (
+    Assignment,
+    Group,
+    Message,
+    Metrics,
+    Phrase,
+    Problem,
+    Request,
+    Rollout,
+    Sample,
+    Tokens,
+    Verdict,
+)
 from stridewise.settings import Settings
+
+POLICY = "policy"
+"""The name of the model that solves the problems."""
 
 
 class Loss(Settings):
@@ -38,8 +54,12 @@ class Codec(Protocol):
     def context(self) -> int:
         """The most tokens that a prompt and its response can have together."""
 
-    def render(self, messages: Sequence[Message]) -> Tokens:
-        """A prompt, ready for the model to answer."""
+    @property
+    def pieces(self) -> Sequence[bytes]:
+        """What each token id stands for inside a text."""
+
+    def render(self, messages: Sequence[Message], images: Sequence[bytes] = ()) -> Tokens:
+        """A prompt, ready for the model to answer, with placeholders for its images."""
 
     def encode(self, text: str) -> Tokens:
         """Text as it would go on inside a response: no special token is added."""
@@ -95,15 +115,19 @@ class Env(Protocol):
 class Stage(Protocol):
     """What a step offers to the parts that sample. It counts every token that they spend."""
 
+    step: int
     temperature: float
 
     def seed(self, purpose: str, number: int) -> int:
         """A seed of the run's and the step's own."""
 
-    def sample(self, requests: Sequence[Request]) -> list[list[Sample]]: ...
+    def sample(self, requests: Sequence[Request], model: str = POLICY) -> list[list[Sample]]: ...
 
-    def roll_out(self, problems: Sequence[Problem], purpose: str) -> list[Group]:
-        """Graded groups. `purpose` gives them random streams of their own."""
+    def roll_out(self, problems: Sequence[Problem], purpose: str, group_size: int | None = None) -> list[Group]:
+        """The policy's graded groups. `purpose` gives them random streams of their own."""
+
+    def problems(self, step: int) -> list[Problem]:
+        """Those that the run's order gives a step."""
 
     def spare_problems(self, count: int, purpose: str) -> list[Problem]:
         """Problems from outside the run's order, which they leave as it is."""
@@ -143,29 +167,42 @@ class Credit(Protocol):
     def assign(self, groups: Sequence[Group]) -> Assignment: ...
 
 
+class Guide(Steerer, Protocol):
+    def learn(self, groups: Sequence[Group]) -> Metrics:
+        """From the credited groups that it steered. A guide that learns owns its optimizer."""
+
+
+class Finder(Protocol):
+    @property
+    def names(self) -> Sequence[str]:
+        """Of the patterns."""
+
+    def find(self, rollout: Rollout) -> tuple[Phrase, ...]: ...
+
+
 @dataclass(frozen=True)
 class Phase:
     """What one step does."""
 
     credit: Credit
     loss: Loss
-    model: str = "policy"
+    model: str = POLICY
     """The name of the Learner and Sampler pair that trains."""
     explorer: Explorer | None = None
     prober: Prober | None = None
     bonus: Callable[[Rollout], float] | None = None
+    guide: Guide | None = None
+    group_size: int | None = None
+    """Of the policy's rollouts, in place of the run's. With 0, all groups come from the explorer."""
+    name: str | None = None
+    """For the metrics, where a method has several phases."""
 
 
 @dataclass(frozen=True)
 class Method:
-    """A schedule of phases, repeated for as long as the run lasts."""
-
-    phases: Sequence[Phase]
+    plan: Callable[[int], Phase]
+    """Steps count from 1."""
     parts: Mapping[str, Stateful] = field(default_factory=dict)
-
-    def plan(self, step: int) -> Phase:
-        """Steps count from 1."""
-        return self.phases[(step - 1) % len(self.phases)]
 
 
 @dataclass(frozen=True)

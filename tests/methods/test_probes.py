@@ -39,7 +39,9 @@ def probe(folder):
         codec.stop_ids = frozenset()
         forcer = AnswerForcer(codec, judge, None)
         stage = StepStage(
-            Scene(QuestionEnv(codec, judge), codec, None, Sampling(2, length, 0.9, keep), 0), sampler_for(network), 1
+            Scene(QuestionEnv(codec, judge), codec, None, Sampling(2, length, 0.9, keep), 0),
+            {"policy": sampler_for(network)},
+            1,
         )
         groups = stage.roll_out([tiny.PROBLEM], "rollout")
         computed.clear()

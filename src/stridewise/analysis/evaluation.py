@@ -1,8 +1,9 @@
 """Answer held-out problems, and sum up the answers."""
 
+import hashlib
 import json
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from typing import Any, Self
 
 import numpy as np
@@ -10,8 +11,8 @@ import numpy as np
 from stridewise.analysis.estimates import Interval, mean_interval, pass_at_k, share_interval
 from stridewise.episodes import Sampling, roll_out
 from stridewise.outcomes import mean
-from stridewise.records import Group, Problem, Reason
-from stridewise.seams import Codec, Env, Sampler
+from stridewise.records import Group, Problem, Reason, Rollout
+from stridewise.seams import Codec, Env, Finder, Sampler
 from stridewise.seeds import derive
 
 RESPONSES_AT_ONCE = 256
@@ -28,6 +29,9 @@ class Reply:
     reason: str
     correct: bool | None
     reward: float | None
+    turns: int = 1
+    phrase_tokens: Mapping[str, int] = field(default_factory=dict)
+    """For each pattern, how many tokens lie inside its phrases."""
 
 
 @dataclass(frozen=True)
@@ -42,6 +46,7 @@ class Answered:
     majority: float | None
     """Whether the most frequent answer is right; with a tie, the share of the tied answers that are."""
     responses: tuple[Reply, ...]
+    subject: str | None = None
 
     def stored(self) -> dict[str, Any]:
         return asdict(self)
@@ -62,6 +67,13 @@ class Answered:
     def pass_at(self, k: int) -> float | None:
         verdicts = self.verdicts
         return pass_at_k(len(verdicts), sum(verdicts), k) if len(verdicts) >= k else None
+
+
+@dataclass(frozen=True)
+class SubjectScore:
+    problems: int
+    accuracy: float
+    accuracy_interval: Interval | None
 
 
 @dataclass(frozen=True)
@@ -89,6 +101,13 @@ class Evaluation:
     temperature: float
     max_new_tokens: int
     seed: int
+    turns: float = 1.0
+    """The mean number of the policy's turns. In a world, `accuracy` is the success rate."""
+    subjects: Mapping[str, SubjectScore] = field(default_factory=dict)
+    pattern_use: Mapping[str, float] = field(default_factory=dict)
+    """For each pattern of the library, the share of responses that hold it."""
+    verification_tokens: float | None = None
+    """The mean number of a response's tokens that lie inside phrases of the verification pattern."""
 
 
 @dataclass(frozen=True)
@@ -99,6 +118,7 @@ class Examiner:
     same_answer: SameAnswer
     sampling: Sampling
     seed: int
+    finder: Finder | None = None
 
     def answer(self, problems: Sequence[Problem], done: int = 0) -> Iterator[list[Answered]]:
         """Batch after batch, from the `done`-th problem on. Resuming does not move where batches begin."""
@@ -120,11 +140,14 @@ class Examiner:
                 r.verdict.reason.value,
                 r.correct,
                 r.reward,
+                r.turns,
+                self._phrase_tokens(r),
             )
             for r in group.rollouts
             if r.verdict
         )
-        key = derive(json.dumps([asdict(message) for message in problem.messages]), problem.answer)
+        images = (hashlib.sha256(image).hexdigest() for image in problem.images)
+        key = derive(json.dumps([asdict(message) for message in problem.messages]), problem.answer, *images)
         return Answered(
             problem.id,
             f"{key:016x}",
@@ -132,7 +155,17 @@ class Examiner:
             problem.answer,
             majority_vote(problem, replies, self.same_answer),
             replies,
+            problem.subject,
         )
+
+    def _phrase_tokens(self, rollout: Rollout) -> dict[str, int]:
+        if not self.finder:
+            return {}
+        phrases = self.finder.find(rollout)
+        return {
+            name: len({place for p in phrases if p.pattern == name for place in range(p.start, p.stop)})
+            for name in self.finder.names
+        }
 
 
 def majority_vote(problem: Problem, replies: Sequence[Reply], same_answer: SameAnswer) -> float | None:
@@ -182,4 +215,25 @@ def summarise(data: str, answered: Sequence[Answered], sampling: Sampling, seed:
         temperature=sampling.temperature,
         max_new_tokens=sampling.max_new_tokens,
         seed=seed,
+        turns=float(np.mean([reply.turns for reply in replies])),
+        subjects=_by_subject(answered, samples) if binary else {},
+        pattern_use=pattern_use(replies),
+        verification_tokens=mean(reply.phrase_tokens.get("verification") for reply in replies),
     )
+
+
+def pattern_use(replies: Sequence[Reply]) -> dict[str, float]:
+    return {
+        name: float(np.mean([bool(r.phrase_tokens.get(name)) for r in replies])) for name in replies[0].phrase_tokens
+    }
+
+
+def _by_subject(answered: Sequence[Answered], samples: int) -> dict[str, SubjectScore]:
+    shares: dict[str, list[float]] = {}
+    for problem in answered:
+        if problem.subject and (share := problem.pass_at(1)) is not None:
+            shares.setdefault(problem.subject, []).append(share)
+    return {
+        subject: SubjectScore(len(own), float(np.mean(own)), share_interval(own, samples))
+        for subject, own in sorted(shares.items())
+    }

@@ -55,7 +55,16 @@ def estimate_truth(groups: Sequence[Group], scene: Scene, stage: Stage, continua
         whole = np.concatenate([group.prompt, rollout.tokens])
         room = min(scene.sampling.max_new_tokens, scene.codec.context - len(group.prompt)) - place
         prompt, seed = whole[: len(group.prompt) + place], stage.seed("truth", number)
-        return Request(prompt, 2 * continuations, room, stage.temperature, seed, scene.codec.stop_ids, parent=whole)
+        return Request(
+            prompt,
+            2 * continuations,
+            room,
+            stage.temperature,
+            seed,
+            scene.codec.stop_ids,
+            parent=whole,
+            images=group.problem.images,
+        )
 
     def completed(rollout: Rollout, place: int, sample: Sample) -> Rollout:
         tokens = np.concatenate([rollout.tokens[:place], sample.tokens])

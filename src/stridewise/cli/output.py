@@ -50,10 +50,29 @@ def print_evaluations(named: Sequence[tuple[str, "Evaluation"]], title: str) -> 
             row[f"pass@{k}"] = estimate(result.pass_at_k.get(k), result.pass_at_k_intervals.get(k))
             row["majority"] = estimate(result.majority, result.majority_interval)
         row |= {"tokens": estimate(result.tokens, result.tokens_interval, ".1f"), "cut off": f"{result.cut_off:.1%}"}
+        if any(other.turns > 1 for _, other in named):
+            row["turns"] = f"{result.turns:.1f}"
         if any(other.unjudged for _, other in named):
             row["unjudged"] = f"{result.unjudged:,}"
         rows.append(row)
     print_table([list(rows[0]), *(list(row.values()) for row in rows)])
+    for name, result in named:
+        if len(result.subjects) > 1:
+            scores = result.subjects.items()
+            print()
+            print_table(
+                [
+                    [name, "problems", "accuracy"],
+                    *([k, f"{s.problems:,}", estimate(s.accuracy, s.accuracy_interval)] for k, s in scores),
+                ]
+            )
+    if used := [pattern for pattern in first.pattern_use if any(r.pattern_use.get(pattern) for _, r in named)]:
+        uses = (
+            [name, *(estimate(r.pattern_use.get(p), None) for p in used), estimate(r.verification_tokens, None, ".2f")]
+            for name, r in named
+        )
+        print()
+        print_table([["pattern use", *used, "verification tokens"], *uses])
     sampling = f"{first.samples} per problem at temperature {first.temperature:g}" if first.temperature else "greedy"
     print(
         f"95% intervals over problems. Responses: {sampling}, at most {first.max_new_tokens} tokens, seed {first.seed}."

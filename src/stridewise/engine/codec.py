@@ -1,11 +1,13 @@
 """The Codec of a Hugging Face model."""
 
 from collections.abc import Mapping, Sequence
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 from jinja2 import TemplateError
 
+from stridewise.engine.pieces import token_pieces
 from stridewise.errors import InputError, brief
 from stridewise.records import Message, Tokens, as_tokens
 
@@ -17,13 +19,18 @@ class TokenizerCodec:
         self.tokenizer, self._template_kwargs = tokenizer, template_kwargs
         config = config.get_text_config()
         self.context: int = getattr(config, "max_position_embeddings", None) or UNLIMITED
+        self._size: int = config.vocab_size
         stops = [*self._end_of_turn()]
         for source in (tokenizer, config, generation_config):
             ids = getattr(source, "eos_token_id", None)
             stops += [] if ids is None else [ids] if isinstance(ids, int) else ids
         self.stop_ids, self._ending = frozenset(stops), stops[:1]
 
-    def render(self, messages: Sequence[Message]) -> Tokens:
+    @cached_property
+    def pieces(self) -> list[bytes]:
+        return token_pieces(self.tokenizer, self._size)
+
+    def render(self, messages: Sequence[Message], images: Sequence[bytes] = ()) -> Tokens:
         """Through the chat template; a model without one gets the contents as they are, a blank line apart."""
         if self.tokenizer.chat_template:
             return self.encode(self._chat(messages, add_generation_prompt=True))  # a template writes its own BOS

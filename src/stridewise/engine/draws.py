@@ -9,7 +9,9 @@ from torch import Tensor
 
 from stridewise.engine.logprobs import distribution, rows_at_once, token_statistics
 from stridewise.errors import RunError
+from stridewise.guidance import Tilt
 from stridewise.records import Mask, Request, Sample, Tokens
+from stridewise.seeds import derive
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,7 +39,7 @@ def scored(logits: Tensor, request: Request) -> Sample:
 
 
 class Draws:
-    """Continuations that advance together, one token a turn."""
+    """Continuations that advance together, one token a turn. They all have the same guide, or none."""
 
     def __init__(self, members: Sequence[Member]) -> None:
         self._requests = [member.request for member in members]
@@ -48,36 +50,44 @@ class Draws:
             [np.random.default_rng([m.request.seed, m.index]).random(shape[1], np.float32) for m in members]
         )
         self._tokens = np.zeros(shape, np.int64)
-        self._logprobs, self._entropy = np.zeros(shape, np.float32), np.zeros(shape, np.float32)
+        self._logprobs, self._entropy, self._logratios = (np.zeros(shape, np.float32) for _ in range(3))
+        guide = self._requests[0].guide
+        self._steering = guide and guide.begin([derive(m.request.seed, m.index) for m in members], self._limits)
         self._turn = 0
         self.live = np.arange(len(members))
         self.samples: dict[int, Sample] = {}
 
-    def advance(self, states: Tensor, head: Callable[[Tensor], Tensor], rows: Tokens) -> tuple[Tokens, Mask]:
-        """Draw a token for each live member from the logits `head(states)` of its row, which members may share.
+    def advance(self, hidden: Tensor, logits_of: Callable[[slice], Tensor], rows: Tokens) -> tuple[Tokens, Mask]:
+        """Draw a token for each live member from the logits of its row of `hidden`, which members may share.
 
         Returns the tokens, and which of the members go on.
         """
-        live, turn, device = self.live, self._turn, states.device
+        live, turn, device = self.live, self._turn, hidden.device
         places = places_within(rows)
-        uniforms = np.zeros((len(states), places.max() + 1), np.float32)
+        uniforms = np.zeros((len(hidden), places.max() + 1), np.float32)
         uniforms[rows, places] = self._uniforms[live, turn]
-        temperatures = np.ones((len(states), 1), np.float32)
+        temperatures = np.ones((len(hidden), 1), np.float32)
         temperatures[rows, 0] = self._temperatures[live]
         all_uniforms, all_temperatures = (torch.from_numpy(values).to(device) for values in (uniforms, temperatures))
+        tilt = self._steering and self._steering.tilt(live, hidden[torch.from_numpy(rows).to(device)])
 
         drawn = []
-        for start in range(0, len(states), 256):
-            logits = head(states[start : start + 256])
+        for start in range(0, len(hidden), 256):
+            logits = logits_of(slice(start, start + 256))
             size = rows_at_once(logits)
             for offset, part in zip(range(start, start + len(logits), size), logits.split(size), strict=True):
                 chosen = slice(offset, offset + len(part))
-                drawn.append(_draw(part, all_temperatures[chosen], all_uniforms[chosen], not temperatures.all()))
-        tokens, logprobs, entropy = (torch.cat(parts).cpu().numpy() for parts in zip(*drawn, strict=True))
+                steered = tilt and _Steered.among(tilt, rows - offset, places, len(part))
+                drawn.append(
+                    _draw(part, all_temperatures[chosen], all_uniforms[chosen], not temperatures.all(), steered)
+                )
+        tokens, logprobs, entropy, logratios = (torch.cat(parts).cpu().numpy() for parts in zip(*drawn, strict=True))
         if np.isnan(entropy).any():
             raise RunError("The model's output is not finite. If training made it so, try a lower --lr.")
         self._tokens[live, turn], self._logprobs[live, turn] = tokens[rows, places], logprobs[rows, places]
-        self._entropy[live, turn] = entropy[rows]
+        self._entropy[live, turn], self._logratios[live, turn] = entropy[rows], logratios[rows, places]
+        if self._steering:
+            self._steering.advance(live, self._tokens[live, turn])
 
         self._turn += 1
         going = np.array([self._goes_on(member) for member in live.tolist()])
@@ -90,19 +100,49 @@ class Draws:
         if not stopped and self._turn < request.max_new_tokens:
             return True
         logprobs, entropy = (values[member, : self._turn].copy() for values in (self._logprobs, self._entropy))
-        self.samples[member] = Sample(tokens.copy(), logprobs, entropy, cut_off=not stopped)
+        guidance = self._steering and self._steering.finish(member, self._logratios[member, : self._turn].copy())
+        self.samples[member] = Sample(tokens.copy(), logprobs, entropy, not stopped, guidance)
         return False
 
 
-def _draw(logits: Tensor, temperatures: Tensor, uniforms: Tensor, any_greedy: bool) -> tuple[Tensor, Tensor, Tensor]:
-    """Invert the cumulative distribution, which on a CPU is many times faster than torch.multinomial.
+@dataclass(frozen=True, eq=False)
+class _Steered:
+    """The draws among some rows that a guide reshapes."""
+
+    rows: Tensor
+    places: Tensor
+    bias: Tensor
+    """[draws, vocabulary]"""
+
+    @classmethod
+    def among(cls, tilt: Tilt, rows: Tokens, places: Tokens, count: int) -> "_Steered":
+        inside = np.flatnonzero((rows[tilt.places] >= 0) & (rows[tilt.places] < count))
+        which = np.stack([inside, rows[tilt.places[inside]], places[tilt.places[inside]]])
+        own, its_rows, its_places = torch.from_numpy(which).to(tilt.values.device)
+        return cls(its_rows, its_places, tilt.values[own].gather(1, tilt.kinds.expand(len(own), -1)))
+
+
+def _draw(
+    logits: Tensor, temperatures: Tensor, uniforms: Tensor, any_greedy: bool, steered: _Steered | None
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """Tokens, their log-probs, each row's entropy, and the tokens' log π - log μ.
 
     A greedy row reports the log-probs and the entropy of temperature 1.
     """
     logprobs, probabilities, entropy = distribution(logits, torch.where(temperatures > 0, temperatures, 1.0))
-    cumulative = probabilities.cumsum_(dim=-1)
-    # Thresholds lie in (0, total], and the first token to reach one is taken: never a token of probability 0.
-    tokens = torch.searchsorted(cumulative, (1 - uniforms) * cumulative[:, -1:]).clamp_(max=logits.shape[-1] - 1)
+    tokens, logratios = _invert(probabilities.cumsum_(dim=-1), uniforms), torch.zeros_like(uniforms)
     if any_greedy:
         tokens = torch.where(temperatures > 0, tokens, logprobs.argmax(dim=-1, keepdim=True))
-    return tokens, logprobs.gather(1, tokens), entropy
+    if steered:
+        where = steered.rows, steered.places
+        guided = steered.bias.add_(logprobs[steered.rows]).softmax(dim=-1)
+        picks = _invert(guided.cumsum(dim=-1), uniforms[where][:, None])
+        tokens[where] = picks[:, 0]
+        logratios[where] = logprobs[steered.rows, picks[:, 0]] - guided.gather(1, picks)[:, 0].log()
+    return tokens, logprobs.gather(1, tokens), entropy, logratios
+
+
+def _invert(cumulative: Tensor, uniforms: Tensor) -> Tensor:
+    """Invert the cumulative distribution, which on a CPU is many times faster than torch.multinomial."""
+    # Thresholds lie in (0, total], and the first token to reach one is taken: never a token of probability 0.
+    return torch.searchsorted(cumulative, (1 - uniforms) * cumulative[:, -1:]).clamp_(max=cumulative.shape[-1] - 1)

@@ -53,6 +53,8 @@ class TorchLearner:
     def update(self, groups: Sequence[Group], loss: Loss, step: int) -> Metrics:
         lr = self._settings.lr * min(1.0, step / max(self._settings.warmup_steps, 1))
         self._optimizer.param_groups[0]["lr"] = lr
+        if not groups:
+            return {"loss": 0.0, "trained_tokens": 0, "logprob_gap": None, "lr": lr}
         old: list[Tensor] = []
         rounds = []
         for _ in range(loss.updates):

@@ -1,8 +1,10 @@
 """A model on its device, in the precision that it computes in."""
 
+import copy
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from itertools import chain
 from typing import Any
 
 import torch
@@ -58,6 +60,12 @@ class Network:
 
     def trainable(self) -> dict[str, torch.nn.Parameter]:
         return {name: weight for name, weight in self.model.named_parameters() if weight.requires_grad}
+
+    def twin(self) -> "Network":
+        """A copy that trains on its own and shares all that is frozen: with LoRA, a second adapter on the same base."""
+        frozen = (tensor for tensor in chain(self.model.parameters(), self.model.buffers()) if not tensor.requires_grad)
+        model, adapter = copy.deepcopy((self.model, self.adapter), {id(tensor): tensor for tensor in frozen})
+        return replace(self, model=model, adapter=adapter)
 
 
 def load_network(

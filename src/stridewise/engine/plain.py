@@ -36,19 +36,25 @@ class PlainSampler:
         device = self._network.device
         draws = Draws([Member(request, index) for index in range(request.count)])
 
+        hidden: list[Tensor] = []
+
+        def note_hidden(_head: Any, inputs: tuple[Tensor]) -> None:
+            hidden[:] = inputs
+
         def choose(_tokens: Tensor, logits: Tensor) -> Tensor:
             """Scores that leave greedy decoding no choice but our draw."""
             live, chosen = draws.live, np.zeros(request.count, np.int64)
             if len(live):
                 with torch.autocast(device.type, enabled=False):
-                    chosen[live], _ = draws.advance(logits, lambda rows: rows, live)
+                    chosen[live], _ = draws.advance(hidden.pop()[:, -1] if hidden else logits, logits.__getitem__, live)
             return torch.zeros_like(logits).scatter_(1, torch.from_numpy(chosen)[:, None].to(device), 1.0)
 
         def all_ended(tokens: Tensor, _scores: Any, **_: Any) -> Tensor:
             return torch.full((len(tokens),), not len(draws.live), device=device)
 
         prompts = torch.from_numpy(request.prompt).to(device).repeat(request.count, 1)
-        with self._network.autocast():
+        head = self._network.model.get_output_embeddings()
+        with self._network.autocast(), head.register_forward_pre_hook(note_hidden):
             self._network.model.generate(
                 prompts,
                 attention_mask=torch.ones_like(prompts),

@@ -4,8 +4,8 @@ A prompt is prefilled once however many continue it. Continuations share one row
 leaves the batch when they end.
 """
 
-from collections.abc import Sequence
-from functools import cached_property
+from collections.abc import Iterator, Sequence
+from functools import cached_property, partial
 
 import numpy as np
 import torch
@@ -39,13 +39,16 @@ class FastSampler:
 
     @torch.inference_mode()
     def sample(self, requests: Sequence[Request]) -> list[list[Sample]]:
-        drawn = plan_waves([request for request in requests if request.given is None], self._capacity)
-        given = plan_waves([request for request in requests if request.given is not None], self._capacity)
-        samples, scores = (
-            (sample for wave in drawn for sample in self._decode(wave)),
-            (sample for wave in given for sample in self._score(wave)),
-        )
-        return [[next(samples if r.given is None else scores) for _ in range(r.count)] for r in requests]
+        kinds = [(request.given is None, id(request.guide)) for request in requests]
+        streams = {
+            kind: self._run([request for request, its in zip(requests, kinds, strict=True) if its == kind])
+            for kind in set(kinds)
+        }
+        return [[next(streams[kind]) for _ in range(r.count)] for r, kind in zip(requests, kinds, strict=True)]
+
+    def _run(self, alike: Sequence[Request]) -> Iterator[Sample]:
+        for wave in plan_waves(alike, self._capacity):
+            yield from self._decode(wave) if alike[0].given is None else self._score(wave)
 
     def _score(self, wave: Wave) -> list[Sample]:
         """One pass over the suffixes, which end in the given tokens."""
@@ -66,8 +69,8 @@ class FastSampler:
         cache, feed = self._open(list(first_rows), most_rows=len(wave), more_tokens=longest)
         draws, rows = Draws([member for _, member in wave]), as_tokens([first_rows[start] for start, _ in wave])
         while True:
-            members = draws.live
-            tokens, going = draws.advance(cache.forward(self._network, feed)[:, -1], self._network.head, rows)
+            members, hidden = draws.live, cache.forward(self._network, feed)[:, -1]
+            tokens, going = draws.advance(hidden, partial(self._logits, hidden), rows)
             for member, row in zip(members[~going].tolist(), rows[~going].tolist(), strict=True):
                 if (request := wave[member][0].request).keep:
                     self._keep(np.concatenate([request.prompt, draws.samples[member].tokens[:-1]]), cache.sequence(row))
@@ -77,6 +80,9 @@ class FastSampler:
             children, child_of = np.unique(rows[going] << 32 | tokens[going], return_inverse=True)
             child_rows = cache.branch(children >> 32)
             rows, feed = child_rows[child_of], (children & 0xFFFFFFFF)[np.argsort(child_rows), None]
+
+    def _logits(self, hidden: Tensor, rows: slice) -> Tensor:
+        return self._network.head(hidden[rows])
 
     def _open(self, starts: Sequence[Start], most_rows: int, more_tokens: int) -> tuple[DecodeCache, Tokens]:
         """A cache with a row for each start, and the suffixes to feed it."""

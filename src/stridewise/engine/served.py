@@ -3,6 +3,7 @@
 import copy
 from dataclasses import replace
 from itertools import chain
+from weakref import WeakValueDictionary
 
 import torch
 from torch import Tensor, nn
@@ -48,8 +49,18 @@ def served(network: Network) -> Network:
     model = copy.deepcopy(network.model, shared)
     for name, module in list(model.named_modules()):
         if type(module) in (nn.Linear, Conv1D):
-            model.set_submodule(name, ServedLinear(module))
+            model.set_submodule(name, _served_linear(module))
     return replace(network, model=model, adapter=None)
+
+
+_LAYERS: WeakValueDictionary[int, ServedLinear] = WeakValueDictionary()
+
+
+def _served_linear(layer: nn.Module) -> ServedLinear:
+    """One for each frozen weight, so that two adapters on one base share its packed copy."""
+    if layer.weight.requires_grad:
+        return ServedLinear(layer)
+    return _LAYERS.get(id(layer.weight)) or _LAYERS.setdefault(id(layer.weight), ServedLinear(layer))
 
 
 def refresh(network: Network) -> None:

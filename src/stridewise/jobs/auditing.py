@@ -21,7 +21,7 @@ from stridewise.outcomes import why_no_signal
 from stridewise.recipe import AuditRecipe
 from stridewise.records import Floats, Group, Problem, rollouts_of
 from stridewise.resolving import PathLike, recipe_values, resolve
-from stridewise.seams import Phase, Sampler
+from stridewise.seams import POLICY, Phase, Sampler
 from stridewise.stage import Scene, StepStage
 from stridewise.tasks.graders.judge import Judge
 from stridewise.tasks.question import QuestionEnv
@@ -115,7 +115,7 @@ def _audit(
     sampled = 0
     with display.Progress("problem", len(problems), log_every=10) as progress:
         for step, start in enumerate(range(0, len(problems), recipe.prompts), 1):
-            stage = StepStage(scene, sampler, step)
+            stage = StepStage(scene, {POLICY: sampler}, step)
             groups = stage.roll_out(problems[start : start + recipe.prompts], "rollout")
             probed = {
                 prober: prober.probe(groups, stage)[0]

@@ -1,7 +1,7 @@
 """`eval`: how well a model does on one or several sets of problems."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import asdict
 from pathlib import Path
 from typing import Unpack
@@ -11,7 +11,7 @@ from stridewise.analysis.evaluation import Answered, Evaluation, Examiner, summa
 from stridewise.episodes import Sampling
 from stridewise.errors import InputError
 from stridewise.jobs.options import EvalOptions, MoreSettings
-from stridewise.jobs.preflight import fitting_problems, gradable_problems
+from stridewise.jobs.preflight import fitting_problems, gradable_problems, task_for
 from stridewise.recipe import EvalRecipe
 from stridewise.resolving import PathLike, flatten, resolve
 from stridewise.runs import files
@@ -19,7 +19,6 @@ from stridewise.runs.folder import EvalFolder
 from stridewise.runs.manifest import FORMAT, claim, read_manifest, refuse_changes, versions
 from stridewise.tasks.graders.judge import Judge
 from stridewise.tasks.problems import ProblemSet
-from stridewise.tasks.question import QuestionEnv
 
 
 def evaluate(
@@ -29,7 +28,7 @@ def evaluate(
     recipe = resolve(EvalRecipe, settings or {}, options)
     if recipe.samples > 1 and not recipe.temperature:
         raise InputError("Greedy responses are all the same. Use --samples 1, or a --temperature above 0.")
-    with Judge(recipe) as judge:
+    with Judge(recipe) as judge, ExitStack() as stack:
         sets = [gradable_problems(source, recipe, judge, True, recipe.limit) for source in recipe.data]
 
         from stridewise.engine.actors import sampler_for
@@ -37,7 +36,7 @@ def evaluate(
         from stridewise.engine.source import ModelSource
 
         source = ModelSource(recipe)
-        env = QuestionEnv(source.codec, judge, recipe.system_prompt)
+        env = stack.enter_context(task_for(recipe, source.codec, judge))
         sets = [fitting_problems(found, recipe, env) for found in sets]
         with _store(Path(out) if out else None, recipe, source.revision, sets) as stores:
             sampler = sampler_for(load_network(source, recipe), recipe.cache_gb)

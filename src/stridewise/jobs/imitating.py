@@ -2,14 +2,16 @@
 
 import hashlib
 from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from pathlib import Path
 from time import perf_counter
 from typing import TYPE_CHECKING, Unpack
 
 from stridewise.errors import InputError
 from stridewise.jobs.driver import Work
+from stridewise.jobs.lessons import lessons
 from stridewise.jobs.options import MoreSettings, RunOptions
-from stridewise.jobs.preflight import fitting_problems, held_out_problems, without
+from stridewise.jobs.preflight import Task, fitting_problems, held_out_problems, task_for, without
 from stridewise.jobs.running import Run, examiner_for, opened, run_recipe
 from stridewise.order import Order
 from stridewise.recipe import SftRecipe
@@ -20,7 +22,6 @@ from stridewise.seams import Codec, Loss
 from stridewise.tasks.demonstrations import from_records, from_rollouts
 from stridewise.tasks.graders.judge import Judge
 from stridewise.tasks.problems import ProblemSet
-from stridewise.tasks.question import QuestionEnv
 from stridewise.tasks.readers.cells import RowError
 from stridewise.tasks.readers.rows import read_rows, scan_rows
 
@@ -37,17 +38,17 @@ def sft(
 ) -> Run:
     """Train a model to imitate responses: those of a file, or the right rollouts of a run. The same call resumes."""
     resolved, folder = run_recipe(SftRecipe, recipe, out, settings or {}, options)
-    with opened(folder, "sft", resolved) as run, Judge(resolved) as judge:
+    with opened(folder, "sft", resolved) as run, Judge(resolved) as judge, ExitStack() as stack:
         tokenize = _read(resolved)
         held_out = held_out_problems(
             resolved.model_copy(update={"question_column": None, "answer_column": None}), judge
         )
         source = run.source()
-        env = QuestionEnv(source.codec, judge, resolved.system_prompt)
+        env = stack.enter_context(task_for(resolved, source.codec, judge))
         examples = _fitting(tokenize(source.codec), resolved, source.codec.context)
         held_out = held_out and fitting_problems(held_out, resolved, env)
         hashes = {"data": _digest(examples), "eval_data": held_out.digest if held_out else None}
-        return run.finish(source, hashes, lambda: _work(resolved, source, env, examples, held_out))
+        return run.finish(source, hashes, lambda: _work(resolved, source, env, judge, examples, held_out))
 
 
 def _read(recipe: SftRecipe) -> Callable[[Codec], list[Group]]:
@@ -61,7 +62,8 @@ def _read(recipe: SftRecipe) -> Callable[[Codec], list[Group]]:
     records = without(
         records, [(r, r.where, r.reason) for r in records if isinstance(r, RowError)], recipe.skip_bad_rows
     )
-    return lambda codec: [r.tokenized(codec, recipe.system_prompt) for r in records if not isinstance(r, RowError)]
+    taught = lessons([r for r in records if not isinstance(r, RowError)], recipe)
+    return lambda codec: [lesson.tokenized(codec, recipe.system_prompt) for lesson in taught]
 
 
 def _fitting(examples: Sequence[Group], recipe: SftRecipe, context: int) -> list[Group]:
@@ -87,7 +89,12 @@ def _digest(examples: Sequence[Group]) -> str:
 
 
 def _work(
-    recipe: SftRecipe, source: "ModelSource", env: QuestionEnv, examples: Sequence[Group], held_out: ProblemSet | None
+    recipe: SftRecipe,
+    source: "ModelSource",
+    env: Task,
+    judge: Judge,
+    examples: Sequence[Group],
+    held_out: ProblemSet | None,
 ) -> Work:
     from stridewise.engine.actors import actor_for
     from stridewise.engine.network import load_network
@@ -105,4 +112,4 @@ def _work(
         kept = {name: updated[name] for name in ("trained_tokens", "grad_norm", "lr")}
         return {"loss": updated["nll"], **kept, "sampled_tokens": 0, "seconds": perf_counter() - started}
 
-    return Work(step, {"policy": actor.learner}, examiner_for(recipe, actor.sampler, env), held_out)
+    return Work(step, {"policy": actor.learner}, examiner_for(recipe, actor.sampler, env, judge), held_out)

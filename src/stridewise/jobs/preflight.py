@@ -1,6 +1,7 @@
 """Load problems and find what is wrong with them, before any weights load."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import TypeVar
 
@@ -15,6 +16,17 @@ from stridewise.tasks.problems import ProblemSet, load_problems
 from stridewise.tasks.question import QuestionEnv
 
 T = TypeVar("T")
+Task = QuestionEnv
+
+
+@contextmanager
+def task_for(recipe: TaskRecipe, codec: Codec, judge: Judge) -> Iterator[Task]:
+    """The Env of the recipe's problems."""
+    yield QuestionEnv(codec, judge, recipe.system_prompt)
+
+
+def refuse_unfit(recipe: TrainRecipe, problems: Sequence[Problem]) -> None:
+    """A method that cannot work on these problems says so before any weights load."""
 
 
 def gradable_problems(

@@ -11,13 +11,14 @@ from stridewise.analysis.evaluation import Evaluation, Examiner
 from stridewise.errors import InputError
 from stridewise.jobs.driver import Driver, Work, stored_evaluation
 from stridewise.jobs.exporting import write_run_model
+from stridewise.jobs.preflight import Task
 from stridewise.recipe import RunRecipe
 from stridewise.resolving import PathLike, flatten, recipe_values, resolve
 from stridewise.runs import files, trackers
 from stridewise.runs.folder import RunFolder
 from stridewise.runs.manifest import FORMAT, claim, refuse_changes, versions
 from stridewise.seams import Sampler
-from stridewise.tasks.question import QuestionEnv
+from stridewise.tasks.graders.judge import Judge
 
 if TYPE_CHECKING:
     from stridewise.engine.source import ModelSource
@@ -134,5 +135,5 @@ def refuse_other_settings(folder: RunFolder, job: str, recipe: RunRecipe) -> dic
     return before
 
 
-def examiner_for(recipe: RunRecipe, sampler: Sampler, env: QuestionEnv) -> Examiner:
-    return Examiner(sampler, env, env.codec, env.judge.same_answer, recipe.held_out_sampling, recipe.seed)
+def examiner_for(recipe: RunRecipe, sampler: Sampler, env: Task, judge: Judge) -> Examiner:
+    return Examiner(sampler, env, env.codec, judge.same_answer, recipe.held_out_sampling, recipe.seed)

@@ -1,6 +1,7 @@
 """`train`: the main job."""
 
 from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from dataclasses import asdict
 from typing import TYPE_CHECKING, Unpack
 
@@ -9,7 +10,15 @@ from stridewise.analysis.faults import count_duplicates, count_overlap
 from stridewise.episodes import Sampling
 from stridewise.jobs.driver import Work
 from stridewise.jobs.options import MoreSettings, TrainOptions
-from stridewise.jobs.preflight import fitting_problems, forcer_for, gradable_problems, held_out_problems
+from stridewise.jobs.preflight import (
+    Task,
+    fitting_problems,
+    forcer_for,
+    gradable_problems,
+    held_out_problems,
+    refuse_unfit,
+    task_for,
+)
 from stridewise.jobs.running import Run, examiner_for, opened, run_recipe
 from stridewise.loop import Setup, run_step
 from stridewise.methods.patterns import PatternTable
@@ -21,11 +30,11 @@ from stridewise.records import Group, Metrics, Problem, rollouts_of
 from stridewise.resolving import PathLike
 from stridewise.runs import files
 from stridewise.runs.folder import RunFolder
+from stridewise.runs.images import keep_thumbnail
 from stridewise.runs.rollouts import write_rollouts
 from stridewise.stage import Scene
 from stridewise.tasks.graders.judge import Judge
 from stridewise.tasks.problems import ProblemSet
-from stridewise.tasks.question import QuestionEnv
 
 if TYPE_CHECKING:
     from stridewise.engine.source import ModelSource
@@ -48,22 +57,26 @@ def train(
     resolved, folder = run_recipe(TrainRecipe, recipe, out, settings or {}, options)
     for warning in resolved.warnings():
         display.warn(warning)
-    with opened(folder, "train", resolved) as run, Judge(resolved) as judge:
+    with opened(folder, "train", resolved) as run, Judge(resolved) as judge, ExitStack() as stack:
         data = gradable_problems(resolved.data, resolved, judge, held_out=False)
         held_out = held_out_problems(resolved, judge)
+        refuse_unfit(resolved, data.problems)
         _warn_of_repeats(data, held_out)
         source = run.source()
-        env = QuestionEnv(source.codec, judge, resolved.system_prompt)
+        env = stack.enter_context(task_for(resolved, source.codec, judge))
         data, held_out = fitting_problems(data, resolved, env), held_out and fitting_problems(held_out, resolved, env)
         hashes = {"data": data.digest, "eval_data": held_out.digest if held_out else None}
-        return run.finish(
+        finished = run.finish(
             source,
             hashes,
-            lambda: _work(folder, resolved, build_setup(resolved, source, env, data.problems), env, held_out),
+            lambda: _work(folder, resolved, build_setup(resolved, source, env, data.problems), env, judge, held_out),
         )
+        if not folder.pieces("policy"):
+            folder.keep_pieces("policy", source.codec.pieces)
+        return finished
 
 
-def build_setup(recipe: TrainRecipe, source: "ModelSource", env: QuestionEnv, problems: Sequence[Problem]) -> Setup:
+def build_setup(recipe: TrainRecipe, source: "ModelSource", env: Task, problems: Sequence[Problem]) -> Setup:
     """Loads the weights. `run_step` needs nothing else."""
     from stridewise.engine.actors import actor_for
     from stridewise.engine.network import load_network
@@ -76,12 +89,16 @@ def build_setup(recipe: TrainRecipe, source: "ModelSource", env: QuestionEnv, pr
     return Setup(method, {"policy": actor}, Scene(env, env.codec, order, sampling, recipe.seed))
 
 
-def _work(folder: RunFolder, recipe: TrainRecipe, setup: Setup, env: QuestionEnv, held_out: ProblemSet | None) -> Work:
+def _work(
+    folder: RunFolder, recipe: TrainRecipe, setup: Setup, env: Task, judge: Judge, held_out: ProblemSet | None
+) -> Work:
     idle: list[Sequence[Group]] = []
 
     def step(number: int, commit: Callable[[], None]) -> Metrics:
         groups, metrics = run_step(setup, number, commit)
-        write_rollouts(folder.rollouts(number), number, groups)
+        for image in {image for group in groups for image in group.problem.images}:
+            keep_thumbnail(folder.images, image)
+        write_rollouts(folder.rollouts(number), number, groups, setup.method.plan(number).model)
         if any(r.advantage is not None and r.advantage.any() for r in rollouts_of(groups)):
             idle.clear()
         else:
@@ -96,7 +113,7 @@ def _work(folder: RunFolder, recipe: TrainRecipe, setup: Setup, env: QuestionEnv
             if isinstance(part, PatternTable):
                 files.write_lines(folder.patterns, map(asdict, part.extremes(PATTERNS_SHOWN, env.codec)))
 
-    examiner = examiner_for(recipe, setup.actors["policy"].sampler, env)
+    examiner = examiner_for(recipe, setup.actors["policy"].sampler, env, judge)
     learners = {name: actor.learner for name, actor in setup.actors.items()}
     return Work(step, {**learners, **setup.method.parts}, examiner, held_out, write_patterns)
 

@@ -62,12 +62,21 @@ class PotentialProber:
         demand = self.forcer.demand(group.problem, group.prompt, prefix)
         prompt = np.concatenate([group.prompt, prefix, demand.cue])
         room, parent = self.codec.context - len(prompt), np.concatenate([group.prompt, rollout.tokens])
+        images = group.problem.images
         if self.settings.potential == "likelihood":
             length = len(demand.gold) if len(demand.gold) <= room else 0
-            return Request(prompt, 1, length, stage.temperature, seed, parent=parent, given=demand.gold)
+            return Request(prompt, 1, length, stage.temperature, seed, parent=parent, given=demand.gold, images=images)
         limit = min(self.settings.probe_tokens, room)
         return Request(
-            prompt, self.settings.probes, limit, stage.temperature, seed, self.codec.stop_ids, demand.ended, parent
+            prompt,
+            self.settings.probes,
+            limit,
+            stage.temperature,
+            seed,
+            self.codec.stop_ids,
+            demand.ended,
+            parent,
+            images=images,
         )
 
     def _potentials(self, problems: Sequence[Problem], requests: Sequence[Request], stage: Stage) -> list[float | None]:

@@ -103,6 +103,11 @@ class MethodSettings(Settings):
     def credit_kind(self) -> CreditKind:
         return CREDITS.get(self.credit, _FUNCTION)
 
+    @property
+    def needs_one_turn(self) -> str | None:
+        """The part of the method, if any, that works only on a question with one answer."""
+        return "its forced answers" if self.credit_kind.probes else None
+
     def warnings(self) -> list[str]:
         idle = {table for kind in CREDITS.values() for table in kind.tables} - set(self.credit_kind.tables)
         return [
@@ -122,4 +127,4 @@ def build_method(settings: MethodSettings, max_new_tokens: int, probing: tuple[F
         prober=PotentialProber(settings.shape, *probing) if probing and settings.credit_kind.probes else None,
         bonus=OverlongPenalty(max_new_tokens, dapo.overlong) if dapo.overlong else None,
     )
-    return Method([phase], {"patterns": credit.table} if isinstance(credit, NgramCredit) else {})
+    return Method(lambda _: phase, {"patterns": credit.table} if isinstance(credit, NgramCredit) else {})

@@ -1,6 +1,6 @@
 """The run folder: where everything lies, and how it goes back to its last checkpoint."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +18,8 @@ class RunFolder:
         self.metrics = path / "metrics.jsonl"
         self.model = path / "model"
         self.patterns = path / "patterns.jsonl"
+        self.images = path / "images"
+        self.hmm = path / "hmm.safetensors"
 
     @property
     def begun(self) -> bool:
@@ -36,6 +38,20 @@ class RunFolder:
 
     def checkpoint(self, step: int) -> Path:
         return self.path / "checkpoints" / f"step-{step:06}"
+
+    def pieces(self, model: str) -> list[bytes] | None:
+        """What each token id of a model's rollouts stands for, so that they can be shown with no tokenizer."""
+        import pyarrow.parquet as pq
+
+        file = self.path / "vocabulary" / f"{model}.parquet"
+        return pq.read_table(file)["piece"].to_pylist() if file.is_file() else None
+
+    def keep_pieces(self, model: str, pieces: Sequence[bytes]) -> None:
+        import pyarrow as pa
+        import pyarrow.parquet as pq
+
+        with files.whole(self.path / "vocabulary" / f"{model}.parquet") as scratch:
+            pq.write_table(pa.table({"piece": pa.array(pieces, pa.binary())}), scratch, compression="zstd")
 
     def steps(self, kind: str) -> list[int]:
         """The steps that have `rollouts`, `evals` or `checkpoints`, in order."""

@@ -1,6 +1,7 @@
 """A step's rollouts as Parquet, a row for each."""
 
 from collections.abc import Sequence
+from dataclasses import asdict
 from pathlib import Path
 
 import numpy as np
@@ -9,8 +10,24 @@ import pyarrow.parquet as pq
 
 from stridewise.records import Floats, Group
 from stridewise.runs import files
+from stridewise.runs.images import image_name
+from stridewise.seams import POLICY
 
 _IDS, _VALUES = pa.list_(pa.int32()), pa.list_(pa.float32())
+_PHRASE = pa.struct({"pattern": pa.string(), "start": pa.int32(), "stop": pa.int32()})
+_REVIEW = pa.struct(
+    {
+        "case": pa.string(),
+        "steps": pa.list_(pa.string()),
+        "ends": _IDS,
+        "right": pa.bool_(),
+        "critique": pa.string(),
+        "analyses": pa.list_(pa.string()),
+        "verdicts": pa.list_(pa.bool_()),
+        "final": pa.bool_(),
+        "anchor": pa.int32(),
+    }
+)
 SCHEMA = pa.schema(
     {
         "step": pa.int32(),
@@ -34,11 +51,18 @@ SCHEMA = pa.schema(
         "potentials": _VALUES,
         "advantage": _VALUES,
         "weight": _VALUES,
+        "model": pa.string(),
+        "images": pa.list_(pa.string()),
+        "pattern": pa.string(),
+        "guide_logratio": _VALUES,
+        "phrases": pa.list_(_PHRASE),
+        "review": _REVIEW,
     }
 )
 
 
-def write_rollouts(file: Path, step: int, groups: Sequence[Group]) -> None:
+def write_rollouts(file: Path, step: int, groups: Sequence[Group], model: str = POLICY) -> None:
+    images = [[image_name(image) for image in group.problem.images] for group in groups]
     rows = [
         {
             "step": step,
@@ -62,6 +86,12 @@ def write_rollouts(file: Path, step: int, groups: Sequence[Group]) -> None:
             "potentials": _values(r.potentials),
             "advantage": _values(r.advantage),
             "weight": _values(r.weight),
+            "model": model,
+            "images": images[number],
+            "pattern": (r.guidance and ", ".join(r.guidance.patterns)) or None,
+            "guide_logratio": r.guidance and _values(r.guidance.logratios),
+            "phrases": None if r.phrases is None else [asdict(phrase) for phrase in r.phrases],
+            "review": r.review and asdict(r.review),
         }
         for number, group in enumerate(groups)
         for r in group.rollouts
