@@ -24,10 +24,13 @@ if TYPE_CHECKING:
     from stridewise.jobs.imitating import sft as sft
     from stridewise.jobs.replaying import Credited as Credited
     from stridewise.jobs.replaying import credit as credit
+    from stridewise.jobs.reporting import report as report
     from stridewise.jobs.running import Run as Run
     from stridewise.jobs.studying import Study as Study
     from stridewise.jobs.studying import study as study
     from stridewise.jobs.training import train as train
+    from stridewise.jobs.verifying import VerifierScore as VerifierScore
+    from stridewise.jobs.verifying import verify as verify
     from stridewise.methods.custom import Response as Response
     from stridewise.records import Verdict as Verdict
 
@@ -43,6 +46,7 @@ _HOMES = {
     "RunError": "errors",
     "Study": "jobs.studying",
     "Verdict": "records",
+    "VerifierScore": "jobs.verifying",
     "audit": "jobs.auditing",
     "check": "jobs.checking",
     "compare": "jobs.comparing",
@@ -51,9 +55,11 @@ _HOMES = {
     "export": "jobs.exporting",
     "grade": "jobs.grading",
     "ground": "jobs.grounding",
+    "report": "jobs.reporting",
     "sft": "jobs.imitating",
     "study": "jobs.studying",
     "train": "jobs.training",
+    "verify": "jobs.verifying",
 }
 __all__ = list(_HOMES)
 

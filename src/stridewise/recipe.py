@@ -7,14 +7,16 @@ from pydantic import Field, field_validator
 
 from stridewise.engine.settings import LearnerSettings, ModelSettings
 from stridewise.episodes import Sampling
+from stridewise.methods.ctrl_r.settings import PatternSettings
+from stridewise.methods.feedback.settings import FeedbackPrompts
 from stridewise.methods.presets import MethodSettings
 from stridewise.settings import Settings
 from stridewise.tasks.envs.settings import WorldSettings
 from stridewise.tasks.graders.settings import GradingSettings
-from stridewise.tasks.problems import DataSettings
+from stridewise.tasks.problems import DataSettings, ReadingSettings
 
 
-class TaskRecipe(WorldSettings, GradingSettings, DataSettings, ModelSettings):
+class TaskRecipe(PatternSettings, WorldSettings, GradingSettings, DataSettings, ModelSettings):
     """A model that answers problems."""
 
     system_prompt: str | None = None
@@ -34,6 +36,9 @@ class EvalRecipe(TaskRecipe):
     """Responses to each problem."""
     limit: int | None = Field(None, ge=1)
     """Take only the first problems of each set."""
+    retries: int = Field(1, ge=1)
+    """With a verifier: how often it may send a response back to the policy."""
+    feedback: FeedbackPrompts = FeedbackPrompts()
 
     @field_validator("data", mode="before")
     @classmethod
@@ -84,6 +89,9 @@ class RunRecipe(RunSettings, LearnerSettings, TaskRecipe):
 class SftRecipe(RunRecipe):
     lr: float = Field(1e-5, gt=0)
     """As for `train`, but ten times as large by default."""
+    teach: Literal["responses", "steps", "critiques", "both"] = "responses"
+    """The responses as they are; or, from worked solutions, the `<step>` format, critiques for a verifier, or both."""
+    feedback: FeedbackPrompts = FeedbackPrompts()
 
 
 class TrainRecipe(MethodSettings, RunRecipe):
@@ -105,6 +113,20 @@ class AuditRecipe(TrainRecipe):
     """Take the first so many problems."""
     continuations: int = Field(8, ge=1)
     """From each end of each step, for each of the two estimates of the truth."""
+
+
+class VerifyRecipe(ReadingSettings, ModelSettings):
+    data: str = Field(min_length=1)
+    """Solutions in steps, with the first wrong step of each labelled."""
+    limit: int | None = Field(None, ge=1)
+    """Take a fixed random sample of so many solutions."""
+    max_new_tokens: int = Field(512, ge=1)
+    """The length limit of a critique."""
+    temperature: float = Field(0.0, ge=0)
+    """Of sampling; 0 is greedy."""
+    seed: int = Field(0, ge=0)
+    """Every random draw derives from it."""
+    feedback: FeedbackPrompts = FeedbackPrompts()
 
 
 class ReplayRecipe(MethodSettings):

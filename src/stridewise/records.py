@@ -135,6 +135,8 @@ class Review:
     """For each step, how many of the solution's tokens reach to its end."""
     right: bool
     """The solution's true outcome."""
+    solution: tuple[int, ...] = ()
+    """The ids that were sampled, without a stop token."""
     critique: str = ""
     analyses: tuple[str, ...] = ()
     verdicts: tuple[bool, ...] = ()
@@ -143,6 +145,11 @@ class Review:
     """None if the critique cannot be parsed."""
     anchor: int | None = None
     """Of a redirection: the step at which it branches, counting from 1."""
+
+    @classmethod
+    def restored(cls, stored: Mapping[str, Any]) -> Self:
+        fields: dict[str, Any] = {key: tuple(v) if isinstance(v, list) else v for key, v in stored.items()}
+        return cls(**fields)
 
     @property
     def first_error(self) -> int | None:

@@ -30,14 +30,27 @@ _ELSEWHERE = {
     "lora_rank": "lora",
 }
 """What other trainers call our settings."""
+_SHORT = {"verifier": "feedback.verifier"}
+"""Flags of settings that are in a table."""
 _TRUNCATIONS = ("top_k", "top_p", "min_p", "repetition_penalty")
 _PATH_IN_VALUE = re.compile(r"(?P<name>[\w-]+=)?(?P<path>.+?)(?P<function>(?<=\.py):\w+(=.*)?)?")
-_PATHS = ("model", "data", "eval_data", "reward", "recipe", "validation_data")
+_PATHS = (
+    "model",
+    "data",
+    "eval_data",
+    "reward",
+    "recipe",
+    "validation_data",
+    "patterns",
+    "ctrl_r.hmm",
+    "verifier",
+    "feedback.verifier",
+)
 
 
 def resolve(kind: type[S], *layers: Mapping[str, Any], origin: PathLike | None = None) -> S:
     """Later layers win, and a value of None is one that was not given. `origin` is the file of the first layer."""
-    given = {key: value for layer in layers for key, value in flatten(layer) if value is not None}
+    given = {_SHORT.get(key, key): value for layer in layers for key, value in flatten(layer) if value is not None}
     fields = dict(fields_of(kind))
     nested: dict[str, Any] = {}
     for key, value in (kind.implied(given) | given).items():

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Literal, Protocol
+from typing import Literal, Protocol, runtime_checkable
 
 from pydantic import Field
 
@@ -75,6 +75,7 @@ class Sampler(Protocol):
     def sample(self, requests: Sequence[Request]) -> list[list[Sample]]: ...
 
 
+@runtime_checkable
 class Stateful(Protocol):
     """A part with state, which it keeps in a folder of its own in each checkpoint."""
 

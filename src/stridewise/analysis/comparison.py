@@ -1,13 +1,13 @@
 """Arms against a baseline, at equal steps and at equal sampled tokens."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
 from stridewise.analysis.differences import Difference, difference
-from stridewise.analysis.evaluation import Answered
+from stridewise.analysis.evaluation import Answered, pattern_use
 from stridewise.errors import InputError
 from stridewise.records import Floats
 
@@ -52,6 +52,8 @@ class Standing:
     accuracy_difference: Difference | None
     tokens_difference: Difference | None
     pass_at_k_difference: Difference | None
+    pattern_use: Mapping[str, float] = field(default_factory=dict)
+    """For each pattern that was counted, the share of held-out responses that hold it."""
 
 
 @dataclass(frozen=True)
@@ -162,6 +164,14 @@ def _scores(point: Point) -> Floats:
     return np.array(rows, dtype=float)
 
 
+def _pattern_use(seeds: Sequence[Reading]) -> dict[str, float]:
+    use: dict[str, float] = {}
+    for weight, point in (part for reading in seeds for part in reading):
+        for name, share in pattern_use([reply for problem in point.answered() for reply in problem.responses]).items():
+            use[name] = use.get(name, 0.0) + weight * share / len(seeds)
+    return use
+
+
 def _standings(arms: Mapping[str, Sequence[Trace]], view: Mapping[str, Reading], comparisons: int) -> list[Standing]:
     tables = {
         name: np.array([sum(weight * _scores(point) for weight, point in view[trace.name]) for trace in seeds])
@@ -192,6 +202,7 @@ def _standings(arms: Mapping[str, Sequence[Trace]], view: Mapping[str, Reading],
                 accuracy_difference=differences[0] if differences else None,
                 tokens_difference=differences[1] if differences else None,
                 pass_at_k_difference=differences[2] if len(differences) > 2 else None,
+                pattern_use=_pattern_use([view[trace.name] for trace in seeds]),
             )
         )
     return standings

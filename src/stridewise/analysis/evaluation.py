@@ -77,6 +77,25 @@ class SubjectScore:
 
 
 @dataclass(frozen=True)
+class Retrial:
+    """One response to each problem, which a verifier may send back; and majority voting with as many tokens."""
+
+    first_try: float
+    accuracy: float
+    accuracy_interval: Interval
+    retried: float
+    """The share of problems that the verifier sent back."""
+    tokens: float
+    """Sampled for a problem, by both models."""
+    votes: float
+    """How many plain responses those tokens would buy."""
+    majority: float
+    majority_interval: Interval
+    difference_interval: Interval | None
+    """Of `accuracy` less `majority`, paired by problem."""
+
+
+@dataclass(frozen=True)
 class Evaluation:
     """How a model did on one set of problems. Shares run from 0 to 1, and intervals are 95%, over problems."""
 
@@ -108,6 +127,8 @@ class Evaluation:
     """For each pattern of the library, the share of responses that hold it."""
     verification_tokens: float | None = None
     """The mean number of a response's tokens that lie inside phrases of the verification pattern."""
+    retrial: Retrial | None = None
+    """If a verifier was given."""
 
 
 @dataclass(frozen=True)

@@ -23,6 +23,9 @@ def evaluate(
     grader: o.Grader = None,
     strict: o.Strict = None,
     reward: o.Reward = None,
+    patterns: o.Patterns = None,
+    verifier: Annotated[str | None, Option(help="Also let this verifier critique, and the policy retry.")] = None,
+    retries: Annotated[int | None, Option(help="How often the verifier may send a response back.")] = None,
     assignments: o.Set = None,
     as_json: o.Json = False,
 ) -> None:

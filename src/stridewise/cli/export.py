@@ -12,10 +12,11 @@ def export(
     run: Annotated[str, Argument(metavar="RUN", help="A run folder, finished or not.")],
     out: Annotated[str, Argument(metavar="DIR", help="A new folder.")],
     dtype: Annotated[Literal["float32", "bfloat16"], Option(help="bfloat16 rounds small updates away.")] = "float32",
+    model: Annotated[Literal["policy", "verifier"], Option(help="Which, of a run that trains two.")] = "policy",
     as_json: o.Json = False,
 ) -> None:
     """Write a run's latest weights as a Hugging Face folder, with any adapter merged in."""
-    folder = stridewise.export(run, out, dtype=dtype)
+    folder = stridewise.export(run, out, dtype=dtype, model=model)
     if as_json:
         print_json({"model": folder})
     else:

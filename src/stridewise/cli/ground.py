@@ -1,4 +1,4 @@
-from typing import Annotated
+from typing import Annotated, Literal
 
 from typer import Argument, Option
 
@@ -12,10 +12,14 @@ def ground(
     out: Annotated[str, Argument(metavar="DIR", help="The folder to write.")],
     chain: Annotated[tuple[int, int], Option(metavar="FEWEST MOST", help="Steps in a problem, from 3 to 12.")] = (3, 6),
     seed: Annotated[int, Option(help="Every random draw derives from it.")] = 0,
+    variant: Annotated[
+        Literal["plain", "rare", "feedback"],
+        Option(help="rare has problems that need a rare phrase; feedback has a verifier too."),
+    ] = "plain",
     as_json: o.Json = False,
 ) -> None:
     """Build the proving ground: a tiny model, and a task in which it is known which words help."""
-    result = stridewise.ground(out, chain=chain, seed=seed)
+    result = stridewise.ground(out, chain=chain, seed=seed, variant=variant)
     if as_json:
         print_json(result)
     else:

@@ -18,9 +18,11 @@ from stridewise.cli.evaluate import evaluate
 from stridewise.cli.export import export
 from stridewise.cli.grade import grade
 from stridewise.cli.ground import ground
+from stridewise.cli.report import report
 from stridewise.cli.sft import sft
 from stridewise.cli.study import study
 from stridewise.cli.train import train
+from stridewise.cli.verify import verify
 from stridewise.errors import InputError, RunError
 
 COMMANDS: dict[str, Callable[..., None]] = {
@@ -30,10 +32,12 @@ COMMANDS: dict[str, Callable[..., None]] = {
     "sft": sft,
     "study": study,
     "compare": compare,
+    "report": report,
     "check": check,
     "grade": grade,
     "credit": credit,
     "audit": audit,
+    "verify": verify,
     "export": export,
 }
 

@@ -9,11 +9,17 @@ from stridewise.errors import InputError
 
 Recipe = Annotated[str | None, Argument(metavar="[RECIPE.toml]", help="Settings in TOML; flags override them.")]
 Model = Annotated[str | None, Option(help="A Hugging Face id or folder.")]
-Data = Annotated[str | None, Option(help="A file, a folder, a hub id, a benchmark's name, or 'arithmetic'.")]
+Data = Annotated[
+    str | None, Option(help="A file, a folder, a hub id, a benchmark's name, a generated task or a world.")
+]
 EvalData = Annotated[str | None, Option(help="Held-out problems.")]
 Out = Annotated[str | None, Option(help="The folder to write; the same command again resumes it.")]
 Method = Annotated[
-    str | None, Option(help="grpo (the default), dapo, het, stride-ngram, shape, mrt, or FILE.py:FUNCTION.")
+    str | None,
+    Option(
+        help="grpo (the default), dapo, het, stride-ngram, shape, mrt, ctrl-r, ctrl-r-learned, stride-feedback, "
+        "tango, or FILE.py:FUNCTION."
+    ),
 ]
 Steps = Annotated[int | None, Option(help="The last step.")]
 Prompts = Annotated[int | None, Option(help="Problems in a step.")]
@@ -34,6 +40,10 @@ Strict = Annotated[bool | None, Option("--strict", help="Take marked answers onl
 Reward = Annotated[
     list[str] | None, Option(metavar="FILE.py:FUNCTION[=WEIGHT]", help="In place of the grader; repeatable.")
 ]
+Patterns = Annotated[
+    list[str] | None, Option(help="A built-in pattern, a TOML library or a stride-ngram run; repeatable.")
+]
+Verifier = Annotated[str | None, Option(help="The verifier's model: a Hugging Face id or folder.")]
 Set = Annotated[list[str] | None, Option("--set", metavar="KEY=VALUE", help="Any other setting; repeatable.")]
 Markdown = Annotated[bool, Option("--markdown", help="Print the result as Markdown.")]
 Json = Annotated[bool, Option("--json", help="Print the result as JSON.")]

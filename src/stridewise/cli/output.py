@@ -1,6 +1,7 @@
 """Results, on stdout."""
 
 import json
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 from typing import TYPE_CHECKING, Any
@@ -8,8 +9,15 @@ from typing import TYPE_CHECKING, Any
 from stridewise.display import printable
 
 if TYPE_CHECKING:
-    from stridewise.analysis.evaluation import Evaluation
+    from stridewise.analysis.evaluation import Evaluation, Retrial
     from stridewise.jobs.running import Run
+
+_SKIPPED = {
+    "skipped_no_steps": "solutions with no steps",
+    "skipped_too_long": "prompts longer than the context",
+    "skipped_no_such_step": "critiques of a step that does not exist",
+    "skipped_no_outcome": "solutions judged neither right nor wrong",
+}
 
 
 def print_json(result: Any) -> None:
@@ -73,10 +81,28 @@ def print_evaluations(named: Sequence[tuple[str, "Evaluation"]], title: str) -> 
         )
         print()
         print_table([["pattern use", *used, "verification tokens"], *uses])
+    if retrials := [(name, result.retrial) for name, result in named if result.retrial]:
+        print()
+        print_table([_RETRIAL, *([name, *_retrial(retrial)] for name, retrial in retrials)])
     sampling = f"{first.samples} per problem at temperature {first.temperature:g}" if first.temperature else "greedy"
     print(
         f"95% intervals over problems. Responses: {sampling}, at most {first.max_new_tokens} tokens, seed {first.seed}."
     )
+
+
+_RETRIAL = ["verifier", "first try", "retried", "after retries", "tokens", "votes", "majority", "difference"]
+
+
+def _retrial(r: "Retrial") -> list[str]:
+    return [
+        estimate(r.first_try, None),
+        estimate(r.retried, None),
+        estimate(r.accuracy, r.accuracy_interval),
+        f"{r.tokens:.1f}",
+        f"{r.votes:.1f}",
+        estimate(r.majority, r.majority_interval),
+        estimate(r.accuracy - r.majority, r.difference_interval, "+.1%"),
+    ]
 
 
 def print_run(run: "Run", as_json: bool) -> None:
@@ -96,4 +122,9 @@ def print_run(run: "Run", as_json: bool) -> None:
         print()
     if run.before and run.after:
         print_evaluations([("before", run.before), (f"after {run.steps} steps", run.after)], "held-out")
+    skipped: Counter[str] = Counter()
+    for line in files.read_lines(RunFolder(run.folder).metrics):
+        skipped.update({key: count for key, count in line.items() if key.startswith("skipped_")})
+    if skipped:
+        print("Skipped: " + ", ".join(f"{_SKIPPED.get(key, key)} {count:,}" for key, count in skipped.items()))
     print(printable(f"The model after {run.steps} steps is in {run.model}"))

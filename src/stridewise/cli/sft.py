@@ -26,6 +26,9 @@ def sft(
     save_every: o.SaveEvery = None,
     question_column: o.QuestionColumn = None,
     answer_column: Annotated[str | None, Option(help="The column of the responses.")] = None,
+    teach: Annotated[
+        str | None, Option(help="From worked solutions: steps (the <step> format), critiques (for a verifier) or both.")
+    ] = None,
     assignments: o.Set = None,
     as_json: o.Json = False,
 ) -> None:

@@ -27,6 +27,8 @@ def train(
     grader: o.Grader = None,
     strict: o.Strict = None,
     reward: o.Reward = None,
+    patterns: o.Patterns = None,
+    verifier: o.Verifier = None,
     assignments: o.Set = None,
     as_json: o.Json = False,
 ) -> None:

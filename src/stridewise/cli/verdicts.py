@@ -36,6 +36,7 @@ def print_comparison(comparison: "Comparison", markdown: bool) -> None:
 
 
 def _rows(standings: Sequence["Standing"], k: int) -> list[list[str]]:
+    used = dict.fromkeys(name for s in standings for name, share in s.pattern_use.items() if share >= 0.001)
     rows = []
     for s in standings:
         row = {
@@ -50,6 +51,7 @@ def _rows(standings: Sequence["Standing"], k: int) -> list[list[str]]:
         }
         if k > 1 and s.pass_at_k is not None:
             row[f"pass@{k} %"] = f"{100 * s.pass_at_k:.1f}"
+        row |= {f"{name} %": f"{100 * s.pattern_use[name]:.1f}" if name in s.pattern_use else "-" for name in used}
         if any(other.seconds for other in standings):
             row |= {"sampled": f"{s.sampled_tokens:,.0f}", "seconds": f"{s.seconds:,.0f}"}
         rows.append(row)

@@ -1,7 +1,6 @@
 """Make a tiny Llama from nothing, for the proving ground. The result is an ordinary Hugging Face folder."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -12,21 +11,17 @@ from tokenizers import Tokenizer, models, pre_tokenizers, processors
 from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
 
 from stridewise import display
+from stridewise.engine.lessons import Lesson
 from stridewise.engine.source import no_progress_bars
 
 BATCH, IGNORED = 32, -100
 SPECIAL = {"unk_token": "<unk>", "bos_token": "<s>", "eos_token": "</s>"}
 
 
-@dataclass(frozen=True)
-class Lesson:
-    prompt: Sequence[str]
-    response: Sequence[str]
-    asides: Sequence[tuple[int, Sequence[str], Sequence[str]]]
-    """Other ways on from the response's first so many words: words that are given, and words to learn after them."""
-
-
-def pretrain(folder: Path, words: Sequence[str], lessons: Iterator[Lesson], steps: int, seed: int) -> None:
+def pretrain(
+    folder: Path, words: Sequence[str], lessons: Iterator[Lesson], steps: int, seed: int, start: Path | None = None
+) -> None:
+    """`start` is an earlier result with the same words, to go on from."""
     ids = {word: number for number, word in enumerate(dict.fromkeys([*SPECIAL.values(), *words]))}
     config = LlamaConfig(
         vocab_size=len(ids),
@@ -40,9 +35,9 @@ def pretrain(folder: Path, words: Sequence[str], lessons: Iterator[Lesson], step
         bos_token_id=ids["<s>"],
         eos_token_id=ids["</s>"],
     )
-    with torch.random.fork_rng(devices=[]):
+    with torch.random.fork_rng(devices=[]), no_progress_bars():
         torch.default_generator.manual_seed(seed)
-        model = LlamaForCausalLM(config)
+        model = LlamaForCausalLM.from_pretrained(start) if start else LlamaForCausalLM(config)
     matrices = [weight for weight in model.model.layers.parameters() if weight.ndim == 2]
     others = [weight for weight in model.parameters() if all(weight is not matrix for matrix in matrices)]
     optimizers = (
@@ -105,8 +100,8 @@ def _row(lesson: Lesson, ids: dict[str, int]) -> list[tuple[int, int, int, int, 
     row = []
     for branch, (cut, given, taught) in enumerate(branches):
         text = [ids[word] for word in (*given, *taught)]
+        unlearnt = {*range(len(given)), *(len(given) + place for place in lesson.unlearnt if not branch)}
         row += [
-            (text[t], text[t + 1] if t + 1 >= len(given) else IGNORED, cut + t, cut, branch)
-            for t in range(len(text) - 1)
+            (text[t], IGNORED if t + 1 in unlearnt else text[t + 1], cut + t, cut, branch) for t in range(len(text) - 1)
         ]
     return row

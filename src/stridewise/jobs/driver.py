@@ -17,11 +17,14 @@ from stridewise.seams import Stateful
 from stridewise.tasks.problems import ProblemSet
 
 _SHOWN = {
+    "phase": "s",
     "reward": ".3f",
     "loss": ".4f",
     "response_tokens": ".0f",
     "cut_off": ".0%",
     "entropy": ".2f",
+    "pattern_rate": ".0%",
+    "unparsable": ".0%",
     "seconds": ".1f",
 }
 
@@ -76,7 +79,8 @@ class Driver:
                     self._save()
                 track(step, metrics)
                 shown = (f"{key} {metrics[key]:{form}}" for key, form in _SHOWN.items() if metrics.get(key) is not None)
-                progress.update(step, "  ".join(shown))
+                skipped = (f"{key} {count}" for key, count in metrics.items() if key.startswith("skipped_") and count)
+                progress.update(step, "  ".join([*shown, *skipped]))
                 interrupts.release()
                 self._evaluate_if_due(track)
 

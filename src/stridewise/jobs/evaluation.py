@@ -2,16 +2,22 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
-from typing import Unpack
+from typing import TYPE_CHECKING, Unpack
 
 from stridewise import display
-from stridewise.analysis.evaluation import Answered, Evaluation, Examiner, summarise
+from stridewise.analysis.evaluation import Answered, Evaluation, Examiner, Retrial, summarise
+from stridewise.analysis.retrial import Retrier
 from stridewise.episodes import Sampling
 from stridewise.errors import InputError
+from stridewise.jobs.libraries import finder_for, read_library
 from stridewise.jobs.options import EvalOptions, MoreSettings
-from stridewise.jobs.preflight import fitting_problems, gradable_problems, task_for
+from stridewise.jobs.preflight import Task, fitting_problems, gradable_problems, task_for
+from stridewise.jobs.verifying import carried_prompts
+from stridewise.methods.feedback.critic import Critic
+from stridewise.methods.feedback.redirection import Redirector
+from stridewise.methods.feedback.schedule import Cast
 from stridewise.recipe import EvalRecipe
 from stridewise.resolving import PathLike, flatten, resolve
 from stridewise.runs import files
@@ -19,13 +25,19 @@ from stridewise.runs.folder import EvalFolder
 from stridewise.runs.manifest import FORMAT, claim, read_manifest, refuse_changes, versions
 from stridewise.tasks.graders.judge import Judge
 from stridewise.tasks.problems import ProblemSet
+from stridewise.tasks.question import QuestionEnv
+
+if TYPE_CHECKING:
+    from stridewise.engine.source import ModelSource
 
 
 def evaluate(
     *, out: PathLike | None = None, settings: MoreSettings = None, **options: Unpack[EvalOptions]
 ) -> list[Evaluation]:
     """One Evaluation for each set in `data`. With `out`, the responses are kept there and the same call resumes."""
-    recipe = resolve(EvalRecipe, settings or {}, options)
+    verifier = resolve(EvalRecipe, settings or {}, options).feedback.verifier
+    recipe = resolve(EvalRecipe, carried_prompts(verifier), settings or {}, options)
+    library = read_library(recipe.patterns)
     if recipe.samples > 1 and not recipe.temperature:
         raise InputError("Greedy responses are all the same. Use --samples 1, or a --temperature above 0.")
     with Judge(recipe) as judge, ExitStack() as stack:
@@ -38,17 +50,42 @@ def evaluate(
         source = ModelSource(recipe)
         env = stack.enter_context(task_for(recipe, source.codec, judge))
         sets = [fitting_problems(found, recipe, env) for found in sets]
+        critic = _verifier_source(recipe, env, sets) if verifier else None
         with _store(Path(out) if out else None, recipe, source.revision, sets) as stores:
             sampler = sampler_for(load_network(source, recipe), recipe.cache_gb)
             sampling = Sampling(recipe.samples, recipe.max_new_tokens, recipe.temperature)
-            examiner = Examiner(sampler, env, env.codec, judge.same_answer, sampling, recipe.seed)
+            examiner = Examiner(
+                sampler, env, env.codec, judge.same_answer, sampling, recipe.seed, finder_for(library, env.codec)
+            )
             results = [
                 summarise(found.name, _answer(examiner, found, store), sampling, recipe.seed)
                 for found, store in zip(sets, stores, strict=True)
             ]
+            if critic:
+                cast = Cast(
+                    Critic(recipe.feedback, critic.codec, recipe.max_new_tokens),
+                    Redirector(recipe.feedback, env, env.codec, recipe.max_new_tokens),
+                )
+                retrier = Retrier(
+                    examiner, sampler_for(load_network(critic, recipe), recipe.cache_gb), cast, recipe.retries
+                )
+                results = [replace(r, retrial=_retry(retrier, found)) for r, found in zip(results, sets, strict=True)]
             if out:
                 files.write_lines(EvalFolder(Path(out)).results, map(asdict, results))
     return results
+
+
+def _verifier_source(recipe: EvalRecipe, env: Task, sets: Sequence[ProblemSet]) -> "ModelSource":
+    from stridewise.engine.source import ModelSource
+
+    if not isinstance(env, QuestionEnv) or any(problem.images for found in sets for problem in found.problems):
+        raise InputError("A verifier reads text questions with one answer, not images or worlds. Leave out --verifier.")
+    return ModelSource(recipe.model_copy(update={"model": recipe.feedback.verifier, "revision": None}))
+
+
+def _retry(retrier: Retrier, found: ProblemSet) -> Retrial:
+    with display.Progress(f"{found.name}: retry and vote", 2 * len(found.problems), log_every=10) as progress:
+        return retrier.compare(found.problems, progress.update)
 
 
 @contextmanager

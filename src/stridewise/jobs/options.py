@@ -18,11 +18,14 @@ class TaskOptions(TypedDict, total=False):
     grader: str
     strict: bool
     reward: str | Sequence[str]
+    patterns: PathLike | Sequence[PathLike]
 
 
 class EvalOptions(TaskOptions, total=False):
     data: PathLike | Sequence[PathLike]
     samples: int
+    verifier: PathLike
+    retries: int
     limit: int
 
 
@@ -36,7 +39,12 @@ class RunOptions(TaskOptions, total=False):
     save_every: int
 
 
+class SftOptions(RunOptions, total=False):
+    teach: str
+
+
 class TrainOptions(RunOptions, total=False):
+    verifier: PathLike
     method: str
     group_size: int
     keep_uniform: bool
@@ -48,6 +56,15 @@ class AuditOptions(TaskOptions, total=False):
     continuations: int
     prompts: int
     group_size: int
+
+
+class VerifyOptions(TypedDict, total=False):
+    model: PathLike
+    data: PathLike
+    limit: int
+    max_new_tokens: int
+    temperature: float
+    seed: int
 
 
 MoreSettings = Mapping[str, Any] | None

@@ -1,9 +1,11 @@
 """`credit`: replay a credit over stored rollouts, with no model."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+
+import pyarrow.parquet as pq
 
 from stridewise import display
 from stridewise.crediting import with_credit
@@ -44,9 +46,21 @@ def credit(
     )
     for warning in recipe.warnings():
         display.warn(warning)
-    phase = build_method(recipe, recipe.max_new_tokens).plan(1)
+    plan = build_method(recipe, recipe.max_new_tokens).plan
+    own_schedule = (
+        run and recipe.feedback.use and recipe.feedback.use == _inherited(run, None).get("feedback", {}).get("use")
+    )
+
+    def phase(step: Any) -> Phase:
+        """Only a run's own rollouts follow the method's schedule. Any others are the policy's solutions."""
+        return plan(step if own_schedule and isinstance(step, int) else recipe.feedback.warmup + 1)
+
     whole_run = run and path.is_dir() and path.absolute() in (run.path.absolute(), run.rollouts(1).parent.absolute())
-    files = [run.rollouts(step) for step in run.steps("rollouts")] if run and whole_run else [path]
+    files = (
+        [f for f in map(run.rollouts, run.steps("rollouts")) if pq.read_metadata(f).num_rows]
+        if run and whole_run
+        else [path]
+    )
     if not files:
         raise InputError(f"{source} has no rollouts. Give a run of `train` that has made a step.")
     return (credited for file in files for credited in _replay(file, list(read_rows(str(file))), phase, recipe))
@@ -62,7 +76,7 @@ def _inherited(run: RunFolder | None, method: str | None) -> Mapping[str, Any]:
     return {key: value for key, value in own.items() if key in (*tables, "max_new_tokens")}
 
 
-def _replay(file: Path, rows: Sequence[Row], phase: Phase, recipe: ReplayRecipe) -> list[Credited]:
+def _replay(file: Path, rows: Sequence[Row], phase: Callable[[Any], Phase], recipe: ReplayRecipe) -> list[Credited]:
     if not rows:
         raise InputError(f"{file} has no rollouts. Each needs 'group', 'tokens' and 'reward'.")
     stored = [stored_rollout(row, recipe.credit_kind.needs, recipe.credit) for row in rows]
@@ -77,7 +91,7 @@ def _replay(file: Path, rows: Sequence[Row], phase: Phase, recipe: ReplayRecipe)
         groups = [
             Group(members[0].problem, as_tokens([]), tuple(m.rollout for m in members)) for members in step.values()
         ]
-        credited, _ = with_credit(groups, phase)
+        credited, _ = with_credit(groups, phase(next(iter(step.values()))[0].step))
         for members, group in zip(step.values(), credited, strict=True):
             for one, rollout in zip(members, group.rollouts, strict=True):
                 assert rollout.advantage is not None

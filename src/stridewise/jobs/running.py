@@ -11,13 +11,16 @@ from stridewise.analysis.evaluation import Evaluation, Examiner
 from stridewise.errors import InputError
 from stridewise.jobs.driver import Driver, Work, stored_evaluation
 from stridewise.jobs.exporting import write_run_model
+from stridewise.jobs.libraries import finder_for, read_library
 from stridewise.jobs.preflight import Task
+from stridewise.methods.ctrl_r.library import Library
+from stridewise.methods.feedback.critic import VERIFIER
 from stridewise.recipe import RunRecipe
 from stridewise.resolving import PathLike, flatten, recipe_values, resolve
 from stridewise.runs import files, trackers
 from stridewise.runs.folder import RunFolder
 from stridewise.runs.manifest import FORMAT, claim, refuse_changes, versions
-from stridewise.seams import Sampler
+from stridewise.seams import POLICY, Sampler
 from stridewise.tasks.graders.judge import Judge
 
 if TYPE_CHECKING:
@@ -25,8 +28,14 @@ if TYPE_CHECKING:
 
 R = TypeVar("R", bound=RunRecipe)
 
-_INPUTS = ("model", "data", "eval_data")
-"""These may be moved or named otherwise: it is their content that must not change."""
+_INPUTS = {
+    "model": "model_revision",
+    "data": "data_hash",
+    "eval_data": "eval_data_hash",
+    "patterns": "patterns_hash",
+    "feedback.verifier": "verifier_revision",
+}
+"""These may be moved or named otherwise: their content, under these keys of the manifest, must not change."""
 
 
 @dataclass(frozen=True)
@@ -72,36 +81,68 @@ class OpenRun:
         same_name = self._before and self._before["settings"]["model"] == self._recipe.model
         return ModelSource(self._recipe, self._before["model_revision"] if self._before and same_name else None)
 
-    def finish(self, source: "ModelSource", hashes: Mapping[str, str | None], start: Callable[[], Work]) -> Run:
-        """`hashes` has those of `data` and `eval_data`. `start` loads the weights, if any work is left."""
+    @property
+    def verifier_commit(self) -> str | None:
+        """Holds a verifier from the hub to the version with which the run began."""
+        now, then = (
+            _inputs(s)["feedback.verifier"] for s in (self._settings, self._before and self._before["settings"])
+        )
+        return self._before.get("verifier_revision") if self._before and now == then else None
+
+    @property
+    def _settings(self) -> dict[str, Any]:
+        return self._recipe.model_dump(mode="json")
+
+    def finish(
+        self,
+        source: "ModelSource",
+        hashes: Mapping[str, str | None],
+        start: Callable[[], Work],
+        verifier: "ModelSource | None" = None,
+        furnish: Callable[[], None] = lambda: None,
+    ) -> Run:
+        """`hashes` has those of the other inputs. `start` loads the weights, if any work is left.
+
+        `furnish` writes what readers of the folder need, whether or not there is.
+        """
         folder, recipe = self._folder, self._recipe
-        manifest = self._manifest(source, hashes)
+        manifest = self._manifest(source, verifier, hashes)
         evaluated = not recipe.eval_data or folder.evaluation(recipe.steps).exists()
         if not (self._before and folder.model_step == recipe.steps and evaluated):
-            self._drive(manifest, start())
+            self._begin(manifest)
+            furnish()
+            Driver(folder, recipe, start()).run(manifest)
+            if verifier:
+                write_run_model(folder, verifier, recipe.lora, folder.verifier, model=VERIFIER)
             write_run_model(folder, source, recipe.lora, folder.model)
+        elif not folder.pieces(POLICY):
+            furnish()
         before, after = (stored_evaluation(folder, recipe, s) if recipe.eval_data else None for s in (0, recipe.steps))
         return Run(folder.path, folder.model, recipe.steps, before, after)
 
-    def _drive(self, manifest: Mapping[str, Any], work: Work) -> None:
+    def _begin(self, manifest: Mapping[str, Any]) -> None:
         folder = self._folder
         if folder.model_step and not folder.saved_step:
             raise InputError(f"{folder.path} has no checkpoint left. Train on from {folder.model} in another --out.")
         if not self._before:
             folder.evaluation(0).unlink(missing_ok=True)
         files.write_json(folder.path / RunFolder.MANIFEST, manifest)
-        Driver(folder, self._recipe, work).run(manifest)
 
-    def _manifest(self, source: "ModelSource", hashes: Mapping[str, str | None]) -> dict[str, Any]:
+    def _manifest(
+        self, source: "ModelSource", verifier: "ModelSource | None", hashes: Mapping[str, str | None]
+    ) -> dict[str, Any]:
         identity = {"model_revision": source.revision, **{f"{name}_hash": value for name, value in hashes.items()}}
-        for name, key in zip(_INPUTS, identity, strict=True):
-            if self._before and self._before[key] != identity[key]:
+        identity["verifier_revision"] = verifier and verifier.revision
+        settings = self._settings
+        for name, key in _INPUTS.items():
+            if self._before and self._before.get(key) != identity.get(key):
+                now, then = (_inputs(s)[name] or "the default" for s in (settings, self._before["settings"]))
                 raise InputError(
-                    f"{self._folder.path} was begun with other {name}: {getattr(self._recipe, name)} "
-                    f"does not hold what {self._before['settings'][name]} held then. "
+                    f"{self._folder.path} was begun with other {name}: {now} does not hold what {then} held then. "
                     "Put that back, or choose another --out."
                 )
-        settings = self._recipe.model_dump(mode="json")
+        if verifier and not verifier.commit and settings["feedback"]["verifier"]:
+            settings["feedback"]["verifier"] = str(Path(verifier.name).resolve())
         if not source.commit:
             settings["model"] = str(Path(self._recipe.model).resolve())  # so that `export` finds it from anywhere
         created = self._before["created"] if self._before else datetime.now(UTC).isoformat(timespec="seconds")
@@ -113,6 +154,11 @@ class OpenRun:
             "settings": settings,
             "versions": versions(),
         }
+
+
+def _inputs(settings: Mapping[str, Any] | None) -> dict[str, Any]:
+    values = dict(flatten(settings or {}))
+    return {name: values.get(name) for name in _INPUTS}
 
 
 def refuse_other_settings(folder: RunFolder, job: str, recipe: RunRecipe) -> dict[str, Any] | None:
@@ -135,5 +181,8 @@ def refuse_other_settings(folder: RunFolder, job: str, recipe: RunRecipe) -> dic
     return before
 
 
-def examiner_for(recipe: RunRecipe, sampler: Sampler, env: Task, judge: Judge) -> Examiner:
-    return Examiner(sampler, env, env.codec, judge.same_answer, recipe.held_out_sampling, recipe.seed)
+def examiner_for(
+    recipe: RunRecipe, sampler: Sampler, env: Task, judge: Judge, library: Library | None = None
+) -> Examiner:
+    finder = finder_for(library or read_library(recipe.patterns), env.codec)
+    return Examiner(sampler, env, env.codec, judge.same_answer, recipe.held_out_sampling, recipe.seed, finder)

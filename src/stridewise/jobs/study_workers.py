@@ -75,7 +75,7 @@ class Workers:
         count = min(count or len(gpus) or cores, most)
         threads = {"OMP_NUM_THREADS": str(max(1, cores // count))}
         self._all = [
-            _Worker(os.environ | threads | ({"CUDA_VISIBLE_DEVICES": gpus[n % len(gpus)]} if gpus else {}))
+            _Worker(threads | os.environ | ({"CUDA_VISIBLE_DEVICES": gpus[n % len(gpus)]} if gpus else {}))
             for n in range(count)
         ]
         self._idle: SimpleQueue[_Worker] = SimpleQueue()

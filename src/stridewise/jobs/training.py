@@ -1,19 +1,21 @@
 """`train`: the main job."""
 
+import json
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import asdict
-from typing import TYPE_CHECKING, Unpack
+from typing import Unpack
 
 from stridewise import display
+from stridewise.analysis.evaluation import Examiner
 from stridewise.analysis.faults import count_duplicates, count_overlap
-from stridewise.episodes import Sampling
+from stridewise.jobs.assembly import build_setup as build_setup
+from stridewise.jobs.assembly import extras_for
 from stridewise.jobs.driver import Work
+from stridewise.jobs.guiding import HmmStore
 from stridewise.jobs.options import MoreSettings, TrainOptions
 from stridewise.jobs.preflight import (
-    Task,
     fitting_problems,
-    forcer_for,
     gradable_problems,
     held_out_problems,
     refuse_unfit,
@@ -21,23 +23,20 @@ from stridewise.jobs.preflight import (
 )
 from stridewise.jobs.running import Run, examiner_for, opened, run_recipe
 from stridewise.loop import Setup, run_step
+from stridewise.methods.feedback.critic import VERIFIER
 from stridewise.methods.patterns import PatternTable
-from stridewise.methods.presets import build_method
-from stridewise.order import Order
 from stridewise.outcomes import why_no_signal
 from stridewise.recipe import TrainRecipe
-from stridewise.records import Group, Metrics, Problem, rollouts_of
+from stridewise.records import Group, Metrics, rollouts_of
 from stridewise.resolving import PathLike
 from stridewise.runs import files
 from stridewise.runs.folder import RunFolder
 from stridewise.runs.images import keep_thumbnail
 from stridewise.runs.rollouts import write_rollouts
-from stridewise.stage import Scene
+from stridewise.seams import POLICY
+from stridewise.seeds import derive
 from stridewise.tasks.graders.judge import Judge
 from stridewise.tasks.problems import ProblemSet
-
-if TYPE_CHECKING:
-    from stridewise.engine.source import ModelSource
 
 IDLE_STEPS = 3
 PATTERNS_SHOWN = 1000
@@ -65,33 +64,29 @@ def train(
         source = run.source()
         env = stack.enter_context(task_for(resolved, source.codec, judge))
         data, held_out = fitting_problems(data, resolved, env), held_out and fitting_problems(held_out, resolved, env)
-        hashes = {"data": data.digest, "eval_data": held_out.digest if held_out else None}
-        finished = run.finish(
-            source,
-            hashes,
-            lambda: _work(folder, resolved, build_setup(resolved, source, env, data.problems), env, judge, held_out),
-        )
-        if not folder.pieces("policy"):
-            folder.keep_pieces("policy", source.codec.pieces)
-        return finished
+        extras = extras_for(resolved, source, data.problems, run.verifier_commit)
+        hashes = {
+            "data": data.digest,
+            "eval_data": held_out.digest if held_out else None,
+            "patterns": f"{derive(json.dumps(extras.library)):016x}" if resolved.ctrl_r.uses_patterns else None,
+        }
+        sources = {POLICY: source} | ({VERIFIER: extras.verifier} if extras.verifier else {})
+
+        def start() -> Work:
+            fitted_to = resolved.model_dump_json(exclude={"steps", "model", "data", "eval_data", "patterns"})
+            store = HmmStore(folder.hmm, f"{derive(source.revision, data.digest, fitted_to):016x}")
+            setup = build_setup(resolved, source, env, data.problems, extras, store)
+            examiner = examiner_for(resolved, setup.actors[POLICY].sampler, env, judge, extras.library)
+            return _work(folder, setup, examiner, held_out)
+
+        def keep_vocabularies() -> None:
+            for name, own in sources.items():
+                folder.keep_pieces(name, own.codec.pieces)
+
+        return run.finish(source, hashes, start, extras.verifier, keep_vocabularies)
 
 
-def build_setup(recipe: TrainRecipe, source: "ModelSource", env: Task, problems: Sequence[Problem]) -> Setup:
-    """Loads the weights. `run_step` needs nothing else."""
-    from stridewise.engine.actors import actor_for
-    from stridewise.engine.network import load_network
-
-    method = build_method(recipe, recipe.max_new_tokens, forcer_for(recipe, env, problems))
-    network = load_network(source, recipe, recipe, recipe.seed)
-    actor = actor_for(network, recipe, recipe.temperature, recipe.cache_gb, needs_reference=recipe.loss.kl > 0)
-    sampling = Sampling(recipe.group_size, recipe.max_new_tokens, recipe.temperature, keep=recipe.credit_kind.probes)
-    order = Order(problems, recipe.prompts, recipe.seed)
-    return Setup(method, {"policy": actor}, Scene(env, env.codec, order, sampling, recipe.seed))
-
-
-def _work(
-    folder: RunFolder, recipe: TrainRecipe, setup: Setup, env: Task, judge: Judge, held_out: ProblemSet | None
-) -> Work:
+def _work(folder: RunFolder, setup: Setup, examiner: Examiner, held_out: ProblemSet | None) -> Work:
     idle: list[Sequence[Group]] = []
 
     def step(number: int, commit: Callable[[], None]) -> Metrics:
@@ -99,6 +94,8 @@ def _work(
         for image in {image for group in groups for image in group.problem.images}:
             keep_thumbnail(folder.images, image)
         write_rollouts(folder.rollouts(number), number, groups, setup.method.plan(number).model)
+        if metrics.get("uniform_groups") is None:
+            return metrics
         if any(r.advantage is not None and r.advantage.any() for r in rollouts_of(groups)):
             idle.clear()
         else:
@@ -111,9 +108,8 @@ def _work(
     def write_patterns() -> None:
         for part in setup.method.parts.values():
             if isinstance(part, PatternTable):
-                files.write_lines(folder.patterns, map(asdict, part.extremes(PATTERNS_SHOWN, env.codec)))
+                files.write_lines(folder.patterns, map(asdict, part.extremes(PATTERNS_SHOWN, setup.scene.codec)))
 
-    examiner = examiner_for(recipe, setup.actors["policy"].sampler, env, judge)
     learners = {name: actor.learner for name, actor in setup.actors.items()}
     return Work(step, {**learners, **setup.method.parts}, examiner, held_out, write_patterns)
 

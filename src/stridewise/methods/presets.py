@@ -1,25 +1,32 @@
 """A method is a preset of settings, and settings choose the parts. So methods combine with no new code."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from pydantic import field_validator
 
 from stridewise.errors import suggest
 from stridewise.functions import load_function
+from stridewise.methods.ctrl_r.baselines import PhraseBonus
+from stridewise.methods.ctrl_r.settings import CtrlRSettings
+from stridewise.methods.ctrl_r.weights import ImportanceWeighted
 from stridewise.methods.custom import FunctionCredit
 from stridewise.methods.dapo import DapoSettings, OverlongPenalty, Refill
+from stridewise.methods.feedback.schedule import Cast, with_verifier
+from stridewise.methods.feedback.settings import FeedbackSettings
 from stridewise.methods.grpo import GrpoCredit, GrpoSettings
 from stridewise.methods.het import HetCredit, HetSettings
 from stridewise.methods.ngram import NgramCredit, NgramSettings
 from stridewise.methods.patterns import PatternTable
 from stridewise.methods.potentials import PotentialProber
 from stridewise.methods.shape import MrtCredit, ShapeCredit, ShapeSettings
-from stridewise.seams import Codec, Credit, Forcer, Loss, Method, Phase
+from stridewise.records import Rollout
+from stridewise.seams import Codec, Credit, Forcer, Guide, Loss, Method, Phase, Stateful
 from stridewise.settings import Settings
 
 _HIGHER_CLIP = {"loss.clip_high": 0.28}
+_REGULARISED = {"loss.kl": 0.001, "loss.entropy": 0.001}
 PRESETS: Mapping[str, Mapping[str, Any]] = {
     "grpo": {"credit": "grpo"},
     "dapo": {"credit": "grpo", **_HIGHER_CLIP, "dapo.refills": 3, "dapo.overlong": 0.2},
@@ -27,6 +34,10 @@ PRESETS: Mapping[str, Mapping[str, Any]] = {
     "stride-ngram": {"credit": "stride-ngram"},
     "shape": {"credit": "shape", **_HIGHER_CLIP},
     "mrt": {"credit": "mrt", **_HIGHER_CLIP},
+    "ctrl-r": {"credit": "grpo", "ctrl_r.guide": "hmm"},
+    "ctrl-r-learned": {"credit": "grpo", "ctrl_r.guide": "learned"},
+    "stride-feedback": {"credit": "grpo", "feedback.use": "redirect", **_REGULARISED},
+    "tango": {"credit": "grpo", "feedback.use": "step-rewards", **_REGULARISED},
 }
 
 
@@ -84,6 +95,8 @@ class MethodSettings(Settings):
     het: HetSettings = HetSettings()
     ngram: NgramSettings = NgramSettings()
     shape: ShapeSettings = ShapeSettings()
+    ctrl_r: CtrlRSettings = CtrlRSettings()
+    feedback: FeedbackSettings = FeedbackSettings()
 
     @field_validator("method", "credit")
     @classmethod
@@ -106,25 +119,52 @@ class MethodSettings(Settings):
     @property
     def needs_one_turn(self) -> str | None:
         """The part of the method, if any, that works only on a question with one answer."""
-        return "its forced answers" if self.credit_kind.probes else None
+        if self.credit_kind.probes:
+            return "its forced answers"
+        return "its guide" if self.ctrl_r.guide else "its hint" if self.ctrl_r.hint else self.needs_text
+
+    @property
+    def needs_text(self) -> str | None:
+        """The part of the method, if any, that cannot be shown images."""
+        return "its verifier" if self.feedback.use else None
 
     def warnings(self) -> list[str]:
         idle = {table for kind in CREDITS.values() for table in kind.tables} - set(self.credit_kind.tables)
+        reasons = dict.fromkeys(sorted(idle), f"the credit is {self.credit}")
+        reasons |= {} if self.ctrl_r.uses_patterns else {"ctrl_r": "the method has no guide"}
+        reasons |= {} if self.feedback.use else {"feedback": "the method has no verifier"}
         return [
-            f"The '{table}' settings have no effect, since the credit is {self.credit}."
-            for table in sorted(idle)
+            f"The '{table}' settings have no effect, since {reason}."
+            for table, reason in reasons.items()
             if getattr(self, table).model_dump(exclude_defaults=True)
         ] + (self.shape.voided_guarantees() if self.credit == "shape" else [])
 
 
-def build_method(settings: MethodSettings, max_new_tokens: int, probing: tuple[Forcer, Codec] | None = None) -> Method:
-    """Without `probing` the method has no prober, and its rollouts must bring their potentials."""
+def build_method(
+    settings: MethodSettings,
+    max_new_tokens: int,
+    probing: tuple[Forcer, Codec] | None = None,
+    guide: Guide | None = None,
+    cast: Cast | None = None,
+) -> Method:
+    """The last three need a model. Without them, rollouts must bring their potentials, log-ratios and critiques."""
     credit, dapo = settings.credit_kind.build(settings, max_new_tokens), settings.dapo
+    parts: dict[str, Stateful] = {"patterns": credit.table} if isinstance(credit, NgramCredit) else {}
+    if isinstance(guide, Stateful):
+        parts["guide"] = guide
+    bonuses: list[Callable[[Rollout], float]] = (
+        [OverlongPenalty(max_new_tokens, dapo.overlong)] if dapo.overlong else []
+    )
+    bonuses += [PhraseBonus(settings.ctrl_r.bonus)] if settings.ctrl_r.bonus else []
     phase = Phase(
-        credit,
+        ImportanceWeighted(credit, settings.ctrl_r) if settings.ctrl_r.guide else credit,
         settings.loss,
         explorer=Refill(dapo.refills) if dapo.refills else None,
         prober=PotentialProber(settings.shape, *probing) if probing and settings.credit_kind.probes else None,
-        bonus=OverlongPenalty(max_new_tokens, dapo.overlong) if dapo.overlong else None,
+        bonus=(lambda rollout: sum(bonus(rollout) for bonus in bonuses)) if bonuses else None,
+        guide=guide,
     )
-    return Method(lambda _: phase, {"patterns": credit.table} if isinstance(credit, NgramCredit) else {})
+    if not settings.feedback.use:
+        return Method(lambda _: phase, parts)
+    method = with_verifier(phase, settings.feedback, GrpoCredit(settings.grpo), cast)
+    return replace(method, parts={**parts, **method.parts})

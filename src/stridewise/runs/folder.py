@@ -17,6 +17,7 @@ class RunFolder:
         self.path = path
         self.metrics = path / "metrics.jsonl"
         self.model = path / "model"
+        self.verifier = path / "verifier"
         self.patterns = path / "patterns.jsonl"
         self.images = path / "images"
         self.hmm = path / "hmm.safetensors"

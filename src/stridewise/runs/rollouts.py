@@ -91,7 +91,7 @@ def write_rollouts(file: Path, step: int, groups: Sequence[Group], model: str = 
             "pattern": (r.guidance and ", ".join(r.guidance.patterns)) or None,
             "guide_logratio": r.guidance and _values(r.guidance.logratios),
             "phrases": None if r.phrases is None else [asdict(phrase) for phrase in r.phrases],
-            "review": r.review and asdict(r.review),
+            "review": r.review and {field.name: getattr(r.review, field.name) for field in _REVIEW},
         }
         for number, group in enumerate(groups)
         for r in group.rollouts

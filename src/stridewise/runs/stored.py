@@ -2,14 +2,17 @@
 
 import json
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
-from stridewise.records import Message, Problem, Reason, Rollout, Verdict
+from stridewise.guidance import Guidance
+from stridewise.records import Message, Phrase, Problem, Reason, Review, Rollout, Verdict
 from stridewise.tasks.readers.cells import Row, RowError, cell_text, find_column
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True, eq=False)
@@ -55,6 +58,7 @@ def stored_rollout(row: Row, needs: Sequence[str], credit: str) -> StoredRollout
         potentials = _numbers(row, "potentials", get("potentials"), len(cuts))
         if len(tokens) and (not len(cuts) or cuts[0] or (np.diff(cuts) <= 0).any() or cuts[-1] >= len(tokens)):
             raise RowError(row.where, "'cuts' must begin with 0 and rise, each the index of a segment's first token.")
+    ratios = get("guide_logratio")
     rollout = Rollout(
         tokens,
         mask.astype(bool),
@@ -64,6 +68,9 @@ def stored_rollout(row: Row, needs: Sequence[str], credit: str) -> StoredRollout
         verdict=verdict,
         cuts=cuts,
         potentials=potentials,
+        guidance=None if ratios is None else Guidance((), _numbers(row, "guide_logratio", ratios, len(tokens))),
+        phrases=_record(row, "phrases", get("phrases"), lambda phrases: tuple(Phrase(**phrase) for phrase in phrases)),
+        review=_record(row, "review", get("review"), Review.restored),
     )
     problem = Problem(row.where, (Message("user", str(get("question") or "")),), cell_text(get("answer")))
     absent = tuple(name for name in ("entropy", "text", "question", "answer") if not find_column(row.columns, name))
@@ -81,6 +88,15 @@ def _verdict(row: Row, reward: Any, correct: Any, bonus: Any) -> Verdict:
         return Verdict(Reason.GRADER_ERROR, None)
     reason = {True: Reason.RIGHT, False: Reason.WRONG, None: Reason.SCORED}[_switch(row, correct)]
     return Verdict(reason, round(value, 12) if bonus else value)
+
+
+def _record(row: Row, name: str, value: Any, restore: Callable[[Any], T]) -> T | None:
+    try:
+        return None if value is None else restore(value)
+    except (TypeError, AttributeError):
+        raise RowError(
+            row.where, f"its '{name}' is not as a run of Stridewise writes it. Rename that column."
+        ) from None
 
 
 def _switch(row: Row, value: Any) -> bool | None:

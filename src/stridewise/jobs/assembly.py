@@ -1,0 +1,97 @@
+"""Put a run's models, method and scene together."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from stridewise.episodes import Sampling
+from stridewise.jobs.guiding import HmmStore, guide_for, read_hmm
+from stridewise.jobs.libraries import fitting, read_library
+from stridewise.jobs.preflight import Task, forcer_for
+from stridewise.loop import Setup
+from stridewise.methods.ctrl_r.baselines import hinted
+from stridewise.methods.ctrl_r.library import BUILT_IN, FOR_IMAGES, FOR_TEXT, Library, PhraseFinder
+from stridewise.methods.feedback.critic import VERIFIER, Critic
+from stridewise.methods.feedback.redirection import Redirector
+from stridewise.methods.feedback.schedule import Cast
+from stridewise.methods.presets import build_method
+from stridewise.order import Order
+from stridewise.recipe import TrainRecipe
+from stridewise.records import Problem
+from stridewise.seams import POLICY, Actor
+from stridewise.stage import Scene
+
+if TYPE_CHECKING:
+    from stridewise.engine.network import Network
+    from stridewise.engine.source import ModelSource
+
+
+@dataclass(frozen=True)
+class Extras:
+    """What a method reads besides the model and the data. All of it is checked before any weights load."""
+
+    library: Library
+    verifier: "ModelSource | None"
+
+
+def extras_for(
+    recipe: TrainRecipe, source: "ModelSource", problems: Sequence[Problem], verifier_commit: str | None = None
+) -> Extras:
+    from stridewise.engine.source import ModelSource
+
+    if recipe.ctrl_r.uses_patterns:
+        default = FOR_IMAGES if all(problem.images for problem in problems) else FOR_TEXT
+        library = read_library(recipe.patterns, default)
+        library = fitting(library, source.codec, recipe.max_new_tokens, named=recipe.patterns is not None)
+    else:
+        library = read_library(recipe.patterns, BUILT_IN)
+    if recipe.ctrl_r.guide == "hmm" and recipe.ctrl_r.hmm:
+        read_hmm(recipe.ctrl_r.hmm, source.codec)
+    verifier = source if recipe.feedback.use else None
+    if verifier and recipe.feedback.verifier not in (None, recipe.model):
+        own = recipe.model_copy(update={"model": recipe.feedback.verifier, "revision": None})
+        verifier = ModelSource(own, verifier_commit)
+    return Extras(library, verifier)
+
+
+def build_setup(
+    recipe: TrainRecipe,
+    source: "ModelSource",
+    env: Task,
+    problems: Sequence[Problem],
+    extras: Extras | None = None,
+    store: HmmStore | None = None,
+) -> Setup:
+    """Loads the weights. `run_step` needs nothing else."""
+    from stridewise.engine.actors import actor_for
+    from stridewise.engine.network import load_network
+
+    extras, probing = extras or extras_for(recipe, source, problems), forcer_for(recipe, env, problems)
+    sampling = Sampling(recipe.group_size, recipe.max_new_tokens, recipe.temperature, keep=recipe.credit_kind.probes)
+    order = Order(hinted(problems, extras.library, recipe.ctrl_r, recipe.seed), recipe.prompts, recipe.seed)
+    finder = PhraseFinder(extras.library, env.codec) if recipe.ctrl_r.uses_patterns or recipe.patterns else None
+    scene = Scene(env, env.codec, order, sampling, recipe.seed, finder)
+
+    network = load_network(source, recipe, recipe, recipe.seed)
+    actors = {POLICY: actor_for(network, recipe, recipe.temperature, recipe.cache_gb, recipe.loss.kl > 0)}
+    guide = cast = None
+    if recipe.ctrl_r.guide:
+        width = source.config.get_text_config().hidden_size
+        guide = guide_for(recipe, extras.library, scene, actors[POLICY].sampler, width, store)
+    if verifier := extras.verifier:
+        own = network.twin() if verifier is source else load_network(verifier, recipe, recipe, recipe.seed)
+        actors[VERIFIER] = _verifier(own, recipe)
+        cast = Cast(
+            Critic(recipe.feedback, verifier.codec, recipe.max_new_tokens),
+            Redirector(recipe.feedback, env, env.codec, recipe.max_new_tokens),
+        )
+    return Setup(build_method(recipe, recipe.max_new_tokens, probing, guide, cast), actors, scene)
+
+
+def _verifier(network: "Network", recipe: TrainRecipe) -> Actor:
+    from stridewise.engine.actors import actor_for
+
+    frozen = recipe.feedback.frozen
+    own = {"lr": recipe.feedback.verifier_lr or recipe.lr, "weight_decay": 0.0 if frozen else recipe.weight_decay}
+    needs_reference = recipe.loss.kl > 0 and not frozen
+    return actor_for(network, recipe.model_copy(update=own), recipe.temperature, recipe.cache_gb, needs_reference)

@@ -1,0 +1,122 @@
+"""A library as one automaton over tokens.
+
+Each pattern is first an Aho-Corasick automaton over bytes, whose state is the set of phrases under way. A token then
+moves a state as its bytes do, so it does not matter how a phrase is split. Tokens that move all states alike are one
+*class*, and there are few classes however large the vocabulary is.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from stridewise.methods.ctrl_r.library import LETTERS, SPACE, Library, is_letter, spellings
+from stridewise.records import Mask, Tokens
+
+HELD, DEAD = 0, 1
+"""The two absorbing states: the pattern has appeared, or the response has stopped without it."""
+
+_Item = tuple[int, int, bytes]
+"""A phrase, how many of its characters have been read, and the bytes read of the next."""
+
+
+class _State(NamedTuple):
+    items: frozenset[_Item]
+    in_word: bool
+
+
+@dataclass(frozen=True, eq=False)
+class Automaton:
+    names: tuple[str, ...]
+    starts: Tokens
+    """Each pattern's first state."""
+    moves: Tokens
+    """[states, classes]: the next state."""
+    classes: Tokens
+    """Each token's."""
+    depth: Tokens
+    """How many bytes or characters of a phrase a state has behind it."""
+    complete: Mask
+    """A whole phrase has been read. It is held if the text ends here, or if no letter follows."""
+
+    def after(self, states: Tokens, tokens: Tokens) -> Tokens:
+        return self.moves[states, self.classes[tokens]]
+
+
+def compile_library(library: Library, pieces: Sequence[bytes], stop_ids: frozenset[int]) -> Automaton:
+    rows, depth, complete, starts = [[HELD] * 256, [DEAD] * 256], [0, 0], [True, False], []
+    for phrases in library.values():
+        starts.append(len(rows))
+        for row, deep, whole in _over_bytes([spellings(phrase) for phrase in phrases], first=len(rows)):
+            rows.append(row)
+            depth.append(deep)
+            complete.append(whole)
+    columns, classes = _over_tokens(np.array(rows, np.int32).T.copy(), pieces)
+    classes[[token for token in stop_ids if token < len(pieces)]] = len(columns)
+    columns.append(np.where(complete, HELD, DEAD))
+    used, classes = np.unique(classes, return_inverse=True)
+    moves = np.stack([columns[column] for column in used], axis=1).astype(np.int64)
+    return Automaton(tuple(library), np.array(starts), moves, classes, np.array(depth), np.array(complete))
+
+
+def _over_bytes(phrases: Sequence[Sequence[frozenset[bytes]]], first: int) -> Iterator[tuple[list[int], int, bool]]:
+    """For each state, numbered from `first`: where each byte leads, its depth, and whether it is complete."""
+    states = [_State(frozenset(), False)]
+    numbers = {states[0]: first}
+    used = {byte for phrase in phrases for ways in phrase for way in ways for byte in way}
+    # Bytes that no phrase has differ only in being the start of a letter, the rest of a character, or neither.
+    kinds = [byte if byte in used else (byte in LETTERS, _continues(byte)) for byte in range(256)]
+    for state in states:
+        leads = {}
+        for kind, byte in dict(zip(kinds, range(256), strict=True)).items():
+            following = _step(phrases, state, byte)
+            if following and following not in numbers:
+                numbers[following] = first + len(states)
+                states.append(following)
+            leads[kind] = numbers[following] if following else HELD
+        depth = max((4 * read + len(part) for _, read, part in state.items), default=0)
+        yield [leads[kind] for kind in kinds], depth, any(read == len(phrases[p]) for p, read, _ in state.items)
+
+
+def _step(phrases: Sequence[Sequence[frozenset[bytes]]], state: _State, byte: int) -> _State | None:
+    """None if the pattern is now held."""
+    fresh = {(p, 0, b"") for p, phrase in enumerate(phrases) if not (state.in_word and is_letter(phrase[0]))}
+    items = set()
+    for p, read, part in state.items | fresh:
+        phrase, longer = phrases[p], part + bytes([byte])
+        if read == len(phrase):
+            if byte not in LETTERS:
+                return None
+        elif longer in phrase[read]:
+            if read + 1 == len(phrase) and not is_letter(phrase[read]):
+                return None
+            items.add((p, read + 1, b""))
+        elif any(way.startswith(longer) for way in phrase[read]):
+            items.add((p, read, longer))
+        elif read and phrase[read - 1] == SPACE and longer in SPACE:
+            items.add((p, read, b""))
+    return _State(frozenset(items), state.in_word if _continues(byte) else byte in LETTERS)
+
+
+def _continues(byte: int) -> bool:
+    return 0x80 <= byte < 0xC0
+
+
+def _over_tokens(by_byte: Tokens, pieces: Sequence[bytes]) -> tuple[list[Tokens], Tokens]:
+    """The distinct ways in which pieces move the states, and which is each piece's. Each is computed once."""
+    columns = [np.arange(by_byte.shape[1], dtype=by_byte.dtype)]
+    numbers = {columns[0].tobytes(): 0}
+    longer: dict[tuple[int, int], int] = {}
+    classes = []
+    for piece in pieces:
+        number = 0
+        for byte in piece:
+            if (number, byte) not in longer:
+                column = by_byte[byte][columns[number]]
+                longer[number, byte] = numbers.setdefault(column.tobytes(), len(columns))
+                if len(numbers) > len(columns):
+                    columns.append(column)
+            number = longer[number, byte]
+        classes.append(number)
+    return columns, np.array(classes)

@@ -1,0 +1,92 @@
+"""A hidden Markov model of the policy's responses, fitted by EM.
+
+Tokens that the samples never had share one column of emissions, so its size follows the samples and not the vocabulary.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from itertools import pairwise
+
+import numpy as np
+from scipy import sparse
+
+from stridewise.records import Floats, Tokens
+
+ITERATIONS = 40
+SMOOTHING = 0.01
+"""This share of every distribution is spread evenly, so that nothing is impossible."""
+
+
+@dataclass(frozen=True, eq=False)
+class Hmm:
+    initial: Floats
+    """[states]"""
+    transitions: Floats
+    """[states, states]: T."""
+    emissions: Floats
+    """[columns, states]: the chance of each one token of a column. B[z, v] is emissions[columns[v], z]."""
+    columns: Tokens
+
+    def with_floor(self, tokens: Tokens, floor: float) -> "Hmm":
+        """The model in which every state emits each of these tokens with about that chance, at the least."""
+        columns = self.columns.copy()
+        raised, renumbered = np.unique(columns[tokens], return_inverse=True)
+        columns[tokens] = len(self.emissions) + renumbered
+        emissions = np.concatenate([self.emissions, np.maximum(self.emissions[raised], floor)])
+        total = np.bincount(columns, minlength=len(emissions)) @ emissions
+        return replace(self, emissions=emissions / total, columns=columns)
+
+
+def fit_hmm(
+    responses: Sequence[Tokens], vocabulary: int, states: int, seed: int, report: Callable[[int, float], None]
+) -> Hmm:
+    """`report` gets each iteration's number, and the mean log-likelihood of a token before it."""
+    seen = np.unique(np.concatenate(responses))
+    columns = np.full(vocabulary, len(seen))
+    columns[seen] = np.arange(len(seen))
+
+    # Laid out turn by turn, longest response first: each turn's tokens are one slice, in the same order.
+    ordered = sorted(responses, key=len, reverse=True)
+    turns = np.concatenate([np.arange(len(response)) for response in ordered])
+    observed = columns[np.concatenate(ordered)][np.argsort(turns, kind="stable")]
+    bounds = np.concatenate([[0], np.cumsum(np.bincount(turns))])
+    shape = len(seen) + 1, len(observed)
+    by_column = sparse.csr_array((np.ones(len(observed)), (observed, np.arange(len(observed)))), shape)
+
+    def model(first: Floats, moved: Floats, emitted: Floats) -> Hmm:
+        return Hmm(_smoothed(first, states), _smoothed(moved.T, states).T, _smoothed(emitted, vocabulary), columns)
+
+    rng = np.random.default_rng(seed)
+    noise = rng.gamma(0.5, size=(len(seen) + 1, states))
+    hmm = model(np.ones(states), rng.gamma(1.0, size=(states, states)), by_column.sum(axis=1)[:, None] * noise)
+    for iteration in range(1, ITERATIONS + 1):
+        posterior, moved, likelihood = _expect(hmm, observed, bounds)
+        hmm = model(posterior[: bounds[1]].sum(axis=0), moved, by_column @ posterior)
+        report(iteration, likelihood)
+    return hmm
+
+
+def _expect(hmm: Hmm, observed: Tokens, bounds: Tokens) -> tuple[Floats, Floats, float]:
+    """Forward and backward: each token's posterior over states, the expected transitions, the mean log-likelihood."""
+    turns = [slice(start, stop) for start, stop in pairwise(bounds)]
+    emitted, scales = hmm.emissions[observed], np.empty((len(observed), 1))
+    forward, belief = np.empty_like(emitted), hmm.initial[None]
+    for turn in turns:
+        joint = belief[: turn.stop - turn.start] * emitted[turn]
+        scales[turn] = joint.sum(axis=1, keepdims=True)
+        forward[turn] = joint / scales[turn]
+        belief = forward[turn] @ hmm.transitions
+    backward, moved = np.ones_like(emitted), np.zeros_like(hmm.transitions)
+    for turn, following in zip(turns[-2::-1], turns[:0:-1], strict=True):
+        going_on = slice(turn.start, turn.start + following.stop - following.start)
+        ahead = emitted[following] * backward[following] / scales[following]
+        backward[going_on] = ahead @ hmm.transitions.T
+        moved += forward[going_on].T @ ahead
+    return forward * backward, moved * hmm.transitions, float(np.log(scales).mean())
+
+
+def _smoothed(counts: Floats, outcomes: int) -> Floats:
+    """Down the first axis."""
+    totals = counts.sum(axis=0)
+    shares = np.divide(counts, totals, out=np.full(counts.shape, 1 / outcomes), where=totals > 0)
+    return (1 - SMOOTHING) * shares + SMOOTHING / outcomes

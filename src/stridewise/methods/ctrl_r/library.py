@@ -1,0 +1,90 @@
+"""Patterns, which are named sets of phrases, and what it means for a text to hold one.
+
+A phrase matches in any case, with any white space between its words and either apostrophe, but not inside a longer
+word. Texts are bytes, since a token may end in the middle of a character. So a *letter* is known by its first byte:
+ASCII letters and digits, and U+00C0 to U+1FFF. Scripts beyond those, such as Chinese, match anywhere.
+"""
+
+import re
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from stridewise.records import Phrase, Rollout, Tokens
+from stridewise.seams import Codec
+
+Library = Mapping[str, tuple[str, ...]]
+
+FOR_TEXT: Library = {
+    "verification": ("verify", "double-check", "double check", "let me check", "let's check", "to confirm"),
+    "backtracking": ("let me go back", "try again", "try another", "another approach", "start over", "that's wrong"),
+    "working backwards": ("work backwards", "working backwards", "work backward", "working backward", "in reverse"),
+    "induction": ("a simpler case", "small cases", "notice a pattern", "the pattern", "in general", "for example"),
+    "counterfactual": ("what if", "suppose", "if instead", "otherwise", "assume that"),
+    "overthinking": ("but wait", "on second thought", "alternatively", "just to be sure", "I'm not sure"),
+}
+FOR_IMAGES: Library = {
+    "grounding": ("in the image", "in the picture", "the image shows", "looking at the", "I can see"),
+    "reflection": ("look again", "look closer", "on closer inspection", "let me re-examine", "looking more closely"),
+}
+BUILT_IN: Library = {**FOR_TEXT, **FOR_IMAGES}
+
+LETTERS = frozenset([*b"0123456789", *range(0x41, 0x5B), *range(0x61, 0x7B), *range(0xC3, 0xE2)])
+SPACE = frozenset(bytes([byte]) for byte in b" \t\n\r")
+_NO_LETTER_BEFORE = rb"(?<![0-9A-Za-z])(?<![\xc3-\xdf][\x80-\xbf])(?<![\xe0\xe1][\x80-\xbf]{2})"
+_NO_LETTER_AFTER = rb"(?![0-9A-Za-z\xc3-\xe1])"
+
+
+def spellings(phrase: str) -> list[frozenset[bytes]]:
+    """For each character, the ways to write it."""
+
+    def ways(character: str) -> frozenset[bytes]:
+        forms = "'’" if character in "'’" else (character, character.lower(), character.upper())
+        return SPACE if character == " " else frozenset(form.encode() for form in forms if len(form) == 1)
+
+    return [ways(character) for character in " ".join(phrase.split())]
+
+
+def is_letter(ways: frozenset[bytes]) -> bool:
+    return min(ways)[0] in LETTERS
+
+
+def expression(phrases: Sequence[str]) -> re.Pattern[bytes]:
+    def one(phrase: str) -> bytes:
+        units = spellings(phrase)
+        body = b"".join(b"(?:%s)%s" % (b"|".join(map(re.escape, sorted(u))), b"+" * (u == SPACE)) for u in units)
+        return _NO_LETTER_BEFORE * is_letter(units[0]) + body + _NO_LETTER_AFTER * is_letter(units[-1])
+
+    return re.compile(b"|".join(map(one, sorted(phrases, key=len, reverse=True))))
+
+
+def usual_tokens(phrase: str, codec: Codec) -> list[Tokens]:
+    """How the tokenizer itself writes the phrase, at the start of a text or of a sentence, and after a word."""
+    pattern, pieces = expression([phrase]), codec.pieces
+    cases = dict.fromkeys([phrase, phrase[0].upper() + phrase[1:], phrase.lower()])
+    written = (codec.encode(space + text) for text in cases for space in (" ", ""))
+    return [
+        tokens
+        for tokens in written
+        if len(tokens) and tokens.max() < len(pieces) and not codec.stop_ids & set(tokens.tolist())
+        if pattern.search(b"".join(pieces[token] for token in tokens))
+    ]
+
+
+class PhraseFinder:
+    """Finds phrases among the policy's own tokens."""
+
+    def __init__(self, library: Library, codec: Codec) -> None:
+        self.names = list(library)
+        self._expressions = {name: expression(phrases) for name, phrases in library.items()}
+        self._pieces = [b"\0" if token in codec.stop_ids else piece for token, piece in enumerate(codec.pieces)]
+
+    def find(self, rollout: Rollout) -> tuple[Phrase, ...]:
+        chosen = zip(rollout.tokens.tolist(), rollout.mask.tolist(), strict=True)
+        pieces = [self._pieces[token] if own else b"\0" for token, own in chosen]
+        text, reach = b"".join(pieces), np.cumsum([len(piece) for piece in pieces])
+        return tuple(
+            Phrase(name, int(reach.searchsorted(found.start(), "right")), int(reach.searchsorted(found.end())) + 1)
+            for name, pattern in self._expressions.items()
+            for found in pattern.finditer(text)
+        )

@@ -1,0 +1,58 @@
+"""The settings of Ctrl-R and of its two baselines."""
+
+from typing import Any, Literal
+
+from pydantic import Field, field_validator
+
+from stridewise.settings import Settings
+
+
+class PatternSettings(Settings):
+    patterns: tuple[str, ...] | None = None
+    """The pattern library: names of built-in patterns, TOML files, or stride-ngram runs. Evaluations count its use."""
+
+    @field_validator("patterns", mode="before")
+    @classmethod
+    def _one_is_a_list(cls, patterns: Any) -> Any:
+        return [patterns] if isinstance(patterns, str) else patterns
+
+
+class CtrlRSettings(Settings):
+    """Guided sampling, which works with any credit. The method sets `guide`."""
+
+    guide: Literal["hmm", "learned"] | None = None
+    """What steers the rollouts toward the patterns."""
+    beta: float = Field(0.2, ge=0, le=1)
+    """β, the power of the importance weight. 0 ignores the guide's shift, and 1 corrects for all of it."""
+    clamp: float = Field(20.0, gt=0, le=60)
+    """The log of a weight stays within plus and minus this."""
+    cap: float | None = Field(2.0, gt=0)
+    """The largest weight, after the power."""
+    normalise: bool = True
+    """Scale the step's weights to a mean of 1."""
+    unguided: float = Field(0.0, ge=0, lt=1)
+    """The share of rollouts that the HMM leaves alone, or of problems that get no hint."""
+    states: int = Field(64, ge=1, le=1024)
+    """Of the HMM."""
+    fit_tokens: int = Field(30_000, ge=1)
+    """The HMM is fitted to about so many tokens from the starting policy."""
+    haste: float = Field(3.0, ge=0)
+    """The fitted HMM expects a response to stop with a chance of at least this over the mean length, at every token."""
+    hmm: str | None = None
+    """An earlier run or its `hmm.safetensors`, whose HMM to use in place of fitting one."""
+    lr: float = Field(0.05, gt=0)
+    """Adam's learning rate for the learned guide's two heads."""
+    bound: float = Field(10.0, gt=0, le=30)
+    """The most that the controller adds to a logit. It starts at half of this."""
+    selector_entropy: float = Field(0.01, ge=0)
+    """Weight of the selector's entropy bonus."""
+    kl: float = Field(0.01, ge=0)
+    """Weight of the learned guide's KL penalty, from μ to π."""
+    bonus: float = Field(0.0, ge=0)
+    """A baseline: added to the reward of a right response that holds a phrase."""
+    hint: str | None = None
+    """A baseline: added to each training prompt, with one of the phrases in the place of `{phrase}`."""
+
+    @property
+    def uses_patterns(self) -> bool:
+        return bool(self.guide or self.bonus or self.hint)

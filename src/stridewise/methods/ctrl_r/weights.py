@@ -1,0 +1,42 @@
+"""The correction for sampling from μ in place of π, around any credit:
+
+w    = Π_t π(x_t) / μ(x_t)                      kept in logs, clamped to ±20
+loss = (w^β, capped at 2, normalised to mean 1 over the step) · the PPO loss
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from stridewise.methods.ctrl_r.settings import CtrlRSettings
+from stridewise.records import Assignment, Floats, Group, Metrics, rollouts_of
+from stridewise.seams import Credit
+
+
+def scaled_weights(log_weights: Floats, settings: CtrlRSettings) -> Floats:
+    weights = np.exp(settings.beta * np.clip(log_weights, -settings.clamp, settings.clamp))
+    weights = np.minimum(weights, settings.cap or np.inf)
+    return weights / weights.mean() if settings.normalise else weights
+
+
+@dataclass(frozen=True)
+class ImportanceWeighted:
+    base: Credit
+    settings: CtrlRSettings
+
+    def assign(self, groups: Sequence[Group]) -> Assignment:
+        base, rollouts = self.base.assign(groups), list(rollouts_of(groups))
+        if not rollouts:
+            return base
+        log_weights = np.array([r.guidance.logratios.sum(dtype=np.float64) if r.guidance else 0.0 for r in rollouts])
+        weights = scaled_weights(log_weights, self.settings)
+        per_token = base.weights or [np.ones(len(r.tokens)) for r in rollouts]
+        metrics: Metrics = {
+            "effective_sample_size": float(weights.sum() ** 2 / (weights**2).sum()),
+            "weight_min": float(weights.min()),
+            "weight_max": float(weights.max()),
+            "log_weight": float(log_weights.mean()),
+        }
+        weighted = [weight * own for weight, own in zip(weights, per_token, strict=True)]
+        return Assignment(base.advantages, weighted, base.metrics | metrics)

@@ -1,0 +1,33 @@
+"""What the verifier and the redirected policy are asked. Nothing here is ever given a gold answer."""
+
+import re
+from collections.abc import Sequence
+
+from stridewise.methods.feedback.critiques import remark
+from stridewise.methods.feedback.settings import FeedbackPrompts
+from stridewise.records import Review
+
+
+def verifier_prompt(prompts: FeedbackPrompts, question: str, steps: Sequence[str], tail: str = "") -> str:
+    lines = [f"Step {number}: {step}" for number, step in enumerate(steps, 1)]
+    return fill(prompts.verifier_prompt, problem=question, steps="\n".join([*lines, tail]).strip())
+
+
+def redirect_prompt(prompts: FeedbackPrompts, question: str, review: Review, anchor: int) -> str:
+    """Shows the steps up to the anchor, each with its critique and verdict."""
+    lines = (
+        f"Step {t + 1}: {review.steps[t]}\n{remark(review.analyses[t] if prompts.analyses else '', review.verdicts[t])}"
+        for t in range(anchor)
+    )
+    instruction = fill(prompts.mend if anchor == review.first_error else prompts.branch, step=str(anchor))
+    return fill(prompts.redirect_prompt, problem=question, review="\n".join(lines), instruction=instruction)
+
+
+def kept_steps(review: Review, anchor: int) -> int:
+    """The wrong step is written again; before it, the policy goes on from the anchor."""
+    return anchor - 1 if anchor == review.first_error else anchor
+
+
+def fill(template: str, **values: str) -> str:
+    """In one pass, so that braces in LaTeX, in a problem or in a response stay as they are."""
+    return re.sub(r"\{(\w+)\}", lambda place: values.get(place[1], place[0]), template)

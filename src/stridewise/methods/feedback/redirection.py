@@ -1,0 +1,139 @@
+"""Redirection: a wrong solution is taken up again at each step up to t*, the first that the verifier marks wrong.
+
+At an anchor t the policy is shown steps 1 to t with their critiques. At t* it must mend that step; before t* it must go
+on in another way. The steps that it keeps are the very ids that it sampled, and are part of the prompt, so only the
+continuation is trained. An anchor's samples are a group, rewarded by outcome alone: a bad critique teaches nothing.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from stridewise.methods.feedback.critic import Sampling
+from stridewise.methods.feedback.prompts import kept_steps, redirect_prompt
+from stridewise.methods.feedback.settings import FeedbackPrompts, FeedbackSettings
+from stridewise.methods.feedback.verifying import Casebook, can_redirect
+from stridewise.outcomes import describe, mean
+from stridewise.records import Group, Metrics, Problem, Request, Review, Rollout, Tokens, Verdict, as_tokens
+from stridewise.seams import Attempt, Codec, Env, Stage
+
+
+@dataclass(frozen=True, eq=False)
+class Anchor:
+    problem: Problem
+    review: Review
+    """With its `anchor`."""
+    asked: Tokens
+    kept: Tokens
+
+    def whole(self, continuation: Rollout) -> Rollout:
+        """The solution that a continuation completes."""
+        tokens, blank = np.concatenate([self.kept, continuation.tokens]), np.zeros(len(self.kept), np.float32)
+        return replace(
+            continuation,
+            tokens=tokens,
+            mask=np.arange(len(tokens)) >= len(self.kept),
+            logprobs=np.concatenate([blank, continuation.logprobs]),
+            entropy=np.concatenate([blank, continuation.entropy]),
+        )
+
+
+@dataclass(frozen=True)
+class Redirector:
+    prompts: FeedbackPrompts
+    env: Env
+    codec: Codec
+    limit: int
+
+    def anchor(self, problem: Problem, review: Review, step: int) -> Anchor | None:
+        """None if its prompt leaves no room in the context."""
+        *earlier, last = problem.messages
+        message = replace(last, content=redirect_prompt(self.prompts, last.content, review, step))
+        asked = self.env.prompt(replace(problem, messages=(*earlier, message)))
+        kept = as_tokens(review.solution[: (0, *review.ends)[kept_steps(review, step)]])
+        fits = len(asked) + len(kept) < self.codec.context
+        return Anchor(problem, replace(review, anchor=step), asked, kept) if fits else None
+
+    def redirect(
+        self, anchors: Sequence[Anchor], count: int, sample: Sampling, temperature: float, seeds: Sequence[int]
+    ) -> list[Group]:
+        """A group of continuations for each anchor. It is the whole solution that is graded."""
+        codec, prompts = self.codec, [np.concatenate([anchor.asked, anchor.kept]) for anchor in anchors]
+        requests = [
+            Request(p, count, min(self.limit - len(a.kept), codec.context - len(p)), temperature, seed, codec.stop_ids)
+            for a, p, seed in zip(anchors, prompts, seeds, strict=True)
+        ]
+        drawn = [
+            [Rollout(s.tokens, np.ones(len(s.tokens), bool), s.logprobs, s.entropy, s.cut_off) for s in samples]
+            for samples in sample(requests)
+        ]
+        attempts = [
+            Attempt((number, member), anchor.problem, anchor.asked, replace(whole, text=codec.decode(whole.tokens)))
+            for number, (anchor, rollouts) in enumerate(zip(anchors, drawn, strict=True))
+            for member, whole in enumerate(map(anchor.whole, rollouts))
+        ]
+        verdicts = iter(verdict for verdict in self.env.respond(attempts) if isinstance(verdict, Verdict))
+        return [
+            Group(
+                a.problem,
+                p,
+                tuple(
+                    replace(r, text=codec.decode(r.tokens), verdict=next(verdicts), review=a.review) for r in rollouts
+                ),
+            )
+            for a, p, rollouts in zip(anchors, prompts, drawn, strict=True)
+        ]
+
+
+@dataclass(frozen=True)
+class Redirection:
+    """The Explorer. It takes up the failures of the last verifier step."""
+
+    settings: FeedbackSettings
+    redirector: Redirector
+    casebook: Casebook
+
+    def explore(self, groups: Sequence[Group], stage: Stage) -> tuple[list[Group], Metrics]:
+        problems = {review.case: _problem_of(review, stage) for review in self.casebook.failures}
+        wanted = [
+            self.redirector.anchor(problems[review.case], review, step)
+            for review in filter(can_redirect, self.casebook.failures)
+            for step in range(1, (review.first_error or 0) + 1)[-self.settings.anchors :]
+        ]
+        anchors = [anchor for anchor in wanted if anchor]
+        seeds = [stage.seed("redirection", number) for number in range(len(anchors))]
+        groups = self.redirector.redirect(anchors, self.settings.redirections, stage.sample, stage.temperature, seeds)
+        helped = _solved([anchor.review.case for anchor in anchors], groups)
+        metrics = describe(groups) | {
+            "failures": len(problems),
+            "anchors": len(anchors),
+            "skipped_too_long": len(wanted) - len(anchors),
+            "critique_helped": mean(helped.values()),
+        }
+        return groups, metrics | (self._correction(problems, anchors, helped, stage) if self.settings.measure else {})
+
+    def _correction(
+        self, problems: dict[str, Problem], anchors: Sequence[Anchor], helped: dict[str, bool], stage: Stage
+    ) -> Metrics:
+        """Of the problems that a whole fresh group gets wrong too: the share that a redirection gets right, and the
+        share that as many plain retries do."""
+        solved = _solved(list(problems), stage.roll_out(list(problems.values()), "stuck"))
+        stuck = [case for case in problems if not solved[case]]
+        cases = [anchor.review.case for anchor in anchors if anchor.review.case in stuck]
+        retried = _solved(cases, stage.roll_out([problems[c] for c in cases], "retry", self.settings.redirections))
+        return {
+            "stuck_problems": len(stuck),
+            "correction_rate": mean(helped.get(case, False) for case in stuck),
+            "correction_control": mean(retried.get(case, False) for case in stuck),
+        }
+
+
+def _problem_of(review: Review, stage: Stage) -> Problem:
+    step, place = map(int, review.case.split("-"))
+    return stage.problems(step)[place]
+
+
+def _solved(cases: Sequence[str], groups: Sequence[Group]) -> dict[str, bool]:
+    right = {case for case, group in zip(cases, groups, strict=True) if any(r.correct for r in group.rollouts)}
+    return {case: case in right for case in cases}

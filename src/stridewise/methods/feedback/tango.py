@@ -1,0 +1,59 @@
+"""Tango (arXiv 2505.15034): one critique of each solution turns its T step verdicts into rewards of ±1/T.
+
+A_step = the step rewards, standardised over the group and summed from the token's own step on
+A_t    = (1 - a) A_grpo + a A_step,        with a decaying exponentially from 0.1 to 0.001
+
+A critique that has not one verdict for each step gives no step rewards.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from stridewise.methods.feedback.settings import FeedbackSettings
+from stridewise.methods.feedback.verifying import Reviewing
+from stridewise.methods.grpo import GrpoSettings, group_advantages
+from stridewise.records import Assignment, Floats, Group, Metrics
+from stridewise.seams import Credit, Explorer, Stage
+
+
+def step_weight(settings: FeedbackSettings, step: int) -> float:
+    progress = min(1.0, max(0, step - settings.warmup - 1) / settings.decay_steps)
+    return settings.step_weight * (settings.last_step_weight / settings.step_weight) ** progress
+
+
+def step_advantages(group: Group) -> list[Floats]:
+    verdicts = [r.review.verdicts if r.review else () for r in group.rollouts]
+    rewards = np.array([(1 if verdict else -1) / len(own) for own in verdicts for verdict in own])
+    standardised = iter(group_advantages(rewards, GrpoSettings()))
+    advantages = [np.zeros(len(r.tokens)) for r in group.rollouts]
+    for rollout, advantage in zip(group.rollouts, advantages, strict=True):
+        for end in rollout.review.ends if rollout.review and rollout.review.verdicts else ():
+            advantage[:end] += next(standardised)
+    return advantages
+
+
+@dataclass(frozen=True)
+class TangoCredit:
+    base: Credit
+    a: float
+
+    def assign(self, groups: Sequence[Group]) -> Assignment:
+        base, steps = self.base.assign(groups), (own for group in groups for own in step_advantages(group))
+        mixed = [(1 - self.a) * outcome + self.a * own for outcome, own in zip(base.advantages, steps, strict=True)]
+        return Assignment(mixed, base.weights, base.metrics | {"step_weight": self.a})
+
+
+@dataclass(frozen=True)
+class Annotating:
+    """The Explorer that gives each rollout a critique, after any other has chosen the groups."""
+
+    reviewing: Reviewing
+    first: Explorer | None
+
+    def explore(self, groups: Sequence[Group], stage: Stage) -> tuple[list[Group], Metrics]:
+        groups, explored = self.first.explore(groups, stage) if self.first else (groups, {})
+        found, metrics = self.reviewing.critiques(groups, 1, stage)
+        reviews = (critiques and critiques.rollouts[0].review for critiques in found)
+        return [g.having([replace(r, review=next(reviews)) for r in g.rollouts]) for g in groups], explored | metrics

@@ -1,0 +1,101 @@
+"""The verifier's phase. The policy solves each problem once, and the critiques of one solution are a group.
+
+The verifier learns by GRPO from outcomes alone. So that always giving the commoner verdict pays less, a solution's
+critiques are weighted by
+
+    1 / √(the count of solutions with its outcome, averaged over steps with decay 0.8),     scaled to mean 1
+"""
+
+import json
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, field
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+
+from stridewise.methods.feedback.critic import VERIFIER, Critic, Solution
+from stridewise.methods.grpo import GrpoCredit
+from stridewise.outcomes import mean
+from stridewise.records import Assignment, Group, Metrics, Review, rollouts_of
+from stridewise.seams import Codec, Stage
+
+DECAY = 0.8
+
+
+@dataclass(frozen=True)
+class Reviewing:
+    critic: Critic
+    policy: Codec
+
+    def critiques(self, groups: Sequence[Group], count: int, stage: Stage) -> tuple[list[Group | None], Metrics]:
+        """For each of the policy's rollouts. One that was judged neither right nor wrong has none."""
+        rollouts = [(group.problem, rollout) for group in groups for rollout in group.rollouts]
+        solutions = {
+            place: Solution.of(f"{stage.step}-{place}", problem, rollout, self.policy)
+            for place, (problem, rollout) in enumerate(rollouts)
+            if rollout.correct is not None
+        }
+        seeds, sample = [stage.seed("critique", place) for place in solutions], partial(stage.sample, model=VERIFIER)
+        found, metrics = self.critic.critique(list(solutions.values()), count, sample, stage.temperature, seeds)
+        by_place = dict(zip(solutions, found, strict=True))
+        metrics["steps_per_solution"] = mean(len(solution.review.steps) for solution in solutions.values())
+        metrics["skipped_no_outcome"] = len(rollouts) - len(solutions)
+        return [by_place.get(place) for place in range(len(rollouts))], metrics
+
+
+@dataclass(frozen=True)
+class Critiquing:
+    """The Explorer that turns solutions into groups of critiques."""
+
+    reviewing: Reviewing
+    count: int
+
+    def explore(self, groups: Sequence[Group], stage: Stage) -> tuple[list[Group], Metrics]:
+        found, metrics = self.reviewing.critiques(groups, self.count, stage)
+        critiqued = [group for group in found if group]
+        return critiqued, metrics | {
+            "verifier_reward": mean(r.reward for r in rollouts_of(critiqued)),
+            "uniform_groups": mean(group.uniform for group in critiqued),
+        }
+
+
+@dataclass
+class Casebook:
+    """What the verifier's steps leave behind: the counts of outcomes, and the last step's wrong solutions."""
+
+    counts: list[float] = field(default_factory=lambda: [0.0, 0.0])
+    """Of wrong and of right solutions."""
+    failures: list[Review] = field(default_factory=list)
+    """Each with its first critique that can redirect it, if it has one."""
+
+    def save(self, folder: Path) -> None:
+        (folder / "casebook.json").write_text(json.dumps(asdict(self)))
+
+    def load(self, folder: Path) -> None:
+        stored = json.loads((folder / "casebook.json").read_text())
+        self.counts, self.failures = stored["counts"], [Review.restored(review) for review in stored["failures"]]
+
+
+def can_redirect(review: Review) -> bool:
+    return review.final is False and review.first_error is not None
+
+
+@dataclass(frozen=True)
+class VerifierCredit:
+    base: GrpoCredit
+    casebook: Casebook
+    frozen: bool
+
+    def assign(self, groups: Sequence[Group]) -> Assignment:
+        book, cases = self.casebook, [[r.review for r in group.rollouts if r.review] for group in groups]
+        outcomes = np.array([reviews[0].right for reviews in cases], np.int64)
+        book.failures = []
+        if not groups:
+            return Assignment([])
+        book.counts = (DECAY * np.array(book.counts) + (1 - DECAY) * np.bincount(outcomes, minlength=2)).tolist()
+        book.failures = [next(filter(can_redirect, reviews), reviews[0]) for reviews in cases if not reviews[0].right]
+        weights = np.array(book.counts)[outcomes] ** -0.5
+        weights *= 0 if self.frozen else 1 / weights.mean()
+        per_token = [np.full(len(r.tokens), w) for g, w in zip(groups, weights, strict=True) for r in g.rollouts]
+        return Assignment(self.base.assign(groups).advantages, per_token)
