@@ -5,6 +5,8 @@ from typing import Any, Protocol
 from torch import Tensor
 from transformers import AttentionInterface
 
+from stridewise.engine.eyes import FAMILIES
+
 NAME = "stridewise"
 
 ARCHITECTURES = ("llama", "mistral", "qwen2", "qwen3", "gemma3_text", "gpt2", "olmo2", "phi3")
@@ -18,7 +20,9 @@ class Layout(Protocol):
 
 def obstacle(config: Any) -> str | None:
     """What keeps the fast path from serving this model exactly, if anything does."""
-    if config.model_type not in ARCHITECTURES:
+    if config.model_type in FAMILIES:
+        config = config.get_text_config()
+    if config.model_type not in (*ARCHITECTURES, "qwen2_5_vl_text"):
         return f"the architecture '{config.model_type}'"
     for option in ("attn_logit_softcapping", "final_logit_softcapping", "use_bidirectional_attention"):
         if getattr(config, option, None):

@@ -13,6 +13,7 @@ from torch import Tensor
 from stridewise.engine.draws import places_within
 from stridewise.engine.network import Network
 from stridewise.engine.packing import Packing
+from stridewise.engine.sight import Images
 from stridewise.records import Tokens
 
 
@@ -28,10 +29,10 @@ class _Prefill(Packing):
         return super().attend(layer, query, key, value, scale, window)
 
 
-def prefill(network: Network, sequences: Sequence[Tokens]) -> list[Tensor]:
+def prefill(network: Network, sequences: Sequence[Tokens], images: Sequence[Images] = ()) -> list[Tensor]:
     """Each sequence's keys and values: [layers, 2, heads, tokens, dim]."""
     layout = _Prefill(sequences, network.device)
-    network.hidden(layout.tokens, layout.positions, layout)
+    network.packed_hidden(layout, images)
     return list(torch.stack(layout.layers).split([len(sequence) for sequence in sequences], dim=3))
 
 
@@ -39,15 +40,25 @@ class DecodeCache:
     """The Layout of decoding. Rows begin with their suffixes padded on the left, so all tails are equally long."""
 
     def __init__(
-        self, lanes: Sequence[Tensor], lane: Tokens, cut: Tokens, padding: Tokens, most_rows: int, most_tokens: int
+        self,
+        lanes: Sequence[Tensor],
+        lane: Tokens,
+        cut: Tokens,
+        padding: Tokens,
+        shift: Tokens,
+        most_rows: int,
+        most_tokens: int,
     ) -> None:
-        """`lane`, `cut` and `padding` have an entry for each of the first rows."""
+        """`lane`, `cut`, `padding` and `shift` have an entry for each of the first rows.
+
+        `shift` is how far a row's rotary positions are from its indices, after images whose positions form a grid.
+        """
         layers, _, self._heads, _, dim = lanes[0].shape
         self._lanes = lanes[0].new_zeros(layers, 2, len(lanes), self._heads, max(kv.shape[3] for kv in lanes), dim)
         for index, kv in enumerate(lanes):
             self._lanes[:, :, index, :, : kv.shape[3]] = kv
         self._tails = lanes[0].new_empty(layers, 2, most_rows, self._heads, most_tokens, dim)
-        self._lane, self._cut, self._padding = lane, cut, padding
+        self._lane, self._cut, self._padding, self._shift = lane, cut, padding, shift
         self._filled = self._fresh = 0
         self._biases: dict[int | None, Tensor] = {}
         self._index_rows()
@@ -57,7 +68,7 @@ class DecodeCache:
         self._fresh = tokens.shape[1]
         self._filled += self._fresh
         self._biases.clear()
-        positions = self._tail_positions()[:, -self._fresh :].clip(min=0)
+        positions = (self._tail_positions()[:, -self._fresh :] + self._shift[:, None]).clip(min=0)
         return network.hidden(self._on_device(tokens), self._on_device(positions), self)
 
     def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None) -> Tensor:
@@ -85,6 +96,7 @@ class DecodeCache:
         tails[:, :, self._on_device(rows[~stays])] = tails[:, :, self._on_device(parents[~stays])]
         sources = parents[np.argsort(rows)]
         self._lane, self._cut, self._padding = self._lane[sources], self._cut[sources], self._padding[sources]
+        self._shift = self._shift[sources]
         used, renumbered = np.unique(self._lane, return_inverse=True)
         if len(used) <= self._lanes.shape[2] // 2:
             self._lanes, self._lane = self._lanes[:, :, self._on_device(used)], renumbered

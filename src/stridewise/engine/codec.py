@@ -1,5 +1,6 @@
 """The Codec of a Hugging Face model."""
 
+import re
 from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import Any
@@ -7,16 +8,27 @@ from typing import Any
 import numpy as np
 from jinja2 import TemplateError
 
+from stridewise.engine.eyes import FAMILIES, Eyes
 from stridewise.engine.pieces import token_pieces
 from stridewise.errors import InputError, brief
 from stridewise.records import Message, Tokens, as_tokens
 
 UNLIMITED = 2**31
+MARK = "<image>"
+"""In a message, where the next image goes. Images with no mark open the user's first message."""
 
 
 class TokenizerCodec:
-    def __init__(self, tokenizer: Any, config: Any, generation_config: Any, template_kwargs: Mapping[str, Any]) -> None:
-        self.tokenizer, self._template_kwargs = tokenizer, template_kwargs
+    def __init__(
+        self,
+        tokenizer: Any,
+        config: Any,
+        generation_config: Any,
+        template_kwargs: Mapping[str, Any],
+        eyes: Eyes | None = None,
+    ) -> None:
+        self.tokenizer, self._template_kwargs, self._eyes = tokenizer, template_kwargs, eyes
+        self._model_type: str = config.model_type
         config = config.get_text_config()
         self.context: int = getattr(config, "max_position_embeddings", None) or UNLIMITED
         self._size: int = config.vocab_size
@@ -32,6 +44,8 @@ class TokenizerCodec:
 
     def render(self, messages: Sequence[Message], images: Sequence[bytes] = ()) -> Tokens:
         """Through the chat template; a model without one gets the contents as they are, a blank line apart."""
+        if images:
+            return self.encode(self._illustrated(messages, images))
         if self.tokenizer.chat_template:
             return self.encode(self._chat(messages, add_generation_prompt=True))  # a template writes its own BOS
         text = "\n\n".join(message.content for message in messages)
@@ -59,8 +73,35 @@ class TokenizerCodec:
             ids.pop()
         return self.tokenizer.decode(ids, clean_up_tokenization_spaces=False)
 
+    def _illustrated(self, messages: Sequence[Message], images: Sequence[bytes]) -> str:
+        eyes = self._eyes
+        if eyes is None:
+            raise InputError(
+                f"it has an image, which Stridewise cannot show to a model of the type '{self._model_type}'. "
+                f"Give a --model of one of the types {', '.join(FAMILIES)}."
+            )
+        unmarked = len(images) - sum(message.content.count(MARK) for message in messages)
+        first = next((place for place, message in enumerate(messages) if message.role == "user"), 0)
+        turns = [
+            {"role": message.role, "content": _parts(MARK * unmarked * (place == first) + message.content)}
+            for place, message in enumerate(messages)
+        ]
+        opening, *rest = (self._apply(turns, True) if self.tokenizer.chat_template else "").split(eyes.placeholder)
+        if len(rest) != len(images):
+            raise InputError(
+                f"its prompt has {len(rest)} of {eyes.placeholder} for {len(images)} images. Take that token out of "
+                "the text and --system-prompt, and check that the model has a chat template for images."
+            )
+        return opening + "".join(eyes.text(image) + text for image, text in zip(images, rest, strict=True))
+
     def _chat(self, messages: Sequence[Message], add_generation_prompt: bool) -> str:
-        turns = [{"role": message.role, "content": message.content} for message in messages]
+        turns = [  # a vision model's template may take only lists of parts
+            {"role": m.role, "content": [{"type": "text", "text": m.content}] if self._eyes else m.content}
+            for m in messages
+        ]
+        return self._apply(turns, add_generation_prompt)
+
+    def _apply(self, turns: Sequence[Mapping[str, Any]], add_generation_prompt: bool) -> str:
         try:
             return self.tokenizer.apply_chat_template(
                 turns, tokenize=False, add_generation_prompt=add_generation_prompt, **self._template_kwargs
@@ -80,3 +121,9 @@ class TokenizerCodec:
         first = self.encode(ending[2].strip())[:1].tolist() if ending[1] else []
         added = self.tokenizer.added_tokens_decoder
         return {token for token in first if token in added and added[token].special} - {self.tokenizer.unk_token_id}
+
+
+def _parts(content: str) -> list[dict[str, str]]:
+    pieces = filter(None, re.split(f"({MARK})", content))
+    parts = [{"type": "image"} if piece == MARK else {"type": "text", "text": piece} for piece in pieces]
+    return parts or [{"type": "text", "text": ""}]

@@ -5,9 +5,11 @@ from pathlib import Path
 import torch
 from safetensors import SafetensorError
 
-from stridewise.engine.network import add_lora
+from stridewise.engine.eyes import TRAINED_SIZE
+from stridewise.engine.network import choose_trained
+from stridewise.engine.sight import tower_modules
 from stridewise.engine.source import ModelSource, no_progress_bars
-from stridewise.engine.weights import load_weights
+from stridewise.engine.weights import load_weights, stored_names
 from stridewise.errors import brief
 
 
@@ -15,10 +17,14 @@ def write_model(source: ModelSource, folder: Path, checkpoint: Path | None, lora
     """The source with a checkpoint's weights, and any adapter merged in. Merging is done in float32."""
     model = source.load(torch.float32)
     if checkpoint:
-        adapter = add_lora(model, lora, seed=0) if lora else None
+        tower = tuple(f"{name}." for name, _ in tower_modules(model)) if source.eyes else ()
+        frozen = bool(tower) and not any(name.startswith(tower) for name in stored_names(checkpoint))
+        adapter = choose_trained(model, lora, 0, frozen)
         load_weights(checkpoint, {name: w for name, w in model.named_parameters() if w.requires_grad})
         if adapter:
             model = adapter.merge_and_unload()
+    if source.eyes and source.eyes.size:
+        setattr(model.config, TRAINED_SIZE, source.eyes.size)
     generation = model.generation_config
     if stops := sorted(source.codec.stop_ids):
         generation.eos_token_id = stops if len(stops) > 1 else stops[0]
@@ -32,3 +38,5 @@ def write_model(source: ModelSource, folder: Path, checkpoint: Path | None, lora
     except SafetensorError as error:
         raise OSError(brief(error)) from None
     source.codec.tokenizer.save_pretrained(folder)
+    if source.eyes:
+        source.eyes.save(folder)

@@ -1,19 +1,22 @@
 """A model on its device, in the precision that it computes in."""
 
 import copy
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, replace
 from itertools import chain
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from stridewise import display
 from stridewise.engine import attention
+from stridewise.engine.packing import Packing
 from stridewise.engine.settings import LearnerSettings, ModelSettings
+from stridewise.engine.sight import Images, Memory, Sight, tower_modules
 from stridewise.engine.source import ModelSource
 from stridewise.errors import InputError
 from stridewise.seeds import derive
@@ -29,6 +32,8 @@ class Network:
     fast: bool
     adapter: Any = None
     """The PEFT model around `model`, if it has LoRA layers."""
+    sight: Sight | None = None
+    """Of a vision-language model."""
 
     def autocast(self) -> AbstractContextManager[Any]:
         return torch.autocast(self.device.type, torch.bfloat16, enabled=self.dtype == torch.bfloat16)
@@ -51,8 +56,28 @@ class Network:
 
     def hidden(self, tokens: Tensor, positions: Tensor, layout: attention.Layout) -> Tensor:
         """The last hidden states on the fast path: [rows, tokens] to [rows, tokens, width]."""
-        embedded = self.model.get_input_embeddings()(tokens).float()
-        body = self.model.base_model
+        return self._body(self.model.get_input_embeddings()(tokens).float(), positions, layout)
+
+    def packed_hidden(self, packing: Packing, images: Sequence[Images]) -> Tensor:
+        """As `hidden`, with the images of each tree's stem in the places of their placeholders."""
+        if not any(images):
+            return self.hidden(packing.tokens, packing.positions, packing)
+        assert self.sight, "only a vision model's codec renders images"
+        places, positions = [], packing.positions
+        for (stem, tree), shown in zip(packing.trees, images, strict=True):
+            places.append(tree.start + self.sight.places(stem, shown))
+            if (moved := self.sight.displacement(stem, shown)) is not None:
+                positions = positions if positions.ndim == 3 else positions.repeat(3, 1, 1)
+                whole = moved[:, np.arange(tree.stop - tree.start).clip(max=len(stem))]
+                positions[:, 0, tree] += torch.from_numpy(whole).to(self.device)
+        with self.autocast():
+            features = self.sight.features(self.model, list(chain(*images)))
+        embedded = self.model.get_input_embeddings()(packing.tokens).float()
+        embedded = embedded.index_copy(1, torch.from_numpy(np.concatenate(places)).to(self.device), features[None])
+        return self._body(embedded, positions, packing)
+
+    def _body(self, embedded: Tensor, positions: Tensor, layout: attention.Layout) -> Tensor:
+        body = self.model.get_decoder() if self.sight else self.model.base_model
         return body(inputs_embeds=embedded, position_ids=positions, use_cache=False, layout=layout).last_hidden_state
 
     def head(self, hidden: Tensor) -> Tensor:
@@ -75,27 +100,42 @@ def load_network(
     device = _device(settings.device)
     dtype = _dtype(settings.dtype, device, source.config.get_text_config())
     obstacle = attention.obstacle(source.config)
+    if obstacle and source.eyes:
+        raise InputError(f"{source.name} has {obstacle}, which is not served in a vision model. Choose another.")
     if obstacle:
         display.note(f"Taking the plain transformers path, which is slower: the fast one does not serve {obstacle}.")
     full = training is not None and not training.lora
-    options = {} if obstacle else {"attn_implementation": attention.NAME}
+    ours = {"text_config": attention.NAME} if source.eyes else attention.NAME
+    options = {} if obstacle else {"attn_implementation": ours}
     model = source.load(torch.float32 if full else dtype, **options).requires_grad_(full)
     for weight in model.parameters():
         if weight.ndim == 1 and not obstacle:  # norms, which act on the float32 residual stream
             weight.data = weight.data.float()
-    adapter = add_lora(model, training.lora, seed) if training and training.lora else None
+    frozen = training is None or training.freeze_vision
+    adapter = choose_trained(model, training.lora, seed, bool(source.eyes) and frozen) if training else None
     model.to(device).eval()  # no dropout: the learner must see the distribution that was sampled
     if training and training.gradient_checkpointing:
         _checkpoint_layers(model)
-    return Network(model, device, dtype, fast=not obstacle, adapter=adapter)
+    sight = Sight(source.eyes, Memory() if frozen else None) if source.eyes else None
+    return Network(model, device, dtype, fast=not obstacle, adapter=adapter, sight=sight)
 
 
-def add_lora(model: Any, rank: int, seed: int) -> Any:
+def choose_trained(model: Any, lora: int, seed: int, freeze_tower: bool) -> Any:
+    """Leave only what trains with a gradient. Returns the PEFT model, if `lora` asks for one."""
+    frozen = dict(tower_modules(model)) if freeze_tower else {}
+    for module in frozen.values():
+        module.requires_grad_(False)
+    return add_lora(model, lora, seed, list(frozen)) if lora else None
+
+
+def add_lora(model: Any, rank: int, seed: int, spared: Sequence[str] = ()) -> Any:
     from peft import LoraConfig, get_peft_model
     from transformers.pytorch_utils import Conv1D
 
     transposed = any(isinstance(module, Conv1D) for module in model.modules())
     config = LoraConfig(r=rank, lora_alpha=2 * rank, target_modules="all-linear", fan_in_fan_out=transposed)
+    if spared:
+        config.exclude_modules = rf"({'|'.join(spared)})\..*"
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(derive(seed, "lora"))
         return get_peft_model(model, config)

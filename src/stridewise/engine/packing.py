@@ -66,7 +66,10 @@ class Packing:
 
     def __init__(self, trees: Sequence[Tree], device: torch.device) -> None:
         pieces, spans, branches, end = [], [], [], 0
+        self.trees: list[tuple[Tokens, slice]] = []
+        """Each tree's stem, and all its places in the row."""
         for stem, stem_branches in trees:
+            self.trees.append((stem, slice(end, end + len(stem) + sum(map(len, stem_branches)))))
             shared = np.arange(end, end + len(stem))
             pieces.append(stem)
             spans.append(_Span(shared, len(stem)))

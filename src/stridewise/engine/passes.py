@@ -18,16 +18,20 @@ Objective = Callable[[slice, Tensor, Tensor], Tensor]
 
 
 def micro_batches(groups: Sequence[Group], budget: int) -> Iterator[list[Group]]:
-    """In order, each within the token budget unless one response is beyond it. A split group repeats its prompt."""
+    """In order, each within the token budget unless one response is beyond it. A split group repeats its prompt.
+
+    A prompt with images counts as half the budget at most, or a large image would be computed again for each response.
+    """
     batch: list[Group] = []
     used = 0
     for group in groups:
         taken: list[Rollout] = []
+        prompt = min(len(group.prompt), budget // 2) if group.problem.images else len(group.prompt)
         for rollout in group.rollouts:
-            if used and used + len(rollout.tokens) + (0 if taken else len(group.prompt)) > budget:
+            if used and used + len(rollout.tokens) + (0 if taken else prompt) > budget:
                 yield [*batch, group.having(taken)] if taken else batch
                 batch, taken, used = [], [], 0
-            used += len(rollout.tokens) + (0 if taken else len(group.prompt))
+            used += len(rollout.tokens) + (0 if taken else prompt)
             taken.append(rollout)
         if taken:
             batch.append(group.having(taken))
@@ -61,9 +65,9 @@ def _packed_logits(network: Network, batch: Sequence[Group]) -> Iterator[Tensor]
     packing = Packing(trees, network.device)
     places = np.concatenate([branch[r.mask] for branch, r in zip(packing.branches, rollouts_of(batch), strict=True)])
     with network.autocast():
-        hidden = network.hidden(packing.tokens, packing.positions, packing)[0]
+        hidden = network.packed_hidden(packing, [group.problem.images for group in batch])[0]
     hidden = hidden.index_select(0, torch.from_numpy(places).to(network.device))
-    size = max(1, LOGITS_AT_ONCE // network.model.config.vocab_size)
+    size = max(1, LOGITS_AT_ONCE // network.model.config.get_text_config().vocab_size)
     chunks = [chunk.detach().requires_grad_(hidden.requires_grad) for chunk in hidden.split(size)]
     for chunk in chunks:
         yield _head(network, chunk)

@@ -5,6 +5,7 @@ leaves the batch when they end.
 """
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from functools import cached_property, partial
 
 import numpy as np
@@ -15,7 +16,8 @@ from stridewise.engine import served
 from stridewise.engine.cache import DecodeCache, prefill
 from stridewise.engine.draws import Draws, scored
 from stridewise.engine.network import Network
-from stridewise.engine.waves import Start, Wave, plan_waves
+from stridewise.engine.sight import Memory
+from stridewise.engine.waves import LaneKey, Start, Wave, lane_key, plan_waves
 from stridewise.records import Request, Sample, Tokens, as_tokens
 
 PREFILL_TOKENS = 2048
@@ -25,10 +27,14 @@ PREFILL_TOKENS = 2048
 class FastSampler:
     def __init__(self, network: Network, cache_gb: float | None) -> None:
         self._network = served.served(network)
+        self._seen = Memory()
+        """The features of a tower that learns hold until the next update. A frozen one has a memory already."""
+        if network.sight and not network.sight.memory:
+            self._network = replace(self._network, sight=replace(network.sight, memory=self._seen))
         on_cuda = network.device.type == "cuda"
         default = torch.cuda.get_device_properties(network.device).total_memory / 4 if on_cuda else 2 * 2**30
         self._bytes = cache_gb * 2**30 if cache_gb else default
-        self._kept: dict[bytes, Tensor] = {}
+        self._kept: dict[LaneKey, Tensor] = {}
         """Lanes of ended continuations, oldest first. They get as much memory again as a wave."""
         self._kept_tokens = 0
 
@@ -36,6 +42,7 @@ class FastSampler:
         """The weights have changed."""
         served.refresh(self._network)
         self._kept, self._kept_tokens = {}, 0
+        self._seen.clear()
 
     @torch.inference_mode()
     def sample(self, requests: Sequence[Request]) -> list[list[Sample]]:
@@ -47,8 +54,21 @@ class FastSampler:
         return [[next(streams[kind]) for _ in range(r.count)] for r, kind in zip(requests, kinds, strict=True)]
 
     def _run(self, alike: Sequence[Request]) -> Iterator[Sample]:
-        for wave in plan_waves(alike, self._capacity):
+        for wave in plan_waves([self._rooted(request) for request in alike], self._capacity):
             yield from self._decode(wave) if alike[0].given is None else self._score(wave)
+
+    def _rooted(self, request: Request) -> Request:
+        """Only a lane can hold images, so a parent is of no use unless it agrees with the prompt past them."""
+        sight = self._network.sight
+        if not (sight and request.images) or request.parent is None:
+            return request
+        end = sight.places(request.prompt, request.images)[-1] + 2
+        return request if np.array_equal(request.parent[:end], request.prompt[:end]) else replace(request, parent=None)
+
+    def _shift(self, start: Start) -> int:
+        sight = self._network.sight
+        moved = sight.displacement(start.lane, start.request.images) if sight else None
+        return 0 if moved is None else int(moved[0, -1])
 
     def _score(self, wave: Wave) -> list[Sample]:
         """One pass over the suffixes, which end in the given tokens."""
@@ -73,7 +93,8 @@ class FastSampler:
             tokens, going = draws.advance(hidden, partial(self._logits, hidden), rows)
             for member, row in zip(members[~going].tolist(), rows[~going].tolist(), strict=True):
                 if (request := wave[member][0].request).keep:
-                    self._keep(np.concatenate([request.prompt, draws.samples[member].tokens[:-1]]), cache.sequence(row))
+                    whole = np.concatenate([request.prompt, draws.samples[member].tokens[:-1]])
+                    self._keep(lane_key(whole, request.images), cache.sequence(row))
             if not going.any():
                 return [draws.samples[member] for member in range(len(wave))]
             # A child is a row and the token drawn in it: members who drew the same one stay together.
@@ -86,33 +107,36 @@ class FastSampler:
 
     def _open(self, starts: Sequence[Start], most_rows: int, more_tokens: int) -> tuple[DecodeCache, Tokens]:
         """A cache with a row for each start, and the suffixes to feed it."""
-        lanes = {start.lane.tobytes(): start.lane for start in starts}
+        lanes = {start.key: start.lane for start in starts}
         numbers = {key: number for number, key in enumerate(lanes)}
         width = max(len(start.suffix) for start in starts)
         padding = as_tokens([width - len(start.suffix) for start in starts])
         cache = DecodeCache(
             self._lanes(lanes),
-            as_tokens([numbers[start.lane.tobytes()] for start in starts]),
+            as_tokens([numbers[start.key] for start in starts]),
             as_tokens([start.cut for start in starts]),
             padding,
+            as_tokens([self._shift(start) for start in starts]),
             most_rows,
             width + more_tokens,
         )
         return cache, np.stack([np.pad(start.suffix, (pad, 0)) for start, pad in zip(starts, padding, strict=True)])
 
-    def _lanes(self, wanted: dict[bytes, Tokens]) -> list[Tensor]:
-        found = {b"": self._one_token[:, :, :, :0]} | {key: self._kept[key] for key in wanted if key in self._kept}
+    def _lanes(self, wanted: dict[LaneKey, Tokens]) -> list[Tensor]:
+        found = {key: self._kept[key] for key in wanted if key in self._kept}
+        found[b"", ()] = self._one_token[:, :, :, :0]
         missing = [key for key in wanted if key not in found]
         batches = np.cumsum([len(wanted[key]) for key in missing]) // PREFILL_TOKENS
         for batch in np.unique(batches):
             keys = [missing[place] for place in np.flatnonzero(batches == batch)]
-            found.update(zip(keys, prefill(self._network, [wanted[key] for key in keys]), strict=True))
+            filled = prefill(self._network, [wanted[key] for key in keys], [images for _, images in keys])
+            found.update(zip(keys, filled, strict=True))
         return [found[key] for key in wanted]
 
-    def _keep(self, tokens: Tokens, lane: Tensor) -> None:
-        if tokens.tobytes() not in self._kept:
-            self._kept[tokens.tobytes()] = lane
-            self._kept_tokens += len(tokens)
+    def _keep(self, key: LaneKey, lane: Tensor) -> None:
+        if key not in self._kept:
+            self._kept[key] = lane
+            self._kept_tokens += lane.shape[3]
         while self._kept_tokens > self._capacity:
             self._kept_tokens -= self._kept.pop(next(iter(self._kept))).shape[3]
 

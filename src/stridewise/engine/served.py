@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from stridewise.engine.network import Network
+from stridewise.engine.sight import tower_modules
 
 
 class ServedLinear(nn.Module):
@@ -47,8 +48,11 @@ def served(network: Network) -> Network:
         return network
     shared = {id(tensor): tensor for tensor in chain(network.model.parameters(), network.model.buffers())}
     model = copy.deepcopy(network.model, shared)
+    tower = (
+        tuple(f"{name}." for name, _ in tower_modules(model)) if network.sight else ()
+    )  # it takes no part in decoding
     for name, module in list(model.named_modules()):
-        if type(module) in (nn.Linear, Conv1D):
+        if type(module) in (nn.Linear, Conv1D) and not name.startswith(tower):
             model.set_submodule(name, _served_linear(module))
     return replace(network, model=model, adapter=None)
 

@@ -21,6 +21,8 @@ class ModelSettings(Settings):
     """Of the matrix products; trained weights are always float32. `auto` is bfloat16 where that is faster."""
     cache_gb: float | None = Field(None, gt=0)
     """Memory for the sampler's cache, in GiB. The default is 2, or a quarter of a CUDA device."""
+    image_size: int | None = Field(None, ge=1)
+    """In pixels. SmolVLM splits an image with this longest side into tiles; Qwen2.5-VL takes at most its square."""
 
     @field_validator("model")
     @classmethod
@@ -39,6 +41,8 @@ class LearnerSettings(Settings):
     """The gradient is clipped to this norm; 0 never clips."""
     lora: int = Field(0, ge=0)
     """The rank of a LoRA adapter on all linear layers but the output; alpha is twice that. 0 trains all weights."""
+    freeze_vision: bool = True
+    """Leave a vision model's tower and its projection as they are, so that an image is encoded only once."""
     micro_batch_tokens: int | None = Field(None, ge=1)
     """Tokens in one forward pass of the learner: 1,024 by default, or 4,096 on CUDA. A response is never split."""
     gradient_checkpointing: bool = False

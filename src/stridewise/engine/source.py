@@ -9,10 +9,11 @@ from typing import Any
 
 import torch
 from safetensors import SafetensorError
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, GenerationConfig
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, AutoTokenizer, GenerationConfig
 from transformers.utils import cached_file, logging
 
 from stridewise.engine.codec import TokenizerCodec
+from stridewise.engine.eyes import FAMILIES
 from stridewise.engine.settings import ModelSettings
 from stridewise.errors import InputError, brief
 
@@ -47,10 +48,15 @@ class ModelSource:
             tokenizer = AutoTokenizer.from_pretrained(self.name, **self._where)
         if not tokenizer.encode("a 1", add_special_tokens=False):
             raise InputError(f"The model {self.name} has no tokenizer. Save one beside it with save_pretrained.")
+        self.eyes = None
+        if family := FAMILIES.get(self.config.model_type):
+            with self._reading():
+                self.eyes = family(self.name, self._where, self.config, tokenizer, settings.image_size)
+            tokenizer.chat_template = self.eyes.template or tokenizer.chat_template
         generation = None
         with suppress(OSError):
             generation = GenerationConfig.from_pretrained(self.name, revision=wanted)
-        self.codec = TokenizerCodec(tokenizer, self.config, generation, settings.chat_template_kwargs)
+        self.codec = TokenizerCodec(tokenizer, self.config, generation, settings.chat_template_kwargs, self.eyes)
 
     @property
     def revision(self) -> str:
@@ -67,13 +73,16 @@ class ModelSource:
         return f"sha256:{digest.hexdigest()}"
 
     def load(self, dtype: torch.dtype, **options: Any) -> Any:
+        kind = AutoModelForImageTextToText if self.eyes else AutoModelForCausalLM
         with self._reading(), no_progress_bars():
-            return AutoModelForCausalLM.from_pretrained(self.name, dtype=dtype, **self._where, **options)
+            return kind.from_pretrained(self.name, dtype=dtype, **self._where, **options)
 
     @contextmanager
     def _reading(self) -> Iterator[None]:
         try:
             yield
+        except InputError:
+            raise
         except (OSError, ValueError, SafetensorError) as error:
             raise InputError(
                 f"The model {self.name} cannot be loaded: {brief(error)}\n"

@@ -6,7 +6,15 @@ from dataclasses import dataclass
 import numpy as np
 
 from stridewise.engine.draws import Member
+from stridewise.engine.sight import Images
 from stridewise.records import Request, Tokens
+
+LaneKey = tuple[bytes, Images]
+"""Tokens alone do not name a lane: all images of one size have the same placeholders."""
+
+
+def lane_key(tokens: Tokens, images: Images) -> LaneKey:
+    return tokens.tobytes(), images
 
 
 @dataclass(frozen=True, eq=False)
@@ -26,6 +34,10 @@ class Start:
         return cls(request, lane, int(differ[0]) if len(differ) else most)
 
     @property
+    def key(self) -> LaneKey:
+        return lane_key(self.lane, self.request.images)
+
+    @property
     def suffix(self) -> Tokens:
         own, given = self.request.prompt[self.cut :], self.request.given
         return own if given is None else np.concatenate([own, given[:-1]])
@@ -37,10 +49,10 @@ Wave = list[tuple[Start, Member]]
 def plan_waves(requests: Sequence[Request], capacity: int) -> Iterator[Wave]:
     """In order, as many as fit into a cache of `capacity` tokens, and always at least one."""
     wave: Wave = []
-    lanes: set[bytes] = set()
+    lanes: set[LaneKey] = set()
     longest = np.zeros(3, np.int64)  # lane, suffix, continuation
     for start in map(Start.of, requests):
-        lane, sizes = start.lane.tobytes(), np.array([len(start.lane), len(start.suffix), start.request.max_new_tokens])
+        lane, sizes = start.key, np.array([len(start.lane), len(start.suffix), start.request.max_new_tokens])
         for index in range(start.request.count):
             longest = np.maximum(longest, sizes)
             need = (len(lanes) + (lane not in lanes)) * longest[0] + (len(wave) + 1) * (longest[1] + longest[2])

@@ -1,7 +1,9 @@
 """Trained weights and AdamW's state on disk, as safetensors."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -35,6 +37,11 @@ def load_weights(folder: Path, weights: Mapping[str, Tensor]) -> None:
             weight.copy_(stored[name])
 
 
+def stored_names(folder: Path) -> list[str]:
+    with _opened(folder / WEIGHTS) as stored:
+        return list(stored.keys())
+
+
 def load_optimizer(folder: Path, weights: Mapping[str, Tensor], optimizer: torch.optim.Optimizer) -> None:
     places = {name: place for place, name in enumerate(weights)}
     state: dict[int, dict[str, Tensor]] = {}
@@ -45,9 +52,15 @@ def load_optimizer(folder: Path, weights: Mapping[str, Tensor], optimizer: torch
 
 
 def _read(file: Path) -> dict[str, Tensor]:
+    with _opened(file) as stored:
+        return {name: stored.get_tensor(name) for name in stored.keys()}  # noqa: SIM118 (it is not a dict)
+
+
+@contextmanager
+def _opened(file: Path) -> Iterator[Any]:
     try:
         with safe_open(file, "pt") as stored:
-            return {name: stored.get_tensor(name) for name in stored.keys()}  # noqa: SIM118 (it is not a dict)
+            yield stored
     except (OSError, SafetensorError) as error:
         raise InputError(
             f"{file} cannot be read: {brief(error)}. Remove its checkpoint to use the one before."
