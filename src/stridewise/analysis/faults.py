@@ -12,12 +12,12 @@ _STEP_BY_STEP = re.compile(r" (?:let's think|please reason) step by step\b.{0,80
 
 
 def _fingerprint(problem: Problem) -> int:
-    """Of the question, whatever its case and spacing, its system message and the instruction after it."""
+    """Of the images and the question, whatever its case, spacing, system message and closing instruction."""
     text = "\n".join([message.content for message in problem.messages if message.role != "system"])
     question, _, last = text.rpartition("\n\n")
     text = question if last in _INSTRUCTIONS else text
     text = " ".join(unicodedata.normalize("NFC", text).casefold().split())
-    return hash(_STEP_BY_STEP.sub("", text) if "step by step" in text else text)
+    return hash((_STEP_BY_STEP.sub("", text) if "step by step" in text else text, problem.images))
 
 
 class Seen:

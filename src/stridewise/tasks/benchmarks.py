@@ -8,7 +8,7 @@ from typing import Any
 
 from stridewise.errors import InputError, suggest
 from stridewise.records import Message, Problem
-from stridewise.tasks import programs
+from stridewise.tasks import programs, visual
 from stridewise.tasks.fields import LeftOut, Unusable, nested, optional, required
 from stridewise.tasks.readers.cells import Row, cell_text, quoted
 
@@ -17,10 +17,10 @@ from stridewise.tasks.readers.cells import Row, cell_text, quoted
 class Benchmark:
     name: str
     hub: str
-    """`owner/name` or `owner/name:config`."""
+    """`owner/name` or `owner/name:config`; empty if there is no hub copy."""
     grader: str
     instruction: str
-    """Follows each question, after an empty line."""
+    """Follows each question, after an empty line. Where `build` finds options, a letter is asked for instead."""
     build: Callable[[Row], Problem] | None = None
     """Makes a row's problem, where the usual layouts do not."""
     finish: Callable[[Problem], Problem] | None = None
@@ -29,13 +29,16 @@ class Benchmark:
     """The hub's files to read, where `datasets` cannot load it whole."""
     signature: tuple[str, ...] = ()
     """Columns by which a file is known to be in this layout, and can be in no other."""
+    split: str | None = None
+    """The one to evaluate on, where that is not `test`."""
 
     def instructed(self, problem: Problem) -> Problem:
         if self.finish:
             problem = self.finish(problem)
         if _INSTRUCTED.search(problem.question):
             return problem
-        asked = replace(problem.messages[-1], content=f"{problem.question}\n\n{self.instruction}")
+        instruction = _LETTER if problem.grader == "choice" and self.build else self.instruction
+        asked = replace(problem.messages[-1], content=f"{problem.question}\n\n{instruction}")
         return replace(problem, messages=(*problem.messages[:-1], asked))
 
 
@@ -164,6 +167,34 @@ BENCHMARKS = (
         files="test*.jsonl",
         signature=("question_content", "public_test_cases"),
     ),
+    Benchmark(
+        "mmmu",
+        "MMMU/MMMU",
+        "math",
+        _BOX,
+        build=visual.exam_question,
+        files="*/validation-*.parquet",
+        split="validation",
+    ),
+    Benchmark("mmmu-pro", "MMMU/MMMU_Pro:standard (10 options)", "choice", _LETTER, build=visual.exam_question),
+    Benchmark(
+        "emma",
+        "luckychao/EMMA",
+        "math",
+        _BOX,
+        build=visual.exam_question,
+        files="*/test-*.parquet",
+        signature=("pid", "context", "type", "image_1"),
+    ),
+    Benchmark("nlvr", "", "text", _YES_NO, build=visual.nlvr, signature=("sentence", "identifier", "structured_rep")),
+    Benchmark(
+        "nlvr2",
+        "TIGER-Lab/NLVR2",
+        "text",
+        _YES_NO,
+        build=visual.nlvr2,
+        signature=("sentence", "identifier", "left_url"),
+    ),
 )
 _ALSO = {
     "cruxevalo": "cruxeval",
@@ -194,4 +225,4 @@ def benchmark_named(name: str) -> Benchmark:
 def benchmark_at(source: str) -> Benchmark | None:
     """The benchmark whose hub copy this is, with whichever config."""
     repository = source.partition(":")[0].lower()
-    return next((b for b in BENCHMARKS if b.hub.partition(":")[0].lower() == repository), None)
+    return next((b for b in BENCHMARKS if b.hub and b.hub.partition(":")[0].lower() == repository), None)

@@ -5,10 +5,12 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from stridewise.records import Message
-from stridewise.tasks.fields import Unusable, nested
+from stridewise.tasks.fields import Unusable, nested, optional
 from stridewise.tasks.readers.cells import cell_text, find_column, quoted
 
 _ROLES = {"human": "user", "gpt": "assistant", "model": "assistant", "bot": "assistant"}
+MARK = "<image>"
+"""In a message, where the next image goes. `Codec.render` puts images that have none before the question."""
 
 
 def is_conversation(value: Any) -> bool:
@@ -28,6 +30,22 @@ def read_messages(value: Any) -> tuple[Message, ...]:
     return read_messages(cell_text(value))
 
 
+def image_parts(value: Any) -> list[Mapping[str, Any]]:
+    """The parts of a conversation that are images, each with what it says of its source."""
+    turns = nested(value)
+    contents = (
+        [optional(turn, "content", "value") for turn in turns if isinstance(turn, Mapping)]
+        if is_conversation(turns)
+        else []
+    )
+    parts = [part for content in contents if isinstance(content, list) for part in content]
+    return [{"image": None, **part} for part in parts if _is_image(part)]
+
+
+def _is_image(part: Any) -> bool:
+    return isinstance(part, Mapping) and part.get("type") in ("image", "image_url")
+
+
 def without_reply(messages: tuple[Message, ...]) -> tuple[Message, ...]:
     return messages[:-1] if messages and messages[-1].role == "assistant" else messages
 
@@ -44,9 +62,10 @@ def _message(turn: Any) -> Message:
         raise Unusable(f'{quoted(cell_text(turn))} is no message. Write it as {{"role": "user", "content": "..."}}.')
     said = turn[content]
     if isinstance(said, list):
-        if not all(isinstance(part, Mapping) and isinstance(part.get("text"), str) for part in said):
-            raise Unusable("a message has a part that is not text, such as an image. Only text is read.")
-        said = "".join(part["text"] for part in said)
+        texts = [MARK if _is_image(part) else isinstance(part, Mapping) and part.get("text") for part in said]
+        if not all(isinstance(text, str) for text in texts):
+            raise Unusable("a message has a part that is neither text nor an image, such as a video. Take it out.")
+        said = "".join(map(str, texts))
     name = cell_text(turn[role]).lower()
     return Message(_ROLES.get(name, name), _tidy(said if isinstance(said, str) else cell_text(said)))
 

@@ -13,6 +13,7 @@ from stridewise.records import Group, Message, Problem, Reason, Rollout, Tokens,
 from stridewise.seams import Codec
 from stridewise.tasks.conversations import final_reply, is_conversation, read_messages, without_reply
 from stridewise.tasks.fields import Unusable
+from stridewise.tasks.illustrations import illustrated
 from stridewise.tasks.readers.cells import Row, RowError, cell_text, find_column
 from stridewise.tasks.readers.names import QUESTIONS
 
@@ -26,6 +27,7 @@ class Demonstration:
     response: str
     no_loss: Sequence[tuple[int, int]] = ()
     """Spans of the response's characters, each from its start up to but not including its end."""
+    images: tuple[bytes, ...] = ()
 
     def tokenized(self, codec: Codec, system_prompt: str | None) -> Group:
         """A token that touches a span carries no loss. The response ends with a stop token, which does."""
@@ -36,7 +38,11 @@ class Demonstration:
         mask = np.ones(len(tokens), bool)
         for start, end in self.no_loss:
             mask &= (places[:, 1] <= start) | (places[:, 0] >= end) | (start == end)
-        return _imitated(self.where, codec.render(messages), tokens, mask)
+        try:
+            prompt = codec.render(messages, self.images)
+        except InputError as error:
+            raise InputError(f"{self.where}: {error}") from None
+        return _imitated(self.where, prompt, tokens, mask, self.images)
 
 
 def from_records(
@@ -54,6 +60,11 @@ def from_rollouts(rows: Iterable[Row], codec: Codec) -> Iterator[Group]:
     """The right and finished ones, with the very ids that were sampled."""
     for row in rows:
         stored = row.columns
+        if stored.get("images"):
+            raise InputError(
+                f"{row.where} was sampled with images, of which a run keeps only small copies. "
+                "Give sft a file with the prompts, the images and the responses."
+            )
         if stored["correct"] and not stored["cut_off"]:
             tokens = as_tokens(stored["tokens"])
             if codec.decode(tokens) != stored["text"]:
@@ -61,11 +72,11 @@ def from_rollouts(rows: Iterable[Row], codec: Codec) -> Iterator[Group]:
             yield _imitated(row.where, as_tokens(stored["prompt"]), tokens, np.array(stored["mask"], bool))
 
 
-def _imitated(where: str, prompt: Tokens, tokens: Tokens, mask: Any) -> Group:
+def _imitated(where: str, prompt: Tokens, tokens: Tokens, mask: Any, images: tuple[bytes, ...] = ()) -> Group:
     """With an advantage of 1, the policy gradient is that of the log-likelihood."""
     zeros = np.broadcast_to(np.float32(0), len(tokens))
     rollout = Rollout(tokens, mask, zeros, zeros, verdict=Verdict.of(Reason.RIGHT), advantage=mask.astype(np.float32))
-    return Group(Problem(where, (), ""), prompt, (rollout,))
+    return Group(Problem(where, (), "", images=images), prompt, (rollout,))
 
 
 def _demonstration(row: Row, question_column: str | None, response_column: str | None) -> Demonstration:
@@ -90,9 +101,9 @@ def _demonstration(row: Row, question_column: str | None, response_column: str |
     if not response.strip():
         raise Unusable(f"it has no response. {found} Name the right one with --answer-column.")
     marked = find_column(columns, "no_loss")
-    return Demonstration(
-        row.where, without_reply(messages), str(response), _spans(columns[marked] if marked else None, len(response))
-    )
+    spans = _spans(columns[marked] if marked else None, len(response))
+    messages, images = illustrated(without_reply(messages), row)
+    return Demonstration(row.where, messages, str(response), spans, images)
 
 
 def _spans(value: Any, length: int) -> list[tuple[int, int]]:

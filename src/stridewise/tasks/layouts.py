@@ -22,7 +22,7 @@ T = TypeVar("T")
 
 _OPTION = re.compile(r"(?:option|choice|answer|op)?_?([a-j])|(?:option|choice)_?(\d\d?)")
 _WRONG = re.compile(r"(?:(?:incorrect|wrong)_answers?|distractors?)_?\d*")
-_UNSHOWN = re.compile(r"context|passage|table|system|system_prompt|images?(_\d)?")
+_UNSHOWN = re.compile(r"context|passage|table|system|system_prompt")
 
 
 @dataclass(frozen=True)

@@ -13,18 +13,20 @@ from stridewise.display import note, warn
 from stridewise.errors import InputError, suggest
 from stridewise.records import Problem
 from stridewise.settings import Settings
-from stridewise.tasks import arithmetic
+from stridewise.tasks import arithmetic, shapes
 from stridewise.tasks.benchmarks import BENCHMARKS, Benchmark, benchmark_at, benchmark_named, find_benchmark
-from stridewise.tasks.fields import LeftOut, Unusable
+from stridewise.tasks.fields import LeftOut, Unusable, optional
+from stridewise.tasks.illustrations import illustrated, image_columns
 from stridewise.tasks.layouts import Layout, Wishes
 from stridewise.tasks.programs import MAX_TESTS
 from stridewise.tasks.readers.arrow import fetch_files
-from stridewise.tasks.readers.cells import MAX_RECORD, Reading, Row, RowError, find_column
+from stridewise.tasks.readers.cells import MAX_RECORD, Reading, Row, RowError, cell_text, find_column
 from stridewise.tasks.readers.names import QUESTIONS
 from stridewise.tasks.readers.rows import exists, scan_file, scan_rows
 
 SAMPLE = 5000
 """A source's columns and grader are inferred from this many first rows."""
+GENERATED = {"arithmetic": arithmetic.problems, "shapes": shapes.problems}
 
 
 class ReadingSettings(Settings):
@@ -63,17 +65,22 @@ class ProblemSet:
 
 
 def load_problems(source: str, settings: DataSettings, held_out: bool, need_answers: bool = True) -> ProblemSet:
-    """Read a file, a folder, a hub id, a benchmark's name, `NAME=PATH`, or `arithmetic`."""
+    """Read a file, a folder, a hub id, a benchmark's name, `NAME=PATH`, `arithmetic` or `shapes`."""
     problems: list[Problem] = []
     first, bad = None, 0
     digest = hashlib.sha256()
+    copies: dict[bytes, bytes] = {}
     for found in scan_problems(source, settings, held_out, need_answers):
         if isinstance(found, RowError):
             first, bad = first or found, bad + 1
             continue
+        if found.images:  # many questions may be about one picture, which is then held once
+            found = replace(found, images=tuple(copies.setdefault(image, image) for image in found.images))
         problems.append(found)
         content = [[(m.role, m.content) for m in found.messages], found.answer, found.grader, dict(found.grading)]
         digest.update(json.dumps(content, sort_keys=True).encode())
+        for image in found.images:
+            digest.update(hashlib.sha256(image).digest())
     if first:
         others = f" {bad - 1:,} more cannot be used either; `stridewise check` lists them." if bad > 1 else ""
         if not problems:
@@ -102,8 +109,8 @@ def scan_problems(
     source: str, settings: DataSettings, held_out: bool, need_answers: bool = True
 ) -> Iterator[Problem | RowError]:
     """The problems one by one, with an error in the place of each row that makes none."""
-    if source == "arithmetic":
-        yield from arithmetic.problems(held_out)
+    if source in GENERATED:
+        yield from GENERATED[source](held_out)
         return
     benchmark, place = _resolve(source, settings)
     rows = _rows(benchmark, place, settings.reading(held_out))
@@ -118,13 +125,15 @@ def scan_problems(
     if benchmark is None and not (settings.question_column or settings.answer_column):
         benchmark = _recognised(first)
     make = _maker(source, benchmark, sound, settings, need_answers)
+    pictured = any(image_columns(tuple(row.columns)) for row in sound)
     left_out: Counter[str] = Counter()
     for row in chain(head, rows):
         if isinstance(row, RowError):
             yield row
             continue
         try:
-            yield benchmark.instructed(make(row)) if benchmark else make(row)
+            problem = _with_images(make(row), row, pictured)
+            yield benchmark.instructed(problem) if benchmark else problem
         except Unusable as error:
             yield RowError(row.where, str(error))
         except RowError as error:
@@ -136,20 +145,33 @@ def scan_problems(
         note(f"{name_of(source, settings)}: left out {left_out.total()} problems with no checkable answer ({kinds}).")
 
 
+def _with_images(problem: Problem, row: Row, pictured: bool) -> Problem:
+    """In a source with images, every problem also gets the subject that its row gives."""
+    if problem.images:
+        return problem
+    messages, images = illustrated(problem.messages, row)
+    if not (images or pictured):
+        return problem
+    subject = problem.subject or cell_text(optional(row.columns, "subject")) or None
+    return replace(problem, messages=messages, images=images, subject=subject)
+
+
 def _resolve(source: str, settings: DataSettings) -> tuple[Benchmark | None, str]:
     """The benchmark, if any, and the path or hub id to read."""
-    general = benchmark_named(settings.benchmark) if settings.benchmark and source != "arithmetic" else None
-    if exists(source) or source == "arithmetic":
+    general = benchmark_named(settings.benchmark) if settings.benchmark and source not in GENERATED else None
+    if exists(source) or source in GENERATED:
         return general, source
     name, equals, place = source.partition("=")
     if equals and (find_benchmark(name) or exists(place)):
         return benchmark_named(name), place
     if named := find_benchmark(source):
+        if not named.hub:
+            raise InputError(f"{named.name} has no hub copy. Download it, and give its file as {named.name}=PATH.")
         return (general if general and general.hub == named.hub else named), named.hub
     if hosted := benchmark_at(source):
         return general or hosted, source if ":" in source else hosted.hub
     if source and not Path(source).suffix and "/" not in source:
-        names = ["arithmetic", *(benchmark.name for benchmark in BENCHMARKS)]
+        names = [*GENERATED, *(benchmark.name for benchmark in BENCHMARKS)]
         raise InputError(f"'{source}' is no file, folder or benchmark. {suggest(source, names)}")
     return general, source
 
@@ -158,8 +180,12 @@ def _rows(benchmark: Benchmark | None, place: str, reading: Reading) -> Iterator
     limit = MAX_TESTS if benchmark and benchmark.grader == "code" else MAX_RECORD
     reading = replace(reading, max_record=limit, needs=(*reading.names, *chain(*QUESTIONS)))
     if benchmark and benchmark.files and place == benchmark.hub:
-        files = fetch_files(place, benchmark.files)
-        return chain.from_iterable(scan_file(file, file.name, reading) for file in files)
+        files, depth = fetch_files(place, benchmark.files), benchmark.files.count("/") + 1
+        if benchmark.split and (reading.split not in (None, benchmark.split) or not reading.held_out):
+            warn(f"{benchmark.name} is read from its split '{benchmark.split}', which is meant for evaluation.")
+        return chain.from_iterable(scan_file(file, "/".join(file.parts[-depth:]), reading) for file in files)
+    if benchmark and reading.held_out and not Path(place).expanduser().is_file():
+        reading = replace(reading, split=reading.split or benchmark.split)
     return scan_rows(place, reading)
 
 

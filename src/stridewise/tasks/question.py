@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
 
+from stridewise.errors import InputError
 from stridewise.records import Message, Problem, Tokens, Verdict
 from stridewise.seams import Attempt, Codec
 from stridewise.tasks.graders.judge import Judge, Response
@@ -16,7 +17,12 @@ class QuestionEnv:
     system_prompt: str | None = None
 
     def prompt(self, problem: Problem) -> Tokens:
-        return self.codec.render(self._messages(problem))
+        if not problem.images:
+            return self.codec.render(self._messages(problem))
+        try:
+            return self.codec.render(self._messages(problem), problem.images)
+        except InputError as error:
+            raise InputError(f"{problem.id}: {error}") from None
 
     def respond(self, attempts: Sequence[Attempt]) -> list[Verdict]:
         return self.judge.judge(
@@ -35,7 +41,7 @@ class QuestionEnv:
     def longer_than(self, problems: Sequence[Problem], limit: int) -> list[tuple[Problem, int]]:
         """The problems whose prompts have more than `limit` tokens, and how many they have.
 
-        A token is at least a byte, so most prompts need not be tokenized.
+        A token is at least a byte, so most prompts with no image need not be tokenized.
         """
 
         @cache
@@ -47,7 +53,7 @@ class QuestionEnv:
                 len(m.content.encode(errors="replace")) for m in messages
             )
 
-        lengths = ((p, len(self.prompt(p))) for p in problems if bound(self._messages(p)) > limit)
+        lengths = ((p, len(self.prompt(p))) for p in problems if p.images or bound(self._messages(p)) > limit)
         return [(problem, length) for problem, length in lengths if length > limit]
 
     def _messages(self, problem: Problem) -> tuple[Message, ...]:

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from decimal import Decimal
 from functools import lru_cache
+from pathlib import Path
 from typing import Any, Self
 
 from stridewise.errors import InputError
@@ -25,6 +26,8 @@ class Row:
     where: str
     """Such as `train.jsonl, line 7`."""
     columns: Mapping[str, Any]
+    folder: Path = Path()
+    """Where the relative paths in it start."""
 
 
 class RowError(InputError):

@@ -48,7 +48,7 @@ def scan_rows(source: str, reading: Reading) -> Iterator[Row | RowError]:
         return
     path = Path(source).expanduser()
     if path.is_file():
-        yield from scan_file(path, path.name, reading)
+        yield from _within(path.parent, scan_file(path, path.name, reading))
     elif not path.is_dir():
         with tempfile.NamedTemporaryFile() as copy:  # a pipe can be read only once
             with open_bytes(path) as pipe:
@@ -56,10 +56,14 @@ def scan_rows(source: str, reading: Reading) -> Iterator[Row | RowError]:
             copy.flush()
             yield from scan_file(Path(copy.name), path.name, reading)
     elif is_saved_dataset(path):
-        yield from read_dataset(str(path), reading)
+        yield from _within(path, read_dataset(str(path), reading))
     else:
         for file in files_of(path, reading, partial(_may_have_columns, reading)):
-            yield from scan_file(file, file.relative_to(path).as_posix(), reading)
+            yield from _within(file.parent, scan_file(file, file.relative_to(path).as_posix(), reading))
+
+
+def _within(folder: Path, rows: Iterator[Row | RowError]) -> Iterator[Row | RowError]:
+    return (Row(row.where, row.columns, folder) if isinstance(row, Row) else row for row in rows)
 
 
 def scan_file(path: Path, name: str, reading: Reading) -> Iterator[Row | RowError]:
