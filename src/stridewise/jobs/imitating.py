@@ -9,9 +9,18 @@ from typing import TYPE_CHECKING, Unpack
 
 from stridewise.errors import InputError
 from stridewise.jobs.driver import Work
+from stridewise.jobs.experts import expert_batches
 from stridewise.jobs.lessons import lessons
 from stridewise.jobs.options import MoreSettings, RunOptions
-from stridewise.jobs.preflight import Task, fitting_problems, held_out_problems, task_for, without
+from stridewise.jobs.preflight import (
+    Task,
+    fitting_problems,
+    held_out_problems,
+    is_world,
+    problems_of_world,
+    task_for,
+    without,
+)
 from stridewise.jobs.running import Run, examiner_for, opened, run_recipe
 from stridewise.order import Order
 from stridewise.recipe import SftRecipe
@@ -36,23 +45,29 @@ def sft(
     settings: MoreSettings = None,
     **options: Unpack[RunOptions],
 ) -> Run:
-    """Train a model to imitate responses: those of a file, or the right rollouts of a run. The same call resumes."""
+    """Imitate a file's responses, a run's right rollouts or a world's expert. The same call again resumes."""
     resolved, folder = run_recipe(SftRecipe, recipe, out, settings or {}, options)
     with opened(folder, "sft", resolved) as run, Judge(resolved) as judge, ExitStack() as stack:
-        tokenize = _read(resolved)
+        data = _read(resolved)
         held_out = held_out_problems(
             resolved.model_copy(update={"question_column": None, "answer_column": None}), judge
         )
         source = run.source()
         env = stack.enter_context(task_for(resolved, source.codec, judge))
-        examples = _fitting(tokenize(source.codec), resolved, source.codec.context)
+        if isinstance(data, ProblemSet):
+            batches, digest = expert_batches(data, env, resolved), data.digest
+        else:
+            examples = _fitting(data(source.codec), resolved, source.codec.context)
+            batches, digest = Order(examples, resolved.prompts, resolved.seed).batch, _digest(examples)
         held_out = held_out and fitting_problems(held_out, resolved, env)
-        hashes = {"data": _digest(examples), "eval_data": held_out.digest if held_out else None}
-        return run.finish(source, hashes, lambda: _work(resolved, source, env, judge, examples, held_out))
+        hashes = {"data": digest, "eval_data": held_out.digest if held_out else None}
+        return run.finish(source, hashes, lambda: _work(resolved, source, env, judge, batches, held_out))
 
 
-def _read(recipe: SftRecipe) -> Callable[[Codec], list[Group]]:
-    """Reads a file at once, so that its faults are found before a tokenizer loads."""
+def _read(recipe: SftRecipe) -> ProblemSet | Callable[[Codec], list[Group]]:
+    """A world's problems, or examples to be tokenized. Their faults are found before a tokenizer loads."""
+    if is_world(recipe.data):
+        return problems_of_world(recipe.data, recipe, held_out=False, needs_expert=True)
     earlier = RunFolder(Path(recipe.data))
     if earlier.begun:
         rows = (row for step in earlier.steps("rollouts") for row in read_rows(str(earlier.rollouts(step))))
@@ -93,7 +108,7 @@ def _work(
     source: "ModelSource",
     env: Task,
     judge: Judge,
-    examples: Sequence[Group],
+    batches: Callable[[int], Sequence[Group]],
     held_out: ProblemSet | None,
 ) -> Work:
     from stridewise.engine.actors import actor_for
@@ -102,14 +117,14 @@ def _work(
     actor = actor_for(
         load_network(source, recipe, recipe, recipe.seed), recipe, 1.0, recipe.cache_gb, needs_reference=False
     )
-    order = Order(examples, recipe.prompts, recipe.seed)
 
     def step(number: int, commit: Callable[[], None]) -> Metrics:
         started = perf_counter()
+        batch = batches(number)
         commit()
-        updated = actor.learner.update(order.batch(number), Loss(), number)
+        updated = actor.learner.update(batch, Loss(), number)
         actor.learner.publish()
-        kept = {name: updated[name] for name in ("trained_tokens", "grad_norm", "lr")}
-        return {"loss": updated["nll"], **kept, "sampled_tokens": 0, "seconds": perf_counter() - started}
+        kept = {name: updated.get(name) for name in ("trained_tokens", "grad_norm", "lr")}
+        return {"loss": updated.get("nll"), **kept, "sampled_tokens": 0, "seconds": perf_counter() - started}
 
     return Work(step, {"policy": actor.learner}, examiner_for(recipe, actor.sampler, env, judge), held_out)

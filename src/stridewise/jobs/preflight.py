@@ -1,7 +1,7 @@
 """Load problems and find what is wrong with them, before any weights load."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from dataclasses import replace
 from typing import TypeVar
 
@@ -10,6 +10,9 @@ from stridewise.errors import InputError
 from stridewise.recipe import RunRecipe, TaskRecipe, TrainRecipe
 from stridewise.records import Problem
 from stridewise.seams import Codec, Forcer
+from stridewise.tasks.envs.sources import is_world as is_world
+from stridewise.tasks.envs.sources import maker_of, world_problems
+from stridewise.tasks.envs.world import QuestionsAndWorlds
 from stridewise.tasks.forcing import AnswerForcer, refuse_unprobeable
 from stridewise.tasks.graders.judge import Judge
 from stridewise.tasks.problems import ProblemSet, load_problems
@@ -20,18 +23,47 @@ Task = QuestionEnv
 
 
 @contextmanager
-def task_for(recipe: TaskRecipe, codec: Codec, judge: Judge) -> Iterator[Task]:
+def task_for(recipe: TaskRecipe, codec: Codec, judge: Judge) -> Iterator[QuestionsAndWorlds]:
     """The Env of the recipe's problems."""
-    yield QuestionEnv(codec, judge, recipe.system_prompt)
+    with closing(QuestionsAndWorlds(codec, judge, recipe.system_prompt, settings=recipe)) as env:
+        yield env
 
 
 def refuse_unfit(recipe: TrainRecipe, problems: Sequence[Problem]) -> None:
     """A method that cannot work on these problems says so before any weights load."""
+    if problems and maker_of(problems[0]):
+        if part := recipe.needs_one_turn:
+            raise InputError(
+                f"{recipe.method} cannot train in a world such as {recipe.data}: {part} can only work on a question "
+                "with one answer. Choose grpo, het or stride-ngram."
+            )
+        if recipe.dapo.overlong:
+            raise InputError(
+                "DAPO's length penalty is for one response, and a world's episode has many turns. "
+                "Add --set dapo.overlong=0."
+            )
+    if (part := recipe.needs_text) and (pictured := next((p for p in problems if p.images), None)):
+        raise InputError(
+            f"{recipe.method} cannot train on images, as in {pictured.id}: {part} can only read text. "
+            "Choose another method, or problems without images."
+        )
+
+
+def problems_of_world(source: str, recipe: TaskRecipe, held_out: bool, needs_expert: bool = False) -> ProblemSet:
+    if recipe.reward:
+        raise InputError(
+            f"--reward does not apply to {source}: a world gives its own rewards. Leave it out, or write a world "
+            "whose step returns yours."
+        )
+    return world_problems(source, recipe.reading(held_out), recipe.world_seconds, needs_expert)
 
 
 def gradable_problems(
     source: str, recipe: TaskRecipe, judge: Judge, held_out: bool, limit: int | None = None
 ) -> ProblemSet:
+    if is_world(source):
+        found = problems_of_world(source, recipe, held_out)
+        return replace(found, problems=found.problems[:limit])
     found = load_problems(source, recipe, held_out, need_answers=not recipe.reward)
     found = replace(found, problems=found.problems[:limit])
     faults = zip(found.problems, judge.gold_faults(found.problems), strict=True)
@@ -39,6 +71,8 @@ def gradable_problems(
 
 
 def fitting_problems(found: ProblemSet, recipe: TaskRecipe, env: QuestionEnv) -> ProblemSet:
+    if isinstance(env, QuestionsAndWorlds) and env.world_of(found.problems[0]):
+        return found  # the chat template can serve a world, whose prompts are known only when an episode begins
     context = env.codec.context
     tight = env.longer_than(found.problems, context - recipe.max_new_tokens)
     over = [

@@ -1,0 +1,121 @@
+"""From what the user names as data to a world and its problems."""
+
+import hashlib
+import json
+import re
+from collections.abc import Sequence
+from contextlib import closing
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from stridewise.errors import InputError
+from stridewise.records import Message, Problem
+from stridewise.tasks.envs.agentgym import dialect_named
+from stridewise.tasks.envs.games import games_in, holds_games
+from stridewise.tasks.envs.players import Failure, Maker, Players
+from stridewise.tasks.problems import ProblemSet
+from stridewise.tasks.readers.cells import Reading
+
+LEVEL = "GoToLocal"
+TRAINING_SEEDS, HELD_OUT_SEEDS = range(20_000), range(1_000_000, 1_000_500)
+MOST_NUMBERS = 1_000_000
+
+_BABYAI = re.compile(r"babyai(?::(?P<levels>[^#]*))?(?:#(?P<numbers>.*))?", re.IGNORECASE)
+_SERVED = re.compile(r"(?:(?P<name>[\w-]+)=)?(?P<address>https?://[^#]*)(?:#(?P<numbers>.*))?")
+_CLASS = re.compile(r"(?P<file>.+\.py)(?::(?P<name>\w*))?")
+
+
+@dataclass(frozen=True)
+class _Listing:
+    name: str
+    maker: Maker
+    tasks: Sequence[tuple[str, Any, str | None]] | None
+    """For each problem: what to call it, what `reset` gets, and its subject. None if the world lists them itself."""
+
+
+def is_world(source: str) -> bool:
+    return any(kind.fullmatch(source) for kind in (_BABYAI, _SERVED, _CLASS)) or holds_games(source)
+
+
+def maker_of(problem: Problem) -> Maker | None:
+    """None for a question."""
+    maker = problem.grading.get("world")
+    return maker if isinstance(maker, Maker) else None
+
+
+def task_of(problem: Problem) -> Any:
+    return problem.grading["task"]
+
+
+def world_problems(source: str, reading: Reading, seconds: float, needs_expert: bool = False) -> ProblemSet:
+    """Makes the world once, so that a missing library, a broken class or a silent server is found at the start."""
+    listing = _listing(source, reading)
+    with closing(Players(listing.maker, seconds)) as players:
+        [player] = players.take(1)
+
+        def ask(*call: object) -> Any:
+            [value] = players.ask([(player, call)])
+            if isinstance(value, Failure):
+                raise InputError(value.cause if value.advice else f"{source} failed: {value.cause}. Mend that world.")
+            return value
+
+        methods, tasks = ask("describe"), listing.tasks
+        if missing := [name for name in ("problems", "reset", "step")[tasks is not None :] if name not in methods]:
+            raise InputError(
+                f"{source} has no method '{missing[0]}'. A world has problems(held_out), reset(problem) and "
+                "step(action)."
+            )
+        if needs_expert and "expert" not in methods:
+            raise InputError(
+                f"{source} has no expert to imitate. Give sft a run with won episodes, or a world with expert()."
+            )
+        if tasks is None:
+            tasks = [(f"{listing.name} {json.dumps(t)}", t, None) for t in ask("problems", bool(reading.held_out))]
+    if not tasks:
+        raise InputError(f"{source} has no {'held-out ' * bool(reading.held_out)}problems. Let problems() list some.")
+    problems = [
+        Problem(
+            name[:200], (Message("user", name),), "", "world", {"world": listing.maker, "task": task}, subject=subject
+        )
+        for name, task, subject in tasks
+    ]
+    return ProblemSet(listing.name, problems, hashlib.sha256(json.dumps([t[0] for t in tasks]).encode()).hexdigest())
+
+
+def _listing(source: str, reading: Reading) -> _Listing:
+    if found := _BABYAI.fullmatch(source):
+        levels = tuple(dict.fromkeys(level.strip() for level in (found["levels"] or LEVEL).split(",")))
+        usual = HELD_OUT_SEEDS if reading.held_out else TRAINING_SEEDS
+        seeds = usual if found["numbers"] is None else _numbers(source, found["numbers"])
+        dealt = ((levels[seed % len(levels)], seed) for seed in seeds)
+        tasks = [(f"BabyAI {level} {seed}", [level, seed], level if levels[1:] else None) for level, seed in dealt]
+        return _Listing(source, Maker("stridewise.tasks.envs.babyai:BabyAI", levels), tasks)
+    if found := _SERVED.fullmatch(source):
+        if not found["name"]:
+            raise InputError(
+                f"{source}: an address is read as an AgentGym server, which needs its world's name and its problems' "
+                f"numbers, as in webshop={found['address']}#0-199. To read a file from the web, download it first."
+            )
+        name = dialect_named(found["name"])
+        numbers = _numbers(source, found["numbers"] or "")
+        maker = Maker("stridewise.tasks.envs.agentgym:AgentGym", (name, found["address"]))
+        return _Listing(f"{name}#{found['numbers']}", maker, [(f"{name} {n}", n, None) for n in numbers])
+    if found := _CLASS.fullmatch(source):
+        if not found["name"]:
+            raise InputError(f"{source} does not name a world. Write it as {found['file']}:Class.")
+        return _Listing(found["name"], Maker(source), None)
+    games = games_in(Path(source).expanduser(), reading)
+    listed = [(f"ALFWorld {game.name}", str(game.file), game.kind) for game in games]
+    return _Listing(Path(source).resolve().name, Maker("stridewise.tasks.envs.alfworld:ALFWorld"), listed)
+
+
+def _numbers(source: str, text: str) -> range:
+    found = re.fullmatch(r"(\d{1,18})(?:-(\d{1,18}))?", text)
+    numbers = range(int(found[1]), int(found[2] or found[1]) + 1) if found else range(0)
+    if not 0 < len(numbers) <= MOST_NUMBERS:
+        raise InputError(
+            f"{source} must end in the numbers of its first and last problem, as in #0-199, and at most "
+            f"{MOST_NUMBERS:,} of them."
+        )
+    return numbers

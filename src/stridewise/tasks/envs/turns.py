@@ -1,0 +1,58 @@
+"""Observations as tokens. The history is never rendered again, so the ids that were sampled stay as they are."""
+
+import re
+from functools import cached_property
+
+import numpy as np
+
+from stridewise.episodes import common_length
+from stridewise.errors import InputError
+from stridewise.records import Message, Tokens
+from stridewise.seams import Codec
+
+_MARKER = re.compile(r"<[^\s<>]+>|\[[^\s\[\]]*\w[^\s\[\]]*\]")
+
+
+class Turns:
+    """A reply is the end of a stand-in conversation: what the template puts after the policy's turn."""
+
+    def __init__(self, codec: Codec, system_prompt: str | None) -> None:
+        self._codec = codec
+        self._system = [] if system_prompt is None else [Message("system", system_prompt)]
+        self._stop = codec.complete("")[0]
+        self._head = self._head_length()
+
+    def opening(self, observation: str) -> Tokens:
+        return self._codec.render([*self._system, Message("user", self._plain(observation))])
+
+    def reply(self, turn: Tokens, observation: str) -> Tokens:
+        """A turn that was cut off is closed first, with a stop token that is not the policy's."""
+        reply = self._stand_in("1", self._plain(observation))[self._head :]
+        return reply if turn[-1] in self._codec.stop_ids else np.concatenate([self._stop, reply])
+
+    def _stand_in(self, action: str, observation: str) -> Tokens:
+        return self._codec.render([Message("user", "1"), Message("assistant", action), Message("user", observation)])
+
+    def _head_length(self) -> int:
+        """Of the stand-in up to the end of the policy's turn, found by changing what is said in it."""
+        tokens = self._stand_in("1", "1")
+        said = len(tokens) - common_length(tokens[::-1], self._stand_in("2", "1")[::-1])
+        observed = common_length(tokens, self._stand_in("1", "2"))
+        stops = [place + 1 for place in range(said, observed) if tokens[place] in self._codec.stop_ids]
+        if observed == len(tokens) or not (said or stops):
+            raise InputError(
+                "The model's chat template or tokenizer does not show where one turn ends and the next begins, so it "
+                "cannot play in a world. Give a model whose template takes a conversation of several turns."
+            )
+        if not said:  # the template leaves earlier answers out
+            return stops[-1]
+        return stops[0] if stops else said
+
+    def _plain(self, observation: str) -> str:
+        """What spells a token such as `<|im_end|>` gets a space, so that it is read as text."""
+        text = _MARKER.sub(lambda m: f"{m[0][0]} {m[0][1:]}" if m[0].encode() in self._markers else m[0], observation)
+        return text if text.strip() else "(nothing)"
+
+    @cached_property
+    def _markers(self) -> set[bytes]:
+        return {piece.strip() for piece in self._codec.pieces if piece.strip().startswith((b"<", b"["))}
