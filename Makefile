@@ -6,6 +6,7 @@ PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
 demo: .venv/product
 	$(BIN)/stridewise train recipes/demo.toml
+	$(BIN)/stridewise report runs/demo
 
 install: .venv/everything
 

@@ -1,0 +1,153 @@
+// The rollout browser: search, the steps and the problems, around what a view draws of one group.
+// A view has `accepts(group)` and `draw(group, paint)`. It may have its own first `colouring`, `prefers(group)`
+// for the group to open, and `bundle(group)`: all the groups that it draws with that one.
+
+const filters = { search: "", outcome: "all", ngram: null };
+let lastGroup = null;
+
+const searchPattern = () => filters.search && new RegExp(filters.search.replace(/[.*+?^${}()|[\]\\]/g, "\\$&"), "gi");
+const holds = (text, pattern) => text.search(pattern) >= 0;
+const isMixed = (group) => group.responses.some((response) => response.grpo !== 0);
+
+function hasOutcome(response, group, outcome) {
+  if (outcome === "all" || outcome === "mixed") return outcome === "all" || isMixed(group);
+  return outcomeOf(response) === outcome || response.reason === outcome || (outcome === "cut off" && response.cut_off);
+}
+
+function passing(group) {
+  const pattern = searchPattern();
+  const asked = !pattern || holds(group.question, pattern) || holds(group.problem, pattern);
+  return group.responses.filter((response) =>
+    hasOutcome(response, group, filters.outcome)
+    && (filters.ngram == null || response.ngrams.some(([number]) => number === filters.ngram))
+    && (asked || holds(textOf(response), pattern)));
+}
+
+/** The tokens that the search or the chosen n-gram covers. */
+function foundTokens(response) {
+  const found = new Set(), pattern = searchPattern();
+  for (const [number, start] of response.ngrams) {
+    if (number === filters.ngram) content.patterns[number].tokens.forEach((_, offset) => found.add(start + offset));
+  }
+  let place = 0, end = response.tokens[0].length;
+  for (const match of pattern ? textOf(response).matchAll(pattern) : []) {
+    while (end <= match.index) end += response.tokens[++place].length;
+    found.add(place);
+    while (end < match.index + match[0].length) {
+      end += response.tokens[++place].length;
+      found.add(place);
+    }
+  }
+  return found;
+}
+
+function outcomeOptions(groups) {
+  const responses = groups.flatMap((group) => group.responses);
+  const outcomes = new Set(responses.flatMap((r) => [outcomeOf(r), r.reason ?? [], r.cut_off ? "cut off" : []].flat()));
+  return [["all", "All outcomes"], ["mixed", "Groups whose rewards differ"], ...[...outcomes].sort().map((name) => [name, `Only: ${name}`])];
+}
+
+function browser(name, view, groupId) {
+  const groups = content.sample.groups.filter(view.accepts);
+  const bundle = view.bundle ?? ((group) => [group]);
+  const leading = groups.filter((group) => bundle(group)[0] === group);
+  const asked = groups.find((group) => group.id === groupId) ?? (groups.includes(lastGroup) ? lastGroup : null);
+  const guided = groups.some(guideView.accepts);
+  const colourings = Object.entries(COLOURINGS).filter(([key]) => key !== "guide" || guided);
+  let current = asked ? bundle(asked)[0] : opening(leading), listed = [], steps = [];
+  view.colouring ??= "credit";
+  if (groupId && asked && !bundle(asked).some((group) => passing(group).length)) Object.assign(filters, { search: "", outcome: "all", ngram: null });
+
+  const search = el("input", { type: "search", placeholder: "Search all steps  /", "aria-label": "Search", value: filters.search,
+    oninput: () => filter({ search: search.value }) });
+  const slider = el("input", { type: "range", min: 0, "aria-label": "Step", oninput: () => openStep(+slider.value) });
+  const [stepName, status, chip] = [el("b"), el("p.note", { role: "status" }), el("div")];
+  const [problems, key, detail] = [el("div.problems"), el("div"), el("div.detail")];
+  const arrow = (label, sign, by) => el("button", { type: "button", "aria-label": label, onclick: () => moveStep(by) }, sign);
+  const switcher = choice("Colour", colourings.map(([value, { label }]) => [value, label]), view.colouring, colour);
+
+  /** The group to show first: the first of the latest step that has a telling one. */
+  function opening(among) {
+    const mixed = (first) => bundle(first).some(isMixed);
+    const preferred = among.filter((group) => view.prefers?.(group));
+    const best = [preferred.filter(mixed), preferred, among.filter(mixed), among].find((found) => found.length);
+    return best.find((group) => group.step === best.at(-1).step);
+  }
+
+  function filter(changes) {
+    Object.assign(filters, changes);
+    listed = leading.filter((first) => bundle(first).some((group) => passing(group).length));
+    steps = [...new Set(listed.map((group) => group.step))];
+    slider.max = Math.max(0, steps.length - 1);
+    fill(status, `${count(listed.length, "problem")} in ${count(steps.length, "step")}`);
+    fill(chip, filters.ngram != null && el("button.chip", { type: "button", "aria-label": "Drop the n-gram filter", onclick: () => filter({ ngram: null }) },
+      "with ", el("code", null, visible(content.patterns[filters.ngram].text)), " ✕"));
+    const distance = (group) => Math.abs(group.step - current.step);
+    open(listed.includes(current) ? current : listed.reduce((a, b) => (distance(b) < distance(a) ? b : a), listed[0]));
+  }
+
+  function open(group) {
+    hideTip();
+    if (!group) {
+      for (const node of [stepName, problems, key]) fill(node);
+      return fill(detail, el("p.card.empty", null, "No response on this page matches. Change the search or the outcome."));
+    }
+    current = lastGroup = group;
+    history.replaceState(null, "", address(name, group));
+    const phase = content.phases[group.step], hadFocus = problems.contains(document.activeElement);
+    slider.value = steps.indexOf(group.step);
+    slider.setAttribute("aria-valuetext", `step ${group.step}`);
+    fill(stepName, `Step ${group.step}`, phase !== "generator" && el("small", null, phase));
+    fill(problems, listed.filter((other) => other.step === group.step).map((other) =>
+      el("button", { type: "button", "aria-current": other === group, onclick: () => open(other) },
+        el("span.excerpt", null, other.question.slice(0, 200)), outcomeDots(bundle(other).flatMap((g) => g.responses)))));
+    if (hadFocus) problems.querySelector("[aria-current=true]").focus();
+    draw();
+    if (scrollY > detail.offsetTop) scrollTo(0, 0);
+  }
+
+  function draw() {
+    const colouring = scaled(view.colouring, bundle(current).flatMap((group) => group.responses));
+    fill(key, current.prompt != null && colourKey(colouring));
+    fill(detail, problemCard(current), view.draw(current, { colouring, found: foundTokens, responses: passing(current) }));
+  }
+
+  function colour(colouring) {
+    view.colouring = colouring;
+    switcher.querySelector(`[value=${colouring}]`).checked = true;
+    if (!listed.length) return;
+    const unfolded = [...detail.querySelectorAll("details")].map((fold) => fold.open);
+    draw();
+    detail.querySelectorAll("details").forEach((fold, place) => (fold.open = unfolded[place]));
+  }
+
+  const openStep = (place) => place in steps && open(opening(listed.filter((group) => group.step === steps[place])));
+  const moveStep = (by) => openStep(steps.indexOf(current.step) + by);
+  const moveProblem = (by) => listed.indexOf(current) + by in listed && open(listed[listed.indexOf(current) + by]);
+  const nextColouring = () => colourings[(colourings.findIndex(([value]) => value === view.colouring) + 1) % colourings.length][0];
+  viewKeys = {
+    "[": () => moveStep(-1),
+    "]": () => moveStep(1),
+    k: () => moveProblem(-1),
+    j: () => moveProblem(1),
+    c: () => colour(nextColouring()),
+    g: () => colour(view.colouring === "grpo" ? "credit" : "grpo"),
+    "/": () => search.select(),
+  };
+
+  filter({});
+  return el("div.browser", null,
+    el("aside", null,
+      search,
+      select("Outcome", outcomeOptions(content.sample.groups), filters.outcome, (outcome) => filter({ outcome })),
+      chip,
+      el("div.stepper", null, arrow("Previous step", "‹", -1), stepName, arrow("Next step", "›", 1)),
+      slider, status, problems,
+      el("p.note.sample", null, content.sample_note)),
+    el("div", null, el("div.toolbar", null, switcher, key), detail));
+}
+
+function outcomeDots(responses) {
+  const dots = responses.slice(0, 16).map((response) => el("i", { "data-outcome": outcomeOf(response) }));
+  return el("span.dots", null, responses.length <= 16 && dots, el("small", null, tally(responses)));
+}

@@ -1,0 +1,112 @@
+// Line charts, drawn by uPlot. A line is {label, x, y}, and may have `low` and `high` for a band.
+
+const HUES = 7;
+const DASHES = [[], [7, 4], [2, 3]];
+const WHOLE_STEPS = Array.from({ length: 14 }, (_, power) => [1, 2, 5].map((digit) => digit * 10 ** power)).flat();
+const plots = new Set();
+
+const cssColour = (name) => getComputedStyle(document.documentElement).getPropertyValue(name).trim();
+
+/** Lines past the palette's end are told apart by their dashes. */
+const look = (place) => ({ colour: `--hue-${place % HUES}`, dash: Math.floor(place / HUES) % DASHES.length });
+
+const swatch = ({ colour, dash }) =>
+  el("span.swatch", { style: `border-color:var(${colour});border-top-style:${["solid", "dashed", "dotted"][dash ?? 0]}` });
+
+function movingAverage(values) {
+  const reach = Math.round(values.length / 25);
+  return values.map((_, at) => average(values.slice(Math.max(0, at - reach), at + reach + 1)));
+}
+
+/** uPlot's tables, series and bands for the lines, and the column that holds each line's own values. */
+function layOut(lines) {
+  const tables = [], series = [{}], bands = [], columns = [];
+  for (const line of lines) {
+    const colour = (alpha = "") => () => cssColour(line.colour) + alpha;
+    const add = (y, style) => {
+      tables.push([line.x, y]);
+      return series.push({ spanGaps: true, points: { show: false }, ...style }) - 1;
+    };
+    const bold = { stroke: colour(), width: 2, dash: DASHES[line.dash ?? 0].map((part) => part * devicePixelRatio) };
+    if (line.low) {
+      const edge = { stroke: colour("00"), width: 0 };
+      bands.push({ series: [add(line.high, edge), add(line.low, edge)], fill: colour("22") });
+    }
+    if (line.smooth && line.x.length >= 30) {
+      columns.push(add(line.y, { stroke: colour("55"), width: 1 }));
+      add(movingAverage(line.y), bold);
+    } else {
+      const points = { show: line.x.length < 30, size: line.x.length === 1 ? 11 : 6, fill: colour(), stroke: colour() };
+      columns.push(add(line.y, { ...bold, points }));
+    }
+  }
+  return { data: uPlot.join(tables), series, bands, columns };
+}
+
+/** Options: `format` of y, the `xName`, `whole` if x counts things, a `yRange`, no `legend`, and `onPick(x)`. */
+function chart(title, given, { format = figure, xName = "step", whole = true, yRange, legend = true, onPick } = {}) {
+  const lines = given.map((line, place) => ({ ...look(place), ...line })).filter((line) => line.x?.length);
+  if (!lines.length) return null;
+  const { data, series, bands, columns } = layOut(lines);
+  const summary = lines.map((line) => `${line.label}: ${format(line.y[0])} to ${format(line.y.at(-1))}`).join("; ");
+  const holder = el("div.plot", { role: "img", "aria-label": `${title}. ${summary}` });
+
+  function tell(plot) {
+    const at = plot.cursor.idx;
+    if (at == null) return hideTip();
+    const rows = lines.map((line, place) => {
+      const [column, value] = [columns[place], data[columns[place]][at]];
+      const band = line.low && el("small", null, interval([data[column - 1][at], data[column - 2][at]], format));
+      return value != null && [[swatch(line), line.label], [format(value), band]];
+    });
+    const box = plot.over.getBoundingClientRect();
+    showTip({ left: box.left + plot.cursor.left, top: box.top, bottom: box.bottom + 16 },
+      el("b", null, `${xName} ${data[0][at].toLocaleString("en", { maximumFractionDigits: 1 })}`), definitions(rows));
+  }
+
+  const axis = {
+    stroke: () => cssColour("--muted"),
+    font: "11px system-ui, sans-serif",
+    grid: { stroke: () => cssColour("--grid"), width: 1 },
+    ticks: { show: false },
+  };
+  const tick = format === percent ? (value) => `${figure(100 * value)}%` : figure;
+  const padded = (_, low, high) => {
+    const margin = (high - low) * (whole ? 0.015 : 0.08) || 1;
+    return [low - margin, high + margin];
+  };
+  const plot = new uPlot({
+    width: 300, height: 190, series, bands,
+    padding: [10, 16, 0, 0],
+    legend: { show: false },
+    cursor: { y: false, points: { show: false }, drag: { x: false, setScale: false } },
+    scales: { x: { time: false, range: padded }, y: yRange ? { range: yRange } : {} },
+    axes: [
+      { ...axis, size: 26, values: (_, xs) => xs.map(figure), ...(whole && { incrs: WHOLE_STEPS }) },
+      { ...axis, size: 52, space: 28, values: (_, ys) => ys.map(tick) },
+    ],
+    hooks: { setCursor: [tell] },
+  }, data, holder);
+
+  const resizing = new ResizeObserver(() => {
+    if (holder.isConnected) return plot.setSize({ width: holder.clientWidth, height: holder.clientHeight });
+    resizing.disconnect(); // leaving the page is a change of size too
+    plots.delete(plot);
+    plot.destroy();
+  });
+  resizing.observe(holder);
+  plots.add(plot);
+  walkable(holder, data[0].length, (at) => plot.setCursor({ left: plot.valToPos(data[0][at], "x"), top: 10 }));
+  if (onPick) {
+    const pick = () => plot.cursor.idx != null && onPick(data[0][plot.cursor.idx]);
+    holder.classList.add("pickable");
+    plot.over.addEventListener("click", pick);
+    holder.addEventListener("keydown", (event) => event.key === "Enter" && pick());
+  }
+  const key = legend && lines.length > 1 && lines.map((line) => el("span", null, swatch(line), line.label));
+  return el("figure.card", null, el("figcaption", null, el("b", null, title), key), holder, el("div.axis", null, xName));
+}
+
+function repaintPlots() {
+  for (const plot of plots) plot.redraw(false);
+}

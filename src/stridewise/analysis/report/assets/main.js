@@ -1,0 +1,73 @@
+// The views that this page has, the address that names one, and the keys.
+
+let viewKeys = {};
+
+function runViews() {
+  const browsing = (name, title, view) =>
+    content.sample.groups.some(view.accepts) && { name, title, draw: (group) => browser(name, view, group) };
+  return [
+    { name: "overview", title: "Overview", draw: overview },
+    browsing("rollouts", "Rollouts", rolloutsView),
+    content.patterns.length > 0 && { name: "patterns", title: "N-grams", draw: patternsView },
+    browsing("segments", "Segments", segmentsView),
+    browsing("guide", "Guide", guideView),
+    browsing("critiques", "Critiques", critiquesView),
+    { name: "settings", title: "Settings", draw: settingsView },
+  ].filter(Boolean);
+}
+
+function runSubtitle() {
+  const { job, settings, training } = content;
+  const done = training.step >= settings.steps ? count(training.step, "step") : `unfinished: step ${training.step} of ${settings.steps}`;
+  const model = settings.model.split("/").slice(-2).join("/");
+  const sampled = training.sampled_tokens > 0 && `${figure(training.sampled_tokens)} tokens sampled`;
+  return [settings.method ?? job, model, done, duration(training.seconds), sampled].filter(Boolean).join(" · ");
+}
+
+const isStudy = content.kind === "study";
+const views = isStudy ? [{ name: "overview", title: "Overview", draw: studyOverview }] : runViews();
+const [main, nav, keysDialog, themeButton] = ["main", "nav", "#keys", "#theme"].map((name) => document.querySelector(name));
+
+function route() {
+  const [name, group] = location.hash.slice(1).split("/");
+  const view = views.find((other) => other.name === name) ?? views[0];
+  for (const tab of nav.children) tab.setAttribute("aria-current", tab.hash === `#${view.name}` && "page");
+  viewKeys = {};
+  hideTip();
+  fill(main, view.draw(group));
+  main.dataset.view = view.name;
+  scrollTo(0, 0);
+  main.querySelector(".found")?.scrollIntoView({ block: "nearest" });
+}
+
+function setTheme(dark) {
+  document.documentElement.dataset.theme = dark ? "dark" : "light";
+  themeButton.textContent = dark ? "Light" : "Dark";
+  repaintPlots();
+}
+
+const switchTheme = () => setTheme(document.documentElement.dataset.theme !== "dark");
+const prefersDark = matchMedia("(prefers-color-scheme: dark)");
+
+function press(event) {
+  if (event.key === "Escape") return hideTip();
+  const typing = event.target.matches("input[type=search], select");
+  const chord = event.metaKey || (event.ctrlKey && !event.altKey); // Ctrl with Alt is AltGr, which types brackets
+  if (typing || chord || keysDialog.open) return;
+  const view = /^[1-9]$/.test(event.key) && !event.altKey && views[event.key - 1];
+  const action = view ? () => (location.hash = view.name) : { t: switchTheme, "?": () => keysDialog.showModal(), ...viewKeys }[event.key];
+  if (!action) return;
+  event.preventDefault();
+  action();
+}
+
+document.getElementById("subtitle").textContent =
+  isStudy ? `A study of ${count(content.arms.length, "arm")} by ${count(content.seeds, "seed")}` : runSubtitle();
+fill(nav, views.length > 1 && views.map(({ name, title }) => link(name, null, title)));
+document.getElementById("show-keys").addEventListener("click", () => keysDialog.showModal());
+themeButton.addEventListener("click", switchTheme);
+prefersDark.addEventListener("change", () => setTheme(prefersDark.matches));
+addEventListener("keydown", press);
+addEventListener("hashchange", route);
+setTheme(prefersDark.matches);
+route();

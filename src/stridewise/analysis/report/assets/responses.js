@@ -1,0 +1,67 @@
+// A problem, and its right and wrong responses side by side.
+
+const textOf = (response) => (response.text ??= response.tokens.join(""));
+
+function outcomeOf(response) {
+  if (response.correct != null) return response.correct ? "right" : "wrong";
+  return response.reward == null ? "not judged" : "scored";
+}
+
+const tick = (right, words) => el(right ? "span.badge.right" : "span.badge.wrong", null, `${right ? "✓" : "✗"} ${words}`);
+
+function tally(responses) {
+  const judged = responses.filter((response) => response.correct != null);
+  if (judged.length) return `${judged.filter((response) => response.correct).length} of ${judged.length} right`;
+  return `mean reward ${fixed(average(responses.flatMap((response) => response.reward ?? [])))}`;
+}
+
+function problemCard(group) {
+  const picture = (name, place) => (Object.hasOwn(content.sample.images, name)
+    ? el("img", { src: content.sample.images[name], alt: `Image ${place + 1} of the problem` })
+    : el("span.note", null, `Image ${place + 1} is missing, or too large for this page.`));
+  const shown = group.responses.length;
+  return el("div.card.problem", null,
+    el("div.question", { tabindex: group.question.length > 400 ? 0 : null }, group.question),
+    group.images.length > 0 && el("div.images", null, group.images.map(picture)),
+    el("p.facts", null,
+      el("span", null, "gold answer ", el("code", null, group.answer)),
+      el("span", null, group.problem),
+      shown < group.size && el("span", null, `${shown} of its ${group.size} responses fit on this page`)),
+    group.prompt != null && el("details", null,
+      el("summary", null, `The prompt as the ${group.model} saw it`), el("div.text", null, group.prompt)),
+    group.prompt == null && el("p.notice", null,
+      "Tokens cannot be coloured, because this run has no vocabulary file. The same train command again writes it."));
+}
+
+function responseCard(response, paint, body = responseText(response, paint)) {
+  const { correct, reason, cut_off: cutOff, extracted, reward, bonus, pattern } = response;
+  return el("article.card.response", null,
+    el("p.facts", null,
+      correct == null ? el("span.badge", null, reason ?? "not judged") : tick(correct, reason),
+      cutOff && reason !== "cut off" && el("span.badge", null, "cut off"),
+      extracted != null && el("span", null, "answer ", el("code", null, extracted)),
+      el("span", null, `reward ${figure(reward)}${bonus ? `, ${signed(bonus)} of it a bonus` : ""}`),
+      el("span", null, count(response.length, "token")),
+      pattern && el("span", null, "guided to ", el("b", null, pattern)),
+      response.log_weight != null && el("span", null, `weight ${figure(trainingWeight(response))}`),
+      el("span.number", null, `#${response.number}`)),
+    body);
+}
+
+/** Under a reward that says neither right nor wrong, the sides are above the group's mean and not. */
+function sideBySide(responses, draw) {
+  const sideOf = (response) => {
+    const outcome = outcomeOf(response);
+    return outcome !== "scored" ? outcome : response.grpo > 0 ? "above the mean" : "not above the mean";
+  };
+  const sides = ["right", "wrong", "above the mean", "not above the mean", "not judged"]
+    .map((name) => [name, responses.filter((response) => sideOf(response) === name)])
+    .filter(([, members]) => members.length);
+  return el("div.columns", null, sides.map(([name, members]) =>
+    el("div.column", null, el("h3", null, name, el("small", null, members.length)), members.map((response) => draw(response)))));
+}
+
+const rolloutsView = {
+  accepts: () => true,
+  draw: (group, paint) => sideBySide(paint.responses, (response) => responseCard(response, paint)),
+};

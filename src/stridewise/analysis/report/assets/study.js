@@ -1,0 +1,116 @@
+// A study: the verdict, the paired differences, and curves with bands over seeds.
+
+const scoreName = () => (content.scored ? "reward" : "accuracy");
+const formatScore = content.scored ? figure : percent;
+const formatGain = (value) => (content.scored ? signed(value, 3) : signed(100 * value, 1));
+const armName = (name) => el("span.arm", null, swatch(look(content.arms.findIndex((arm) => arm.name === name))), name);
+
+function studyOverview() {
+  const { comparison, notes, symptoms } = content;
+  return [
+    el("section", null,
+      el("h2.headline", null, comparison ? studyHeadline(comparison) : "The arms cannot be compared yet"),
+      el("p.note", null, "On held-out problems. Intervals are 95%, over seeds; for an arm with one seed, over problems."),
+      levels()),
+    symptomList(symptoms, content.arms.some((arm) => arm.curves.reward) ? 1 : 0),
+    comparison && differences(`Paired differences at ${count(comparison.step, "step")}`, comparison.equal_steps),
+    comparison?.equal_tokens.length > 0 &&
+      differences(`Paired differences at ${count(comparison.sampled_tokens, "sampled token")}`, comparison.equal_tokens),
+    el("ul.note", null, notes.map((note) => el("li", null, note))),
+    studyCurves(),
+  ];
+}
+
+function studyHeadline({ baseline, equal_steps: [, ...others] }) {
+  const found = ["better", "worse"].flatMap((word) => {
+    const arms = others.filter((standing) => standing.accuracy_difference.verdict === word).map((standing) => standing.arm);
+    return arms.length ? [`${new Intl.ListFormat("en").format(arms)} ${arms.length > 1 ? "are" : "is"} ${word} than ${baseline}`] : [];
+  });
+  return `At equal steps, ${found.join("; ") || `no arm can be told from ${baseline}`}`;
+}
+
+function levels() {
+  const cell = (estimate, format) => (estimate ? withInterval(estimate.value, estimate.interval, format) : DASH);
+  const tokens = (value) => fixed(value, 1);
+  const name = content.scored ? "Reward" : "Accuracy";
+  return table(["Arm", "Seeds", `${name} before`, `${name} after`, "Tokens before", "Tokens after"],
+    content.arms.map(({ name, before, after }) => [
+      armName(name), `${after?.seeds ?? 0} of ${content.seeds}`,
+      cell(before?.score, formatScore), el("b", null, cell(after?.score, formatScore)),
+      cell(before?.tokens, tokens), cell(after?.tokens, tokens),
+    ]));
+}
+
+function differences(title, [baseline, ...others]) {
+  const { k, problems } = content.comparison;
+  const reach = Math.max(1e-9, ...others.flatMap((standing) => standing.accuracy_difference.interval.map(Math.abs)));
+  const cell = (found, format) => (found ? withInterval(found.mean, found.interval, format) : DASH);
+  const passes = k > 1 && baseline.pass_at_k != null;
+  const unit = content.scored ? "" : ", points";
+  return section(title, `Each arm less ${baseline.arm}, on ${count(problems, "problem")}.`, table(
+    ["Arm", `Δ ${scoreName()}${unit}`, "Interval around no change", "Verdict", "Δ tokens", ...(passes ? [`Δ pass@${k}${unit}`] : []), "Training time"],
+    others.map((standing) => [
+      armName(standing.arm),
+      cell(standing.accuracy_difference, formatGain),
+      whisker(standing.accuracy_difference, reach),
+      verdictWords(standing.accuracy_difference),
+      cell(standing.tokens_difference, (value) => signed(value, 1)),
+      ...(passes ? [cell(standing.pass_at_k_difference, formatGain)] : []),
+      baseline.seconds ? `${fixed(standing.seconds / baseline.seconds)}×` : DASH,
+    ])));
+}
+
+function whisker({ mean, interval: [low, high], verdict }, reach) {
+  const at = (value) => 50 + (48 * value) / reach;
+  return el("span.whisker", { "data-verdict": verdict, "aria-hidden": "true" },
+    el("i", { style: `left:${at(low)}%;width:${at(high) - at(low)}%` }), el("b", { style: `left:${at(mean)}%` }));
+}
+
+function verdictWords({ verdict, over, seeds_needed: seeds, needs_more_problems: crowded }) {
+  if (verdict !== "cannot tell") return el(verdict === "better" ? "span.badge.right" : "span.badge.wrong", null, verdict);
+  const need = seeds ? `needs about ${seeds} seeds${crowded ? ", more problems" : ""}` : "needs over 1,000 seeds";
+  return [verdict, over !== "problems" && el("small", null, need)];
+}
+
+function studyCurves() {
+  const shown = new Set(content.arms), holder = el("div");
+  const lines = (read) => content.arms.map((arm) => ({ label: arm.name, ...(shown.has(arm) && read(arm)) }));
+  const byArm = (title, read, options) => chart(title, lines(read), { legend: false, ...options });
+  const metric = (key, title = key) =>
+    byArm(title, (arm) => arm.curves[key]?.generator ?? Object.values(arm.curves[key] ?? {})[0], { format: formatOf(key) });
+  const heldOut = `Held-out ${scoreName()}`;
+  const keys = [...new Set(content.arms.flatMap((arm) => Object.keys(arm.curves)))];
+
+  function draw() {
+    fill(holder,
+      el("div.charts", null,
+        byArm(heldOut, (arm) => arm.score_by_step, { format: formatScore }),
+        byArm(`${heldOut} against tokens spent`, (arm) => arm.score_by_sampled_tokens, { format: formatScore, xName: "sampled tokens" }),
+        byArm(`${heldOut} against length`, ({ after }) => after?.score && { x: [after.tokens.value], y: [after.score.value] },
+          { format: formatScore, xName: "tokens per response", whole: false }),
+        byArm("pass@k after training", (arm) => arm.after?.pass_at_k, { format: percent, xName: "k" }),
+        MAIN_CURVES.map(([key, title]) => metric(key, title)),
+        metric("seconds", "Seconds per step")),
+      phaseTimes([...shown], keys.filter((key) => key.startsWith("seconds_"))),
+      metricPicker(keys, metric));
+  }
+
+  const toggle = (arm) => {
+    if (!shown.delete(arm)) shown.add(arm);
+    draw();
+  };
+  draw();
+  const width = content.steps_per_point;
+  return section("Curves",
+    `A line is the mean of the seeds, and its band runs from the lowest to the highest.${width > 1 ? ` In training, a point is the mean of ${width} steps.` : ""}`,
+    el("div.arms", { role: "group", "aria-label": "Arms to draw" }, content.arms.map((arm) =>
+      el("label", null, el("input", { type: "checkbox", checked: "", onchange: () => toggle(arm) }), armName(arm.name)))),
+    holder);
+}
+
+function phaseTimes(arms, keys) {
+  const seconds = (arm, key) => average(Object.values(arm.curves[key] ?? {}).flatMap((curve) => curve.y));
+  return keys.length > 0 && section("Time per phase", "Mean seconds, over the steps that have the phase.",
+    table(["Arm", ...keys.map((key) => key.slice(8)), "whole step"],
+      arms.map((arm) => [armName(arm.name), ...[...keys, "seconds"].map((key) => fixed(seconds(arm, key)))])));
+}

@@ -1,0 +1,29 @@
+"""The ends of a run's pattern table, and where those n-grams occur."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from stridewise.analysis.report.spelling import Pieces, spell
+from stridewise.methods.patterns import Pattern
+
+EACH_END = 40
+
+
+class Ngrams:
+    def __init__(self, table: Sequence[Mapping[str, Any]], pieces: Pieces | None) -> None:
+        patterns = [Pattern(**{**line, "tokens": tuple(line["tokens"])}) for line in table]
+        rankings = sorted(patterns, key=lambda p: p.salient_score), sorted(patterns, key=lambda p: p.score)
+        ends = dict.fromkeys(p for ranking in rankings for p in (*ranking[:EACH_END], *ranking[-EACH_END:]))
+        self.patterns = [replace(p, text="".join(spell(p.tokens, pieces))) if pieces else p for p in ends]
+        self._numbers = {pattern.tokens: number for number, pattern in enumerate(self.patterns)}
+
+    def find(self, tokens: Sequence[int], mask: Sequence[bool]) -> list[tuple[int, int]]:
+        """The place in `patterns` and the first token of each occurrence that the policy chose."""
+        n = len(self.patterns[0].tokens) if self.patterns else 0
+        windows = zip(*(tokens[shift:] for shift in range(n)), strict=False)
+        return [
+            (self._numbers[window], start)
+            for start, window in enumerate(windows)
+            if window in self._numbers and all(mask[start : start + n])
+        ]

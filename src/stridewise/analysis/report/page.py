@@ -1,0 +1,72 @@
+"""Put data, style and script into one HTML file that needs nothing else."""
+
+import base64
+import hashlib
+import html
+import json
+import math
+from collections.abc import Mapping
+from dataclasses import fields, is_dataclass
+from importlib.resources import files
+from string import Template
+from typing import Any
+
+import numpy as np
+
+from stridewise.display import printable
+
+STYLES = ("vendor/uPlot.min.css", "report.css")
+SCRIPTS = (
+    "vendor/uPlot.iife.min.js",
+    "dom.js",
+    "charts.js",
+    "overview.js",
+    "study.js",
+    "tokens.js",
+    "responses.js",
+    "browser.js",
+    "patterns.js",
+    "segments.js",
+    "guide.js",
+    "critiques.js",
+    "main.js",
+)
+"""They are joined in this order, and share one scope."""
+
+
+def render(title: str, content: Any) -> str:
+    """The page's policy lets only its own script run, and lets it load nothing."""
+    script = "\n".join([f"/* {_asset('vendor/uPlot.LICENSE')} */", *map(_asset, SCRIPTS)])
+    return Template(_asset("page.html")).substitute(
+        title=html.escape(printable(title)),
+        style="\n".join(map(_asset, STYLES)),
+        script=script,
+        script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
+        content=encode(content),
+    )
+
+
+def encode(value: Any) -> str:
+    """JSON that can stand in a script element: no text in it can close the element or open a comment."""
+    return json.dumps(_plain(value), ensure_ascii=False, separators=(",", ":")).replace("<", "\\u003c")
+
+
+def _plain(value: Any) -> Any:
+    """Every string has its control characters spelt out here. Arrays are per token, and keep three decimals."""
+    if isinstance(value, str):
+        return value if value.isprintable() else printable(value)
+    if isinstance(value, float):
+        return float(f"{value:.7g}") if math.isfinite(value) else None
+    if isinstance(value, np.ndarray):
+        return np.where(np.isfinite(value), value.astype(np.float64).round(3).astype(object), None).tolist()
+    if isinstance(value, list | tuple):
+        return [_plain(item) for item in value]
+    if isinstance(value, Mapping):
+        return {printable(str(key)): _plain(item) for key, item in value.items()}
+    if is_dataclass(value):
+        return {f.name: _plain(item) for f in fields(value) if (item := getattr(value, f.name)) is not None}
+    return value
+
+
+def _asset(name: str) -> str:
+    return files(__package__).joinpath("assets", *name.split("/")).read_text(encoding="utf-8")

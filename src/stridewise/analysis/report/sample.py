@@ -1,0 +1,137 @@
+"""Choose the rollouts that fit on a page, and read only their steps."""
+
+import re
+from collections import defaultdict, deque
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import chain, zip_longest
+from pathlib import Path
+
+from stridewise.analysis.report.curves import GENERATOR
+from stridewise.analysis.report.groups import Row, ShownGroup, show_group
+from stridewise.analysis.report.ngrams import Ngrams
+from stridewise.analysis.report.page import encode
+from stridewise.analysis.report.spelling import Pieces
+from stridewise.analysis.report.stored import data_uri, read_table
+
+ROOM = 16_000_000
+"""Bytes of rollouts and images in a page."""
+STEPS = 20
+"""The room is shared among so many steps, and more follow while some is left."""
+
+_OUTLINE = ("group", "problem", "question", "reward", "review.case")
+
+
+@dataclass(frozen=True)
+class Shelf:
+    """Where a run's rollouts lie, and what it takes to read them."""
+
+    steps: Mapping[int, Path]
+    phases: Mapping[int, str]
+    pieces: Callable[[str], Pieces | None]
+    images: Path
+    ngrams: Ngrams
+
+
+@dataclass(frozen=True)
+class Sample:
+    groups: Sequence[ShownGroup]
+    images: Mapping[str, str]
+    """Data URIs, by file name."""
+    whole: bool
+    """Nothing that was asked for is left out."""
+
+
+def draw_sample(shelf: Shelf, steps: Sequence[int], problems: Sequence[str]) -> Sample:
+    groups: list[ShownGroup] = []
+    images: dict[str, str] = {}
+    wanted = _matcher(problems)
+    if problems:
+        steps = [step for step in steps if any(map(wanted, read_table(shelf.steps[step], _OUTLINE).to_pylist()))]
+    left, whole = ROOM, True
+    for step in _by_priority(steps, shelf.phases):
+        share = ROOM / min(STEPS, len(steps))
+        for bundle in _bundles(shelf, step, wanted):
+            names = {name for group in bundle for name in group.images} - images.keys()
+            found = {name: uri for name in sorted(names) if (uri := data_uri(shelf.images, name))}
+            size = len(encode([bundle, found]).encode())
+            if size > left:
+                return Sample(_in_order(groups), images, whole=False)
+            if size > share and groups and groups[-1].step == step:
+                whole = False
+                break
+            groups += bundle
+            images |= found
+            left, share = left - size, share - size
+    return Sample(_in_order(groups), images, whole and all(len(g.responses) == g.size for g in groups))
+
+
+def explain(sample: Sample, stored: int, steps: Sequence[int], problems: Sequence[str]) -> str:
+    """How the sample was chosen. `steps` and `problems` are what was asked for, if anything."""
+    responses = sum(len(group.responses) for group in sample.groups)
+    shown = len({group.step for group in sample.groups})
+    asked = [
+        *([f"the {len(steps):,} steps that --step named" if len(steps) > 1 else f"step {steps[0]}"] if steps else []),
+        *([f"problems that match {' or '.join(map(repr, problems))}"] if problems else []),
+    ]
+    scope = f" It is limited to {', and to '.join(asked)}." if asked else ""
+    if sample.whole and not asked:
+        return f"This page holds all {responses:,} responses of the run."
+    counts = f"This page holds {responses:,} responses, from {shown:,} of the run's {stored:,} steps.{scope}"
+    if sample.whole:
+        return counts
+    return (
+        f"{counts} No more would fit. The sample takes the last step, the first, and then steps that halve the gaps. "
+        "Within a step, groups whose rewards differ come first, so it is no fair sample of accuracy. "
+        "Choose others with --step or --problem."
+    )
+
+
+def _by_priority(steps: Sequence[int], phases: Mapping[int, str]) -> list[int]:
+    """The phases take turns, so that a rare one is not missed."""
+    by_phase = defaultdict(list)
+    for step in steps:
+        by_phase[phases.get(step, GENERATOR)].append(step)
+    return [step for step in chain(*zip_longest(*map(_halving, by_phase.values()))) if step is not None]
+
+
+def _halving(steps: Sequence[int]) -> Iterator[int]:
+    """However many are taken, they are spread over the run."""
+    yield from dict.fromkeys([steps[-1], steps[0]])
+    gaps = deque([(0, len(steps) - 1)])
+    while gaps:
+        low, high = gaps.popleft()
+        if (middle := (low + high) // 2) > low:
+            yield steps[middle]
+            gaps += [(low, middle), (middle, high)]
+
+
+def _bundles(shelf: Shelf, step: int, wanted: Callable[[Row], bool]) -> Iterator[list[ShownGroup]]:
+    """Groups that are shown together or not at all: one alone, or all that branch from one solution."""
+    outline = read_table(shelf.steps[step], _OUTLINE).to_pylist()
+    groups: dict[str, list[int]] = defaultdict(list)
+    for place, row in enumerate(outline):
+        if wanted(row):
+            groups[row["group"]].append(place)
+    bundles: dict[str, list[list[int]]] = defaultdict(list)
+    for name, places in groups.items():
+        review = outline[places[0]].get("review")
+        bundles[f"case {review['case']}" if review else name].append(places)
+
+    def uniform(bundle: Iterable[Sequence[int]]) -> bool:
+        return all(len({outline[place]["reward"] for place in places} - {None}) < 2 for places in bundle)
+
+    table = read_table(shelf.steps[step])
+    for bundle in sorted(bundles.values(), key=uniform):
+        yield [show_group(step, table.take(places).to_pylist(), shelf.pieces, shelf.ngrams) for places in bundle]
+
+
+def _matcher(problems: Sequence[str]) -> Callable[[Row], bool]:
+    """Case is ignored, and a number matches whole: `line 7` is not in `line 70`."""
+    texts = ((r"(?<!\d)" * t[0].isdigit()) + re.escape(t) + (r"(?!\d)" * t[-1].isdigit()) for t in problems)
+    pattern = re.compile("|".join(texts), re.IGNORECASE)
+    return lambda row: bool(pattern.search(row["problem"]) or pattern.search(row["question"]))
+
+
+def _in_order(groups: Sequence[ShownGroup]) -> list[ShownGroup]:
+    return sorted(groups, key=lambda group: group.step)

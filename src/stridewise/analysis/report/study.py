@@ -1,0 +1,128 @@
+"""What the page of a study holds."""
+
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from statistics import fmean
+from typing import Literal
+
+from stridewise.analysis.comparison import Comparison
+from stridewise.analysis.estimates import Interval, mean_interval
+from stridewise.analysis.evaluation import Evaluation
+from stridewise.analysis.report.curves import Curve, across, metric_curves, steps_per_point
+from stridewise.analysis.report.run import History
+from stridewise.analysis.report.symptoms import Symptom, find_symptoms
+
+MOST_POINTS = 4000
+"""Of one metric, over all arms."""
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """A mean over seeds with its interval over them; with one seed, the interval is over problems."""
+
+    value: float
+    interval: Interval | None
+
+
+@dataclass(frozen=True)
+class Level:
+    """An arm's evaluations at one step."""
+
+    step: int
+    seeds: int
+    score: Estimate | None
+    tokens: Estimate | None
+    pass_at_k: Curve
+
+
+@dataclass(frozen=True)
+class Arm:
+    name: str
+    before: Level | None
+    after: Level | None
+    score_by_step: Curve
+    score_by_sampled_tokens: Curve
+    curves: Mapping[str, Mapping[str, Curve]]
+
+
+@dataclass(frozen=True)
+class StudyPage:
+    name: str
+    seeds: int
+    scored: bool
+    """The reward says neither right nor wrong, so a score is the mean reward and not the accuracy."""
+    comparison: Comparison | None
+    notes: Sequence[str]
+    arms: Sequence[Arm]
+    symptoms: Sequence[Symptom]
+    steps_per_point: int
+    kind: Literal["study"] = "study"
+
+
+def study_page(
+    name: str, seeds: int, arms: Mapping[str, Sequence[History]], comparison: Comparison | None, notes: Sequence[str]
+) -> StudyPage:
+    runs = [run for histories in arms.values() for run in histories]
+    width = steps_per_point(max((run.step for run in runs), default=0), max(1, MOST_POINTS // len(arms)))
+    return StudyPage(
+        name=name,
+        seeds=seeds,
+        scored=any(result.accuracy is None for run in runs for result in run.evaluations.values()),
+        comparison=comparison,
+        notes=notes,
+        arms=[_arm(arm, histories, comparison, width) for arm, histories in arms.items()],
+        symptoms=_symptoms(arms),
+        steps_per_point=width,
+    )
+
+
+def _arm(name: str, runs: Sequence[History], comparison: Comparison | None, width: int) -> Arm:
+    scores = across({step: _score(result) for step, result in run.evaluations.items()} for run in runs)
+    spent = across({s: run.spent("sampled_tokens", s) for s in run.evaluations if s in scores.x} for run in runs)
+    last = comparison.step if comparison else max((step for run in runs for step in run.evaluations), default=0)
+    return Arm(
+        name=name,
+        before=_level(runs, 0),
+        after=_level(runs, last) if last else None,
+        score_by_step=scores,
+        score_by_sampled_tokens=replace(scores, x=spent.y),
+        curves=metric_curves([run.metrics for run in runs], width),
+    )
+
+
+def _score(result: Evaluation) -> float | None:
+    return result.reward if result.accuracy is None else result.accuracy
+
+
+def _level(runs: Sequence[History], step: int) -> Level | None:
+    results = [run.evaluations[step] for run in runs if step in run.evaluations]
+    if not results:
+        return None
+
+    def estimate(read: Callable[[Evaluation], float | None], alone: Interval | None) -> Estimate | None:
+        values = [value for value in map(read, results) if value is not None]
+        return Estimate(fmean(values), mean_interval(values) if len(results) > 1 else alone) if values else None
+
+    return Level(
+        step=step,
+        seeds=len(results),
+        score=estimate(_score, results[0].accuracy_interval),
+        tokens=estimate(lambda result: result.tokens, results[0].tokens_interval),
+        pass_at_k=across(result.pass_at_k for result in results),
+    )
+
+
+def _symptoms(arms: Mapping[str, Sequence[History]]) -> list[Symptom]:
+    """Each symptom once, with the runs that have it."""
+    first: dict[str, Symptom] = {}
+    counts: dict[str, dict[str, int]] = defaultdict(lambda: defaultdict(int))
+    for arm, runs in arms.items():
+        for symptom in (symptom for run in runs for symptom in find_symptoms(run.metrics)):
+            first.setdefault(symptom.title, symptom)
+            counts[symptom.title][arm] += 1
+    symptoms = []
+    for title, symptom in first.items():
+        where = ", ".join(f"{arm} ({count} of {len(arms[arm])} runs)" for arm, count in counts[title].items())
+        symptoms.append(replace(symptom, finding=f"Seen in {where}. The first of these: {symptom.finding}"))
+    return symptoms

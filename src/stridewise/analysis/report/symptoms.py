@@ -1,0 +1,110 @@
+"""What went wrong in a run, in plain words, from its metrics."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from statistics import fmean
+
+from stridewise.analysis.report.curves import GENERATOR, Line, known, phase_of
+
+COLLAPSED = 0.25
+"""Of the entropy at the start."""
+MANY_CUT_OFF = 0.2
+MANY_UNIFORM = 0.5
+NOTABLE_GAP, LARGE_GAP = 1e-3, 0.1
+
+
+@dataclass(frozen=True)
+class Symptom:
+    title: str
+    finding: str
+    advice: str
+    metric: str
+    """The curve that shows it."""
+
+
+@dataclass(frozen=True)
+class Trend:
+    """A metric's mean over the first and the last tenth of the steps: at least five, but the two do not overlap."""
+
+    early: float
+    late: float
+    steps: int
+
+    @property
+    def lately(self) -> str:
+        return "the last step" if self.steps == 1 else f"the last {self.steps} steps"
+
+
+def trend(lines: Sequence[Line], key: str) -> Trend | None:
+    values = _values(lines, key)
+    count = max(1, min(max(5, len(values) // 10), len(values) // 2))
+    return Trend(fmean(values[:count]), fmean(values[-count:]), count) if values else None
+
+
+def find_symptoms(lines: Sequence[Line]) -> list[Symptom]:
+    return [*_of_sampling(lines), *_of_grading(lines), *_of_gap(lines)]
+
+
+def _of_sampling(lines: Sequence[Line]) -> Iterator[Symptom]:
+    if (entropy := trend(lines, "entropy")) and entropy.late < COLLAPSED * entropy.early:
+        yield Symptom(
+            "Entropy collapsed",
+            f"It fell from {entropy.early:.2g} to {entropy.late:.2g} nats a token, so the model explores little.",
+            "Unless it has learned the task, lower --lr, or raise --temperature or loss.clip_high.",
+            "entropy",
+        )
+    if (cut := trend(lines, "cut_off")) and cut.late > MANY_CUT_OFF:
+        yield Symptom(
+            "Many responses were cut off",
+            f"{cut.late:.0%} reached the length limit in {cut.lately}, and most such responses count as wrong.",
+            "Raise --max-new-tokens, or ask for brevity with --system-prompt.",
+            "cut_off",
+        )
+    if (uniform := trend(lines, "uniform_groups")) and uniform.late > MANY_UNIFORM:
+        accuracy = trend(lines, "accuracy")
+        problems = "other" if accuracy is None else "harder" if accuracy.late > 0.5 else "easier"
+        yield Symptom(
+            "Many groups gave no signal",
+            f"In {uniform.late:.0%} of the groups of {uniform.lately}, every response earned the same reward.",
+            f"Use {problems} problems, or raise --group-size.",
+            "uniform_groups",
+        )
+
+
+def _of_grading(lines: Sequence[Line]) -> Iterator[Symptom]:
+    if count := int(sum(_values(lines, "time_outs"))):
+        yield Symptom(
+            "The grader timed out",
+            f"It gave up on {_responses(count)}, which earned nothing even if right.",
+            "Read them under the outcome 'time-out', and raise grading_seconds if they are sound.",
+            "time_outs",
+        )
+    if count := int(sum(_values(lines, "missing_rewards"))):
+        yield Symptom(
+            "Some responses got no reward",
+            f"The grader or reward function failed on {_responses(count)}, which training left out.",
+            "Run `stridewise check` with the same data and reward.",
+            "missing_rewards",
+        )
+
+
+def _of_gap(lines: Sequence[Line]) -> Iterator[Symptom]:
+    if not (gap := trend(lines, "logprob_gap")):
+        return
+    growing = gap.late > max(2 * gap.early, NOTABLE_GAP)
+    if growing or gap.late > LARGE_GAP:
+        yield Symptom(
+            f"The log-prob gap is {'growing' if growing else 'large'}",
+            f"The sampler and the learner differed by {gap.early:.2g} nats a token at first, and by {gap.late:.2g} in "
+            f"{gap.lately}. The update assumes that they agree.",
+            "Try --set dtype=float32, or a lower --lr.",
+            "logprob_gap",
+        )
+
+
+def _values(lines: Sequence[Line], key: str) -> list[float]:
+    return [line[key] for line in lines if phase_of(line) == GENERATOR and known(line.get(key))]
+
+
+def _responses(count: int) -> str:
+    return "1 response" if count == 1 else f"{count:,} responses"

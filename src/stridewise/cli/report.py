@@ -1,0 +1,39 @@
+import re
+from itertools import chain
+from typing import Annotated
+
+from typer import Argument, Option
+
+import stridewise
+from stridewise.cli import options as o
+from stridewise.cli.output import print_json
+from stridewise.display import printable
+from stridewise.errors import InputError
+
+
+def report(
+    folder: Annotated[str, Argument(metavar="RUN", help="A run or a study, finished or not.")],
+    out: Annotated[str | None, Option(metavar="FILE.html", help="The page; RUN/report.html by default.")] = None,
+    step: Annotated[
+        list[str] | None, Option(metavar="N[-M]", help="Show the rollouts of this step or range only; repeatable.")
+    ] = None,
+    problem: Annotated[
+        list[str] | None,
+        Option(metavar="TEXT", help="Show only problems with this text in their id or question; repeatable."),
+    ] = None,
+    as_json: o.Json = False,
+) -> None:
+    """Write one HTML page that shows what a run learned, and which tokens got the credit."""
+    ranges = [_range(part) for text in step or [] for part in text.split(",")]
+    page = stridewise.report(folder, out=out, steps=chain(*ranges), problems=problem or [])
+    if as_json:
+        print_json({"report": page})
+    else:
+        print(printable(f"The report is in {page}"))
+
+
+def _range(text: str) -> range:
+    found = re.fullmatch(r"\s*(\d{1,12})(?:-(\d{1,12}))?\s*", text)
+    if not (found and (steps := range(int(found[1]), int(found[2] or found[1]) + 1))):
+        raise InputError(f"--step {text} names no step. Write it as --step 40 or --step 40-45.")
+    return steps
