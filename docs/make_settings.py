@@ -4,7 +4,7 @@ import json
 
 from stridewise.jobs.study_plan import StudySettings
 from stridewise.methods.presets import PRESETS
-from stridewise.recipe import AuditRecipe, EvalRecipe, TrainRecipe
+from stridewise.recipe import AuditRecipe, EvalRecipe, SftRecipe, TrainRecipe, VerifyRecipe
 from stridewise.resolving import fields_of
 
 INTRODUCTION = """\
@@ -26,7 +26,7 @@ def table(title, fields):
 
 def page():
     train = dict(fields_of(TrainRecipe))
-    shared = [name for name, _ in fields_of(EvalRecipe) if name in train and name != "data"]
+    shared = [name for name, _ in fields_of(EvalRecipe) if name in train and name != "data" and "." not in name]
     method = [name for name in train if "." in name or name in ("method", "credit", "group_size")]
     presets = [
         f"| `{name}` | {', '.join(f'`{k} = {json.dumps(v)}`' for k, v in values.items())} |"
@@ -38,9 +38,12 @@ def page():
             table("Model, data and grading", [(name, train[name]) for name in shared]),
             table("`train` and `sft`", [item for item in train.items() if item[0] not in shared + method]),
             "For `sft`, `lr` is ten times as large by default.\n",
+            table("`sft` alone", [item for item in fields_of(SftRecipe) if item[0] not in train]),
             table("Methods", [(name, train[name]) for name in method]),
             "\n".join(["A method changes these defaults:", "", "| Method | Sets |", "|---|---|", *presets, ""]),
-            table("`eval`", [item for item in fields_of(EvalRecipe) if item[0] not in shared]),
+            table("`eval`", [item for item in fields_of(EvalRecipe) if item[0] not in shared + method]),
+            table("`verify`", [item for item in fields_of(VerifyRecipe) if item[0] in VerifyRecipe.__annotations__]),
+            "`eval`, `sft` and `verify` also take the `feedback` settings up to `analyses`.\n",
             table("`audit`", [item for item in fields_of(AuditRecipe) if item[0] not in train]),
             table("`study`", fields_of(StudySettings)),
         ]
