@@ -201,6 +201,7 @@ def test_a_study_compares_its_arms(visit, tmp_path):
         shutil.rmtree(study / arm)
     visit(stridewise.report(study, out=tmp_path / "begun.html"))
     expect(page.locator(".headline")).to_have_text("The arms cannot be compared yet")
+    expect(page.locator("ul.note")).to_have_text("3 of the 9 runs have finished, and only those are compared.")
     assert drawn_charts(page) == 10
 
 

@@ -1,10 +1,11 @@
 """`report`: read a run or a study, and write its page."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import cache
 from pathlib import Path
 
+from stridewise.analysis.comparison import Comparison
 from stridewise.analysis.evaluation import Answered, summarise
 from stridewise.analysis.report.curves import GENERATOR, phase_of
 from stridewise.analysis.report.ngrams import Ngrams
@@ -100,16 +101,30 @@ def _stored_steps(run: RunFolder, steps: Iterable[int]) -> list[int]:
 
 def _study(study: StudyFolder) -> StudyPage:
     manifest = read_manifest(study.path / StudyFolder.MANIFEST)
+    runs = {arm: [study.run(arm, seed) for seed in manifest["seeds"]] for arm in manifest["arms"]}
+    comparison, notes = _comparison(study, runs)
+    step = comparison.step if comparison else 0
+    arms = {arm: [_history(run, step) for run in seeds if run.begun] for arm, seeds in runs.items()}
+    return study_page(_name(study.path), len(manifest["seeds"]), arms, comparison, notes)
+
+
+def _comparison(study: StudyFolder, runs: Mapping[str, Sequence[RunFolder]]) -> tuple[Comparison | None, list[str]]:
+    """With its notes, or else with why there is none: the curves are worth seeing all the same."""
+    finished = [
+        sum(run.begun and run.evaluation(run.manifest()["settings"]["steps"]).exists() for run in seeds)
+        for seeds in runs.values()
+    ]
+    total = sum(map(len, runs.values()))
+    notes = [f"{sum(finished)} of the {total} runs have finished, and only those are compared."]
+    notes = notes if sum(finished) < total else []
+    if sum(map(bool, finished)) < 2:
+        return None, notes
     try:
         comparison = compare(study.path)
-        notes = comparison.notes
-    except InputError as error:  # the curves of a study that has just begun are still worth seeing
-        comparison, notes = None, [str(error)]
-    arms = {}
-    for arm in manifest["arms"]:
-        runs = (study.run(arm, seed) for seed in manifest["seeds"])
-        arms[arm] = [_history(run, comparison.step if comparison else 0) for run in runs if run.begun]
-    return study_page(_name(study.path), len(manifest["seeds"]), arms, comparison, notes)
+    except InputError as error:
+        return None, [*notes, str(error)]
+    about_one_run = tuple(str(run.path) for seeds in runs.values() for run in seeds)
+    return comparison, [*notes, *(note for note in comparison.notes if not note.startswith(about_one_run))]
 
 
 def _history(run: RunFolder, needed: int = 0) -> History:

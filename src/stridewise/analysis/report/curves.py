@@ -51,16 +51,17 @@ def steps_per_point(last_step: int, most_points: int) -> int:
 def metric_curves(seeds: Sequence[Sequence[Line]], width: int) -> dict[str, dict[str, Curve]]:
     """By metric and then by phase, since a verifier's reward is not the generator's. A point is `width` steps' mean."""
     tables: dict[str, dict[str, list[dict[int, float]]]] = defaultdict(lambda: defaultdict(list))
+    last = max((lines[-1]["step"] for lines in seeds if lines), default=0)
     for lines in seeds:
-        for (key, phase), points in _points(lines, width).items():
+        for (key, phase), points in _points(lines, width, last).items():
             tables[key][phase].append(points)
     return {key: {phase: across(points) for phase, points in phases.items()} for key, phases in tables.items()}
 
 
-def _points(lines: Sequence[Line], width: int) -> dict[tuple[str, str], dict[int, float]]:
+def _points(lines: Sequence[Line], width: int, last: int) -> dict[tuple[str, str], dict[int, float]]:
     bins: dict[tuple[str, str], dict[int, list[float]]] = defaultdict(lambda: defaultdict(list))
     for line in lines:
-        x = math.ceil(line["step"] / width) * width
+        x = min(math.ceil(line["step"] / width) * width, last)
         for key, value in line.items():
             if key != "step" and known(value):
                 bins[key, phase_of(line)][x].append(value)

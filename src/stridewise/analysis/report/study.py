@@ -1,7 +1,7 @@
 """What the page of a study holds."""
 
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from statistics import fmean
 from typing import Literal
@@ -13,8 +13,8 @@ from stridewise.analysis.report.curves import Curve, across, metric_curves, step
 from stridewise.analysis.report.run import History
 from stridewise.analysis.report.symptoms import Symptom, find_symptoms
 
-MOST_POINTS = 4000
-"""Of one metric, over all arms."""
+MOST_POINTS = 25
+"""Of an arm's training curve. The noise of single steps would hide the arms behind each other."""
 
 
 @dataclass(frozen=True)
@@ -64,7 +64,7 @@ def study_page(
     name: str, seeds: int, arms: Mapping[str, Sequence[History]], comparison: Comparison | None, notes: Sequence[str]
 ) -> StudyPage:
     runs = [run for histories in arms.values() for run in histories]
-    width = steps_per_point(max((run.step for run in runs), default=0), max(1, MOST_POINTS // len(arms)))
+    width = steps_per_point(max((run.step for run in runs), default=0), MOST_POINTS)
     return StudyPage(
         name=name,
         seeds=seeds,
@@ -100,17 +100,22 @@ def _level(runs: Sequence[History], step: int) -> Level | None:
     if not results:
         return None
 
-    def estimate(read: Callable[[Evaluation], float | None], alone: Interval | None) -> Estimate | None:
-        values = [value for value in map(read, results) if value is not None]
-        return Estimate(fmean(values), mean_interval(values) if len(results) > 1 else alone) if values else None
-
+    first = results[0]
+    score = _estimate([_score(result) for result in results], first.accuracy_interval)
+    if score and score.interval and first.accuracy is not None:
+        score = replace(score, interval=(max(0.0, score.interval[0]), min(1.0, score.interval[1])))
     return Level(
         step=step,
         seeds=len(results),
-        score=estimate(_score, results[0].accuracy_interval),
-        tokens=estimate(lambda result: result.tokens, results[0].tokens_interval),
+        score=score,
+        tokens=_estimate([result.tokens for result in results], first.tokens_interval),
         pass_at_k=across(result.pass_at_k for result in results),
     )
+
+
+def _estimate(seeds: Sequence[float | None], over_problems: Interval | None) -> Estimate | None:
+    values = [value for value in seeds if value is not None]
+    return Estimate(fmean(values), mean_interval(values) if len(seeds) > 1 else over_problems) if values else None
 
 
 def _symptoms(arms: Mapping[str, Sequence[History]]) -> list[Symptom]:
@@ -123,6 +128,6 @@ def _symptoms(arms: Mapping[str, Sequence[History]]) -> list[Symptom]:
             counts[symptom.title][arm] += 1
     symptoms = []
     for title, symptom in first.items():
-        where = ", ".join(f"{arm} ({count} of {len(arms[arm])} runs)" for arm, count in counts[title].items())
-        symptoms.append(replace(symptom, finding=f"Seen in {where}. The first of these: {symptom.finding}"))
+        where = ", ".join(f"{arm} ({count} of {len(arms[arm])})" for arm, count in counts[title].items())
+        symptoms.append(replace(symptom, finding=f"Seen in runs of {where}. For example: {symptom.finding}"))
     return symptoms

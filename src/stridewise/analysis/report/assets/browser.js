@@ -144,7 +144,7 @@ function browser(name, view, groupId) {
       el("div.stepper", null, arrow("Previous step", "‹", -1), stepName, arrow("Next step", "›", 1)),
       slider, status, problems,
       el("p.note.sample", null, content.sample_note)),
-    el("div", null, el("div.toolbar", null, switcher, key), detail));
+    el("div", null, el("div.toolbar", null, groups.some((group) => group.prompt != null) && switcher, key), detail));
 }
 
 function outcomeDots(responses) {

@@ -36,7 +36,7 @@ function layOut(lines) {
       columns.push(add(line.y, { stroke: colour("55"), width: 1 }));
       add(movingAverage(line.y), bold);
     } else {
-      const points = { show: line.x.length < 30, size: line.x.length === 1 ? 11 : 6, fill: colour(), stroke: colour() };
+      const points = { show: line.x.length < 18, size: line.x.length === 1 ? 11 : 6, fill: colour(), stroke: colour() };
       columns.push(add(line.y, { ...bold, points }));
     }
   }

@@ -21,7 +21,8 @@ function runSubtitle() {
   const done = training.step >= settings.steps ? count(training.step, "step") : `unfinished: step ${training.step} of ${settings.steps}`;
   const model = settings.model.split("/").slice(-2).join("/");
   const sampled = training.sampled_tokens > 0 && `${figure(training.sampled_tokens)} tokens sampled`;
-  return [settings.method ?? job, model, done, duration(training.seconds), sampled].filter(Boolean).join(" · ");
+  const { method = job, credit = "grpo" } = settings;
+  return [[method, "grpo"].includes(credit) ? method : `${method} with ${credit} credit`, model, done, duration(training.seconds), sampled].filter(Boolean).join(" · ");
 }
 
 const isStudy = content.kind === "study";
@@ -51,6 +52,7 @@ const prefersDark = matchMedia("(prefers-color-scheme: dark)");
 
 function press(event) {
   if (event.key === "Escape") return hideTip();
+  if (event.key === "Enter" && event.target.type === "search") return main.focus({ preventScroll: true });
   const typing = event.target.matches("input[type=search], select");
   const chord = event.metaKey || (event.ctrlKey && !event.altKey); // Ctrl with Alt is AltGr, which types brackets
   if (typing || chord || keysDialog.open) return;

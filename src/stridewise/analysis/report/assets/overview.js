@@ -21,8 +21,9 @@ const METHOD_CURVES = [
 ];
 
 function overview() {
-  const { training } = content;
-  return [verdict(), symptomList(training.symptoms, training.step), curves(), anyMetric()];
+  const { training, sample } = content;
+  return [verdict(), symptomList(training.symptoms, training.step), curves(), anyMetric(),
+    sample.groups.length > 0 && section("Rollouts", content.sample_note)];
 }
 
 function verdict() {
@@ -123,7 +124,7 @@ function curves() {
   if (!step) return section("Curves", "No step has ended yet.");
   const keys = Object.keys(all), onPick = picking();
   const main = (key, label = key) => ({ label, smooth: true, ...all[key]?.generator });
-  const times = keys.filter((key) => key.startsWith("seconds_")).map((key) => ({ label: key.slice(8), ...overAllPhases(key) }));
+  const times = keys.filter((key) => key.startsWith("seconds_")).map((key) => ({ label: key.slice(8), smooth: true, ...overAllPhases(key) }));
   const notes = [
     step >= 30 && "A bold line over a faint one is a moving average.",
     width > 1 && `A point is the mean of ${width} steps.`,
@@ -134,9 +135,9 @@ function curves() {
     heldOutChart(),
     content.job === "sft" && chart("Loss", [main("loss")]),
     MAIN_CURVES.map(([key, title]) => chart(title, [main(key)], { format: formatOf(key), onPick })),
-    chart("Wasted samples", [main("uniform_groups", "groups with no signal"), main("cut_off", "cut off"), main("no_answer", "no answer")],
+    chart("Lost signal", [main("uniform_groups", "uniform groups"), main("cut_off", "cut off"), main("no_answer", "no answer")],
       { format: percent, yRange: [0, 1], onPick }),
-    chart("Seconds per step", [...times, { label: "all", colour: "--muted", ...overAllPhases("seconds") }], { yRange: [0, null], onPick }),
+    chart("Seconds per step", [...times, { label: "all", colour: "--muted", smooth: true, ...overAllPhases("seconds") }], { yRange: [0, null], onPick }),
     METHOD_CURVES.map(([title, pattern]) => {
       const found = keys.filter((key) => pattern.test(key));
       return chart(title, found.flatMap((key) => linesOf(key)), { format: formatOf(found[0] ?? ""), onPick });

@@ -11,12 +11,12 @@ function studyOverview() {
     el("section", null,
       el("h2.headline", null, comparison ? studyHeadline(comparison) : "The arms cannot be compared yet"),
       el("p.note", null, "On held-out problems. Intervals are 95%, over seeds; for an arm with one seed, over problems."),
-      levels()),
+      levels(),
+      el("ul.note", null, notes.map((note) => el("li", null, note)))),
     symptomList(symptoms, content.arms.some((arm) => arm.curves.reward) ? 1 : 0),
     comparison && differences(`Paired differences at ${count(comparison.step, "step")}`, comparison.equal_steps),
     comparison?.equal_tokens.length > 0 &&
       differences(`Paired differences at ${count(comparison.sampled_tokens, "sampled token")}`, comparison.equal_tokens),
-    el("ul.note", null, notes.map((note) => el("li", null, note))),
     studyCurves(),
   ];
 }
@@ -26,7 +26,8 @@ function studyHeadline({ baseline, equal_steps: [, ...others] }) {
     const arms = others.filter((standing) => standing.accuracy_difference.verdict === word).map((standing) => standing.arm);
     return arms.length ? [`${new Intl.ListFormat("en").format(arms)} ${arms.length > 1 ? "are" : "is"} ${word} than ${baseline}`] : [];
   });
-  return `At equal steps, ${found.join("; ") || `no arm can be told from ${baseline}`}`;
+  const unseeded = others.some((standing) => standing.accuracy_difference.over === "problems");
+  return `At equal steps${unseeded ? " and on one seed" : ""}, ${found.join("; ") || `no arm can be told from ${baseline}`}`;
 }
 
 function levels() {
@@ -35,7 +36,7 @@ function levels() {
   const name = content.scored ? "Reward" : "Accuracy";
   return table(["Arm", "Seeds", `${name} before`, `${name} after`, "Tokens before", "Tokens after"],
     content.arms.map(({ name, before, after }) => [
-      armName(name), `${after?.seeds ?? 0} of ${content.seeds}`,
+      armName(name), [`${after?.seeds ?? 0} of ${content.seeds}`, after && el("small", null, `to step ${after.step}`)],
       cell(before?.score, formatScore), el("b", null, cell(after?.score, formatScore)),
       cell(before?.tokens, tokens), cell(after?.tokens, tokens),
     ]));

@@ -8,6 +8,7 @@ function creditAt(response, place) {
   return advantage == null ? null : advantage * (at(response.weight, place) ?? 1);
 }
 
+const EASING = 0.75; // below 1, so that one large value does not bleach the rest of its group
 const CREDIT_ENDS = ["weakened", "strengthened"];
 const COLOURINGS = {
   credit: { label: "This run's credit", ends: CREDIT_ENDS, value: creditAt, scaleOf: ["credit", "grpo"] },
@@ -62,7 +63,7 @@ function tokenSpans(response, start, stop, chosen, paint) {
     const value = chosen ? average(places.map((place) => colouring.value(response, place) ?? 0)) : 0;
     if (value && colouring.reach) {
       span.classList.add(colouring.unsigned ? "unsure" : value > 0 ? "up" : "down");
-      span.style.setProperty("--size", (Math.abs(value) / colouring.reach).toFixed(3));
+      span.style.setProperty("--size", ((Math.abs(value) / colouring.reach) ** EASING).toFixed(3));
     }
     if (/^\s*\n/.test(text)) span.classList.add("newline");
     if (places.some((place) => found.has(place))) span.classList.add("found");
