@@ -27,5 +27,5 @@ $(BIN)/python:
 	touch $@
 
 .venv/everything: pyproject.toml constraints.txt | $(BIN)/python
-	$(PIP) --editable ".[hub,tensorboard,wandb,dev]"
+	$(PIP) --editable ".[babyai,hub,tensorboard,wandb,dev]"
 	touch $@ .venv/product

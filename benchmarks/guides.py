@@ -13,7 +13,7 @@ from dataclasses import replace
 import numpy as np
 
 from stridewise.engine.source import ModelSource
-from stridewise.jobs.assembly import build_setup, extras_for
+from stridewise.jobs.assembly import build_setup, extras_for, library_for
 from stridewise.jobs.guiding import guide_for
 from stridewise.recipe import TrainRecipe
 from stridewise.records import Request, Rollout
@@ -36,7 +36,7 @@ def main():
     recipe = resolve(TrainRecipe, settings, {"max_new_tokens": options.tokens, "temperature": 0.8})
     source, problems = ModelSource(recipe), load_problems(options.data, recipe, held_out=False).problems
     with Judge(recipe) as judge:
-        env, extras = QuestionEnv(source.codec, judge), extras_for(recipe, source, problems)
+        env, extras = QuestionEnv(source.codec, judge), extras_for(recipe, source, library_for(recipe, problems))
         setup = build_setup(recipe, source, env, problems, extras)
     sampler, codec, hmm = setup.actors["policy"].sampler, source.codec, setup.method.plan(1).guide
     requests = [

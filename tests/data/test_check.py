@@ -2,11 +2,25 @@ import json
 import subprocess
 import sys
 
+import pytest
+
 from stridewise.analysis.faults import count_duplicates, count_overlap
+from stridewise.errors import InputError
 from stridewise.jobs.checking import check
 
 GOOD = [{"question": f"What is {n} + 1?", "answer": n + 1} for n in range(5)]
 BAD = [{"question": "None?", "answer": None}, {"question": "Half?", "answer": "\\frac{1}{"}]
+WORLD = """
+class Echo:
+    def problems(self, held_out):
+        return [2, 3] if held_out else [0, 1, 2]
+
+    def reset(self, number):
+        return f"say {number} ?"
+
+    def step(self, action):
+        return "so", 0.0, True
+"""
 
 
 def test_every_fault_is_counted(save):
@@ -84,3 +98,12 @@ def test_long_prompts_and_no_signal(tiny_model, save, cli):
     assert code == 2 and "line 2: its prompt has 3,001 tokens" in out
     code, out, err = cli(*flags, "--set", "skip_bad_rows=true")
     assert code == 0 and "0 of 2" in out and "No group would teach anything" in err
+
+
+def test_a_world_is_listed_and_tried(save, tiny_model):
+    world = save("world.py", WORLD) + ":Echo"
+    report = check(data=world, eval_data=world, model=tiny_model, prompts=2, group_size=2, max_new_tokens=2)
+    assert (report.ok, report.problems, report.eval_problems, report.overlap) == (True, 3, 2, 1)
+    assert report.groups == 2 and "say" in report.prompt
+    with pytest.raises(InputError, match="shape cannot train in a world"):
+        check(data=world, method="shape")

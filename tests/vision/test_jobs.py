@@ -30,7 +30,7 @@ def data(tmp_path_factory):
     for n in range(3):
         (folder / f"{n}.png").write_bytes(seeing.noise(n))
     rows = [{"question": "say ?", "answer": n, "image": f"{n}.png", "subject": "ab"[n % 2]} for n in range(3)]
-    rows.append({"question": "say 1 ?", "answer": 1, "subject": "b"})
+    rows.append({"question": "say 1 ?", "answer": 1, "subject": "B"})
     (folder / "data.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
     return str(folder / "data.jsonl")
 

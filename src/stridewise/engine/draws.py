@@ -52,7 +52,9 @@ class Draws:
         self._tokens = np.zeros(shape, np.int64)
         self._logprobs, self._entropy, self._logratios = (np.zeros(shape, np.float32) for _ in range(3))
         guide = self._requests[0].guide
-        self._steering = guide and guide.begin([derive(m.request.seed, m.index) for m in members], self._limits)
+        self._steering = (
+            guide.begin([derive(m.request.seed, m.index) for m in members], self._limits) if guide else None
+        )
         self._turn = 0
         self.live = np.arange(len(members))
         self.samples: dict[int, Sample] = {}
@@ -69,7 +71,7 @@ class Draws:
         temperatures = np.ones((len(hidden), 1), np.float32)
         temperatures[rows, 0] = self._temperatures[live]
         all_uniforms, all_temperatures = (torch.from_numpy(values).to(device) for values in (uniforms, temperatures))
-        tilt = self._steering and self._steering.tilt(live, hidden[torch.from_numpy(rows).to(device)])
+        tilt = self._steering.tilt(live, hidden[torch.from_numpy(rows).to(device)]) if self._steering else None
 
         drawn = []
         for start in range(0, len(hidden), 256):
@@ -77,7 +79,7 @@ class Draws:
             size = rows_at_once(logits)
             for offset, part in zip(range(start, start + len(logits), size), logits.split(size), strict=True):
                 chosen = slice(offset, offset + len(part))
-                steered = tilt and _Steered.among(tilt, rows - offset, places, len(part))
+                steered = _Steered.among(tilt, rows - offset, places, len(part)) if tilt else None
                 drawn.append(
                     _draw(part, all_temperatures[chosen], all_uniforms[chosen], not temperatures.all(), steered)
                 )
@@ -99,8 +101,9 @@ class Draws:
         stopped = int(tokens[-1]) in request.stop_ids or (request.until is not None and request.until(tokens))
         if not stopped and self._turn < request.max_new_tokens:
             return True
-        logprobs, entropy = (values[member, : self._turn].copy() for values in (self._logprobs, self._entropy))
-        guidance = self._steering and self._steering.finish(member, self._logratios[member, : self._turn].copy())
+        kept = self._logprobs, self._entropy, self._logratios
+        logprobs, entropy, logratios = (values[member, : self._turn].copy() for values in kept)
+        guidance = self._steering.finish(member, logratios) if self._steering else None
         self.samples[member] = Sample(tokens.copy(), logprobs, entropy, not stopped, guidance)
         return False
 

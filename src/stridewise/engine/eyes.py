@@ -8,6 +8,7 @@ import io
 import json
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
+from functools import lru_cache
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -129,6 +130,7 @@ def upright(image: bytes) -> Image.Image:
     return picture.convert("RGB")
 
 
+@lru_cache(maxsize=256)  # each probe asks, and a PNG is decoded to find its EXIF
 def upright_size(image: bytes) -> tuple[int, int]:
     """The height and width of `upright(image)`."""
     picture = Image.open(io.BytesIO(image))

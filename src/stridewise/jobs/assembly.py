@@ -34,17 +34,18 @@ class Extras:
     verifier: "ModelSource | None"
 
 
+def library_for(recipe: TrainRecipe, problems: Sequence[Problem]) -> Library:
+    guided = FOR_IMAGES if all(problem.images for problem in problems) else FOR_TEXT
+    return read_library(recipe.patterns, guided if recipe.ctrl_r.uses_patterns else BUILT_IN)
+
+
 def extras_for(
-    recipe: TrainRecipe, source: "ModelSource", problems: Sequence[Problem], verifier_commit: str | None = None
+    recipe: TrainRecipe, source: "ModelSource", library: Library, verifier_commit: str | None = None
 ) -> Extras:
     from stridewise.engine.source import ModelSource
 
     if recipe.ctrl_r.uses_patterns:
-        default = FOR_IMAGES if all(problem.images for problem in problems) else FOR_TEXT
-        library = read_library(recipe.patterns, default)
         library = fitting(library, source.codec, recipe.max_new_tokens, named=recipe.patterns is not None)
-    else:
-        library = read_library(recipe.patterns, BUILT_IN)
     if recipe.ctrl_r.guide == "hmm" and recipe.ctrl_r.hmm:
         read_hmm(recipe.ctrl_r.hmm, source.codec)
     verifier = source if recipe.feedback.use else None
@@ -66,7 +67,8 @@ def build_setup(
     from stridewise.engine.actors import actor_for
     from stridewise.engine.network import load_network
 
-    extras, probing = extras or extras_for(recipe, source, problems), forcer_for(recipe, env, problems)
+    extras = extras or extras_for(recipe, source, library_for(recipe, problems))
+    probing = forcer_for(recipe, env, problems)
     sampling = Sampling(recipe.group_size, recipe.max_new_tokens, recipe.temperature, keep=recipe.credit_kind.probes)
     order = Order(hinted(problems, extras.library, recipe.ctrl_r, recipe.seed), recipe.prompts, recipe.seed)
     finder = PhraseFinder(extras.library, env.codec) if recipe.ctrl_r.uses_patterns or recipe.patterns else None

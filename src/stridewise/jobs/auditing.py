@@ -15,7 +15,7 @@ from stridewise.errors import InputError, RunError
 from stridewise.jobs.options import AuditOptions, MoreSettings
 from stridewise.jobs.preflight import fitting_problems, forcer_for, gradable_problems
 from stridewise.methods.grpo import GrpoSettings, token_advantages
-from stridewise.methods.presets import build_method
+from stridewise.methods.presets import PRESETS, build_method
 from stridewise.order import Order
 from stridewise.outcomes import why_no_signal
 from stridewise.recipe import AuditRecipe
@@ -77,6 +77,11 @@ def audit(
         name: resolve(AuditRecipe, values, settings or {}, options, _arm(name))
         for name in ([methods] if isinstance(methods, str) else methods)
     }
+    for name, arm in arms.items():
+        if arm.method in PRESETS and PRESETS[arm.method].keys() & {"ctrl_r.guide", "feedback.use"}:
+            raise InputError(
+                f"An audit compares credits on the same plain rollouts, and {name} needs its own. Leave it out."
+            )
     with Judge(base) as judge:
         found = gradable_problems(base.data, base, judge, held_out=True, limit=base.limit)
 

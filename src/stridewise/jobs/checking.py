@@ -3,6 +3,7 @@
 import random
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from itertools import islice
 from typing import TYPE_CHECKING, Unpack
@@ -10,6 +11,7 @@ from typing import TYPE_CHECKING, Unpack
 from stridewise import display
 from stridewise.analysis.faults import Seen
 from stridewise.jobs.options import MoreSettings, TrainOptions
+from stridewise.jobs.preflight import is_world, problems_of_world, refuse_unfit, task_for
 from stridewise.outcomes import why_no_signal
 from stridewise.recipe import TrainRecipe
 from stridewise.records import Problem, as_tokens
@@ -71,14 +73,15 @@ def check(
 ) -> CheckReport:
     """Find what is wrong with the data, and with a `model` try one step. It takes the arguments of `train`.
 
-    Nothing is written. Unusable records are reported; only data that cannot be read at all raises InputError.
+    Nothing is written. Unusable records are reported. Data that cannot be read at all, or that the method or the model
+    cannot take, raises InputError.
     """
     values = recipe_values(recipe) if recipe else {}
     values.pop("out", None)
     resolved = resolve(CheckRecipe, values, settings or {}, options, origin=recipe)
-    with Judge(resolved) as judge:
+    with Judge(resolved) as judge, ExitStack() as stack:
         source = _source(resolved)
-        env = QuestionEnv(source.codec, judge, resolved.system_prompt) if source else None
+        env = stack.enter_context(task_for(resolved, source.codec, judge)) if source else None
         survey = _Survey(resolved, judge, env)
         report = survey.report()
         if resolved.reward and survey.sample:
@@ -111,6 +114,8 @@ class _Survey:
         seen, graders = Seen(), Counter[str]()
         draw = random.Random(recipe.seed).random
         for number, problem in enumerate(self._usable(recipe.data, held_out=False)):
+            if problem.images or not number:
+                refuse_unfit(recipe, [problem])
             seen.add(problem)
             graders[recipe.grader or problem.grader] += 1
             self.first = self.first or problem
@@ -138,6 +143,9 @@ class _Survey:
         )
 
     def _usable(self, source: str, held_out: bool, limit: int | None = None) -> Iterator[Problem]:
+        if is_world(source):
+            yield from problems_of_world(source, self._for(held_out), held_out).problems[:limit]
+            return
         problems = self._readable(source, held_out)
         taken = islice(problems, limit)
         while batch := list(islice(taken, _BATCH)):
@@ -151,8 +159,11 @@ class _Survey:
         for _ in problems:  # training reads all of the file, even where it evaluates only its start
             pass
 
+    def _for(self, held_out: bool) -> CheckRecipe:
+        return self._recipe.model_copy(update={"split": None}) if held_out else self._recipe
+
     def _readable(self, source: str, held_out: bool) -> Iterator[Problem]:
-        recipe = self._recipe.model_copy(update={"split": None}) if held_out else self._recipe
+        recipe = self._for(held_out)
         for found in scan_problems(source, recipe, held_out, need_answers=not recipe.reward):
             if isinstance(found, Problem):
                 yield found
@@ -212,7 +223,7 @@ def _try_step(
     sample: Sequence[Problem],
 ) -> CheckReport:
     """A real step on a few groups, whose update is thrown away with the model."""
-    from stridewise.jobs.training import build_setup
+    from stridewise.jobs.assembly import build_setup
     from stridewise.loop import run_step
 
     count = min(recipe.prompts, TRIAL_GROUPS)
@@ -226,9 +237,10 @@ def _try_step(
     elif float(metrics["cut_off"] or 0) > 0.5:
         warnings.append("Most responses were cut off: raise --max-new-tokens.")
     tokenizer = source.codec.tokenizer
+    prompt = groups[0].prompt if is_world(recipe.data) else env.prompt(first)  # a world has one only in an episode
     return replace(
         _with_warnings(report, warnings),
-        prompt=tokenizer.decode(env.prompt(first).tolist(), clean_up_tokenization_spaces=False),
+        prompt=tokenizer.decode(prompt.tolist(), clean_up_tokenization_spaces=False),
         stop_tokens=tuple(tokenizer.decode([token]) for token in sorted(env.codec.stop_ids)),
         groups=count,
         groups_with_signal=signal,

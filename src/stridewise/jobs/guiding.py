@@ -33,6 +33,13 @@ class HmmStore:
     origin: str
     """Names all that a fit depends on. A stored HMM of another origin is fitted again."""
 
+    @classmethod
+    def of(cls, folder: RunFolder, recipe: TrainRecipe, revision: str, data: str) -> "HmmStore":
+        own = recipe.ctrl_r
+        sampling = recipe.seed, recipe.temperature, recipe.max_new_tokens, recipe.system_prompt
+        origin = derive(revision, data, repr(sampling), repr((own.states, own.fit_tokens, own.haste, own.hmm)))
+        return cls(folder.hmm, f"{origin:016x}")
+
 
 def guide_for(
     recipe: TrainRecipe, library: Library, scene: Scene, sampler: Sampler, width: int, store: HmmStore | None

@@ -14,7 +14,7 @@ from stridewise.jobs.options import MoreSettings
 from stridewise.methods.presets import CREDITS, build_method
 from stridewise.recipe import ReplayRecipe
 from stridewise.records import Floats, Group, as_tokens
-from stridewise.resolving import PathLike, resolve
+from stridewise.resolving import PathLike, flatten, resolve
 from stridewise.runs.folder import RunFolder
 from stridewise.runs.stored import StoredRollout, stored_rollout
 from stridewise.seams import Phase
@@ -47,9 +47,7 @@ def credit(
     for warning in recipe.warnings():
         display.warn(warning)
     plan = build_method(recipe, recipe.max_new_tokens).plan
-    own_schedule = (
-        run and recipe.feedback.use and recipe.feedback.use == _inherited(run, None).get("feedback", {}).get("use")
-    )
+    own_schedule = run and recipe.feedback.use and recipe.feedback.use == _inherited(run, None).get("feedback.use")
 
     def phase(step: Any) -> Phase:
         """Only a run's own rollouts follow the method's schedule. Any others are the policy's solutions."""
@@ -71,7 +69,7 @@ def _inherited(run: RunFolder | None, method: str | None) -> Mapping[str, Any]:
     stored = run.manifest()["settings"] if run else {}
     own = {key: value for key, value in stored.items() if key in ReplayRecipe.model_fields}
     if method is None or method == own.get("method") or not own.get("credit"):
-        return own
+        return {key: "none" if value is None else value for key, value in flatten(own)}  # None would be the default
     tables = resolve(ReplayRecipe, {"method": method}).credit_kind.tables
     return {key: value for key, value in own.items() if key in (*tables, "max_new_tokens")}
 

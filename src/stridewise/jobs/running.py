@@ -132,7 +132,7 @@ class OpenRun:
         self, source: "ModelSource", verifier: "ModelSource | None", hashes: Mapping[str, str | None]
     ) -> dict[str, Any]:
         identity = {"model_revision": source.revision, **{f"{name}_hash": value for name, value in hashes.items()}}
-        identity["verifier_revision"] = verifier and verifier.revision
+        identity["verifier_revision"] = verifier.revision if verifier else None
         settings = self._settings
         for name, key in _INPUTS.items():
             if self._before and self._before.get(key) != identity.get(key):

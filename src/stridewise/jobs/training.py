@@ -10,7 +10,7 @@ from stridewise import display
 from stridewise.analysis.evaluation import Examiner
 from stridewise.analysis.faults import count_duplicates, count_overlap
 from stridewise.jobs.assembly import build_setup as build_setup
-from stridewise.jobs.assembly import extras_for
+from stridewise.jobs.assembly import extras_for, library_for
 from stridewise.jobs.driver import Work
 from stridewise.jobs.guiding import HmmStore
 from stridewise.jobs.options import MoreSettings, TrainOptions
@@ -61,10 +61,11 @@ def train(
         held_out = held_out_problems(resolved, judge)
         refuse_unfit(resolved, data.problems)
         _warn_of_repeats(data, held_out)
+        library = library_for(resolved, data.problems)
         source = run.source()
         env = stack.enter_context(task_for(resolved, source.codec, judge))
         data, held_out = fitting_problems(data, resolved, env), held_out and fitting_problems(held_out, resolved, env)
-        extras = extras_for(resolved, source, data.problems, run.verifier_commit)
+        extras = extras_for(resolved, source, library, run.verifier_commit)
         hashes = {
             "data": data.digest,
             "eval_data": held_out.digest if held_out else None,
@@ -73,8 +74,7 @@ def train(
         sources = {POLICY: source} | ({VERIFIER: extras.verifier} if extras.verifier else {})
 
         def start() -> Work:
-            fitted_to = resolved.model_dump_json(exclude={"steps", "model", "data", "eval_data", "patterns"})
-            store = HmmStore(folder.hmm, f"{derive(source.revision, data.digest, fitted_to):016x}")
+            store = HmmStore.of(folder, resolved, source.revision, data.digest)
             setup = build_setup(resolved, source, env, data.problems, extras, store)
             examiner = examiner_for(resolved, setup.actors[POLICY].sampler, env, judge, extras.library)
             return _work(folder, setup, examiner, held_out)

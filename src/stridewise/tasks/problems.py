@@ -20,7 +20,7 @@ from stridewise.tasks.illustrations import illustrated, image_columns
 from stridewise.tasks.layouts import Layout, Wishes
 from stridewise.tasks.programs import MAX_TESTS
 from stridewise.tasks.readers.arrow import fetch_files
-from stridewise.tasks.readers.cells import MAX_RECORD, Reading, Row, RowError, cell_text, find_column
+from stridewise.tasks.readers.cells import MAX_RECORD, Reading, Row, RowError, cell_text, find_column, plain_name
 from stridewise.tasks.readers.names import QUESTIONS
 from stridewise.tasks.readers.rows import exists, scan_file, scan_rows
 
@@ -126,6 +126,7 @@ def scan_problems(
         benchmark = _recognised(first)
     make = _maker(source, benchmark, sound, settings, need_answers)
     pictured = any(image_columns(tuple(row.columns)) for row in sound)
+    subjects: dict[str, str] = {}  # by their plain names, so that `music` is scored with `Music`
     left_out: Counter[str] = Counter()
     for row in chain(head, rows):
         if isinstance(row, RowError):
@@ -133,6 +134,8 @@ def scan_problems(
             continue
         try:
             problem = _with_images(make(row), row, pictured)
+            if problem.subject:
+                problem = replace(problem, subject=subjects.setdefault(plain_name(problem.subject), problem.subject))
             yield benchmark.instructed(problem) if benchmark else problem
         except Unusable as error:
             yield RowError(row.where, str(error))

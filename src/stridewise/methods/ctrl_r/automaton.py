@@ -36,7 +36,7 @@ class Automaton:
     classes: Tokens
     """Each token's."""
     depth: Tokens
-    """How many bytes or characters of a phrase a state has behind it."""
+    """How far into a phrase a state is: 4 for each whole character, and 1 for each byte of the next."""
     complete: Mask
     """A whole phrase has been read. It is held if the text ends here, or if no letter follows."""
 
@@ -103,7 +103,7 @@ def _continues(byte: int) -> bool:
     return 0x80 <= byte < 0xC0
 
 
-def _over_tokens(by_byte: Tokens, pieces: Sequence[bytes]) -> tuple[list[Tokens], Tokens]:
+def _over_tokens(by_byte: np.ndarray, pieces: Sequence[bytes]) -> tuple[list[Tokens], Tokens]:
     """The distinct ways in which pieces move the states, and which is each piece's. Each is computed once."""
     columns = [np.arange(by_byte.shape[1], dtype=by_byte.dtype)]
     numbers = {columns[0].tobytes(): 0}

@@ -33,7 +33,9 @@ class Chances:
         self._mass = _counts(edge_of.ravel(), np.tile(np.arange(classes), states), (len(edges), classes)) @ by_class
         self._by_state = _counts(edges // states, np.arange(len(edges)), (states, len(edges)))
         self._transitions = hmm.transitions
-        self._starts = [np.repeat(automaton.complete[:, None], len(hmm.initial), axis=1).astype(np.float64)]
+        self._starts: list[Floats] = [
+            np.repeat(automaton.complete[:, None], len(hmm.initial), axis=1).astype(np.float64)
+        ]
         self._block = lru_cache(max(2, KEPT_BYTES // (BLOCK * self._starts[0].nbytes)))(self._compute)
 
     def within(self, tokens: int) -> Floats:

@@ -27,7 +27,7 @@ def step_advantages(group: Group) -> list[Floats]:
     verdicts = [r.review.verdicts if r.review else () for r in group.rollouts]
     rewards = np.array([(1 if verdict else -1) / len(own) for own in verdicts for verdict in own])
     standardised = iter(group_advantages(rewards, GrpoSettings()))
-    advantages = [np.zeros(len(r.tokens)) for r in group.rollouts]
+    advantages: list[Floats] = [np.zeros(len(r.tokens)) for r in group.rollouts]
     for rollout, advantage in zip(group.rollouts, advantages, strict=True):
         for end in rollout.review.ends if rollout.review and rollout.review.verdicts else ():
             advantage[:end] += next(standardised)
@@ -55,5 +55,5 @@ class Annotating:
     def explore(self, groups: Sequence[Group], stage: Stage) -> tuple[list[Group], Metrics]:
         groups, explored = self.first.explore(groups, stage) if self.first else (groups, {})
         found, metrics = self.reviewing.critiques(groups, 1, stage)
-        reviews = (critiques and critiques.rollouts[0].review for critiques in found)
+        reviews = (critiques.rollouts[0].review if critiques else None for critiques in found)
         return [g.having([replace(r, review=next(reviews)) for r in g.rollouts]) for g in groups], explored | metrics
