@@ -10,7 +10,7 @@ import argparse
 from dataclasses import replace
 
 from stridewise.engine.source import ModelSource
-from stridewise.jobs.training import build_setup
+from stridewise.jobs.assembly import build_setup
 from stridewise.loop import run_step
 from stridewise.recipe import TrainRecipe
 from stridewise.resolving import resolve

@@ -83,6 +83,16 @@ def test_a_run_resumes_exactly_from_the_middle_of_a_cycle(train, model, tmp_path
         assert row["weight"] is None or replayed.weight == pytest.approx(row["weight"])
 
 
+def test_sft_on_a_run_takes_no_critique_and_no_redirection(train, model, tmp_path):
+    run = train(steps=5)
+    rows = pq.read_table(run.folder / "rollouts").to_pylist()
+    won = [row for row in rows if row["correct"] and not row["cut_off"]]
+    plain = [row for row in won if row["step"] in (1, 3)]
+    assert {row["step"] for row in won} == {1, 2, 3, 4, 5}
+    again = stridewise.sft(model=model, data=run.folder, steps=1, prompts=len(plain), out=tmp_path / "again")
+    assert metrics(again.folder)[0]["trained_tokens"] == sum(len(row["tokens"]) for row in plain)
+
+
 def test_two_adapters_share_one_base(tiny_model):
     from stridewise.engine.served import served
 

@@ -10,6 +10,7 @@ import tiny
 import stridewise
 from stridewise.crediting import with_credit
 from stridewise.jobs import grounding
+from stridewise.jobs.ground_corpus import PROMPTS
 from stridewise.jobs.running import run_recipe
 from stridewise.jobs.study_plan import read_plan
 from stridewise.methods.presets import PRESETS, MethodSettings, build_method
@@ -79,7 +80,8 @@ def test_the_pattern_table_ranks_the_planted_phrases():
 
 def test_a_ground_is_ordinary_files_that_every_recipe_trains_on(cli, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(grounding, "WARM_UP_STEPS", 30)
+    monkeypatch.setattr(grounding, "WARM_UP_STEPS", 10)
+    monkeypatch.setattr(grounding, "VERIFIER_STEPS", 2)
     monkeypatch.setattr(grounding, "SIZES", dict.fromkeys(grounding.SIZES, 20))
     assert cli("ground", "runs/ground", "--chain", 3, 4)[0] == 0
     splits = [
@@ -91,11 +93,17 @@ def test_a_ground_is_ordinary_files_that_every_recipe_trains_on(cli, tmp_path, m
     assert json.loads(Path("runs/ground/truth.json").read_text())["good"] == list(grammar.GOOD)
     assert "chain was [3, 4]" in cli("ground", "runs/ground")[2]
 
+    for variant in ("rare", "feedback"):
+        assert cli("ground", f"runs/ground-{variant}", "--chain", 3, 4, "--variant", variant)[0] == 0
     for method in PRESETS:
-        assert run_recipe(TrainRecipe, RECIPES / f"{method}.toml", None)[0].method == method
-        assert (
-            stridewise.train(RECIPES / f"{method}.toml", steps=1, prompts=2, settings={"eval_data": "none"}).steps == 1
-        )
+        recipe = run_recipe(TrainRecipe, RECIPES / f"{method}.toml", None)[0]
+        assert recipe.method == method
+        if recipe.feedback.use:
+            assert all(
+                getattr(recipe.feedback, key) == words for key, words in PROMPTS.model_dump(exclude_unset=True).items()
+            )
+        small = {"eval_data": "none"} | ({"ctrl_r.fit_tokens": 500} if recipe.ctrl_r.guide else {})
+        assert stridewise.train(RECIPES / f"{method}.toml", steps=1, prompts=2, settings=small).steps == 1
     example = f"{ROOT}/examples/credit.py:by_entropy"
     assert cli("train", RECIPES / "grpo.toml", "--method", example, "--out", "runs/own", "--steps", 1)[0] == 0
     assert all(len(read_plan(study, {}).seeds) >= 3 for study in RECIPES.glob("study*.toml"))

@@ -40,7 +40,8 @@ def test_an_episode_is_the_conversation_as_it_was_said(byte_codec, template):
         (None, "Go.left<|im_end|>\n\nA wall.ri<|im_end|>\n\n(nothing)"),
         (
             "{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}assistant: ",
-            "user: Go.\nassistant: left<|im_end|>\nuser: A wall.\nassistant: ri<|im_end|>\nuser: (nothing)\nassistant: ",
+            "user: Go.\nassistant: left<|im_end|>\nuser: A wall.\nassistant: ri<|im_end|>\n"
+            "user: (nothing)\nassistant: ",
         ),
     ],
 )

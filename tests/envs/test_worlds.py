@@ -239,3 +239,10 @@ def test_bad_input_is_refused_before_a_model_loads(cli, worlds, tmp_path, comman
     code, _, error = cli(command, "--model", "./absent", "--data", data.format(worlds), *flags, "--out", tmp_path / "r")
     assert code == 2
     assert message in error
+
+
+def test_what_needs_one_response_refuses_a_world(tiny_model, worlds):
+    with pytest.raises(stridewise.InputError, match="has many turns"):
+        stridewise.audit(model=tiny_model, data=f"{worlds}:Say")
+    with pytest.raises(stridewise.InputError, match="Leave out --verifier"):
+        stridewise.evaluate(model=tiny_model, verifier=tiny_model, data=f"{worlds}:Say")

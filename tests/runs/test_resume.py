@@ -1,7 +1,6 @@
 """Nothing is lost: however a run is broken off, the same command ends where an unbroken one does."""
 
 import errno
-import json
 import os
 import shutil
 import signal
@@ -12,6 +11,7 @@ import time
 import pyarrow.parquet as pq
 import pytest
 import tiny
+from runs_helpers import metrics
 
 import stridewise
 from stridewise.runs.folder import RunFolder
@@ -34,11 +34,6 @@ def command(options, out, steps):
     ]
     flags += [part for key, value in options["settings"].items() for part in ("--set", f"{key}={value}")]
     return [sys.executable, "-m", "stridewise", "train", *map(str, flags), "--out", str(out), "--steps", str(steps)]
-
-
-def metrics(run):
-    lines = [json.loads(line) for line in (run / "metrics.jsonl").read_text().splitlines()]
-    return [{key: value for key, value in line.items() if not key.startswith("seconds")} for line in lines]
 
 
 def assert_same(run, unbroken):

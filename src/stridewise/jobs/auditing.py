@@ -13,7 +13,7 @@ from stridewise.crediting import with_credit
 from stridewise.episodes import Sampling
 from stridewise.errors import InputError, RunError
 from stridewise.jobs.options import AuditOptions, MoreSettings
-from stridewise.jobs.preflight import fitting_problems, forcer_for, gradable_problems
+from stridewise.jobs.preflight import fitting_problems, forcer_for, gradable_problems, is_world
 from stridewise.methods.grpo import GrpoSettings, token_advantages
 from stridewise.methods.presets import PRESETS, build_method
 from stridewise.order import Order
@@ -82,6 +82,10 @@ def audit(
             raise InputError(
                 f"An audit compares credits on the same plain rollouts, and {name} needs its own. Leave it out."
             )
+    if is_world(base.data):
+        raise InputError(
+            f"An audit continues one response from each of its steps, and {base.data} has many turns. Give questions."
+        )
     with Judge(base) as judge:
         found = gradable_problems(base.data, base, judge, held_out=True, limit=base.limit)
 

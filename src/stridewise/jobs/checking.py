@@ -24,7 +24,7 @@ if TYPE_CHECKING:
     from stridewise.engine.source import ModelSource
 
 FAULTS_SHOWN = 20
-TRIAL_GROUPS = 8
+TRIAL_GROUPS, TRIAL_FIT_TOKENS = 8, 2000
 _BATCH = 256
 
 
@@ -228,7 +228,9 @@ def _try_step(
 
     count = min(recipe.prompts, TRIAL_GROUPS)
     display.note(f"Trying a step of {count} groups of {recipe.group_size} responses.")
-    setup = build_setup(recipe.model_copy(update={"prompts": count, "keep_uniform": True}), source, env, sample)
+    rough = recipe.ctrl_r.model_copy(update={"fit_tokens": min(recipe.ctrl_r.fit_tokens, TRIAL_FIT_TOKENS)})
+    trial = recipe.model_copy(update={"prompts": count, "keep_uniform": True, "ctrl_r": rough})
+    setup = build_setup(trial, source, env, sample)
     groups, metrics = run_step(setup, 1, lambda: None)
     signal = round(count * (1 - float(metrics["uniform_groups"] or 0)))
     warnings = []

@@ -13,7 +13,7 @@ from stridewise.episodes import Sampling
 from stridewise.errors import InputError
 from stridewise.jobs.libraries import finder_for, read_library
 from stridewise.jobs.options import EvalOptions, MoreSettings
-from stridewise.jobs.preflight import Task, fitting_problems, gradable_problems, task_for
+from stridewise.jobs.preflight import fitting_problems, gradable_problems, is_world, task_for
 from stridewise.jobs.verifying import carried_prompts
 from stridewise.methods.feedback.critic import Critic
 from stridewise.methods.feedback.redirection import Redirector
@@ -25,7 +25,6 @@ from stridewise.runs.folder import EvalFolder
 from stridewise.runs.manifest import FORMAT, claim, read_manifest, refuse_changes, versions
 from stridewise.tasks.graders.judge import Judge
 from stridewise.tasks.problems import ProblemSet
-from stridewise.tasks.question import QuestionEnv
 
 if TYPE_CHECKING:
     from stridewise.engine.source import ModelSource
@@ -50,7 +49,7 @@ def evaluate(
         source = ModelSource(recipe)
         env = stack.enter_context(task_for(recipe, source.codec, judge))
         sets = [fitting_problems(found, recipe, env) for found in sets]
-        critic = _verifier_source(recipe, env, sets) if verifier else None
+        critic = _verifier_source(recipe, sets) if verifier else None
         with _store(Path(out) if out else None, recipe, source.revision, sets) as stores:
             sampler = sampler_for(load_network(source, recipe), recipe.cache_gb)
             sampling = Sampling(recipe.samples, recipe.max_new_tokens, recipe.temperature)
@@ -75,10 +74,10 @@ def evaluate(
     return results
 
 
-def _verifier_source(recipe: EvalRecipe, env: Task, sets: Sequence[ProblemSet]) -> "ModelSource":
+def _verifier_source(recipe: EvalRecipe, sets: Sequence[ProblemSet]) -> "ModelSource":
     from stridewise.engine.source import ModelSource
 
-    if not isinstance(env, QuestionEnv) or any(problem.images for found in sets for problem in found.problems):
+    if any(map(is_world, recipe.data)) or any(problem.images for found in sets for problem in found.problems):
         raise InputError("A verifier reads text questions with one answer, not images or worlds. Leave out --verifier.")
     return ModelSource(recipe.model_copy(update={"model": recipe.feedback.verifier, "revision": None}))
 

@@ -11,7 +11,7 @@ from stridewise.errors import InputError
 from stridewise.jobs.driver import Work
 from stridewise.jobs.experts import expert_batches
 from stridewise.jobs.lessons import lessons
-from stridewise.jobs.options import MoreSettings, RunOptions
+from stridewise.jobs.options import MoreSettings, SftOptions
 from stridewise.jobs.preflight import (
     Task,
     fitting_problems,
@@ -43,7 +43,7 @@ def sft(
     *,
     out: PathLike | None = None,
     settings: MoreSettings = None,
-    **options: Unpack[RunOptions],
+    **options: Unpack[SftOptions],
 ) -> Run:
     """Imitate a file's responses, a run's right rollouts or a world's expert. The same call again resumes."""
     resolved, folder = run_recipe(SftRecipe, recipe, out, settings or {}, options)

@@ -9,8 +9,7 @@ from typing import Unpack
 from stridewise import display
 from stridewise.analysis.evaluation import Examiner
 from stridewise.analysis.faults import count_duplicates, count_overlap
-from stridewise.jobs.assembly import build_setup as build_setup
-from stridewise.jobs.assembly import extras_for, library_for
+from stridewise.jobs.assembly import build_setup, extras_for, library_for
 from stridewise.jobs.driver import Work
 from stridewise.jobs.guiding import HmmStore
 from stridewise.jobs.options import MoreSettings, TrainOptions

@@ -10,7 +10,7 @@ import numpy as np
 
 from stridewise.errors import InputError
 from stridewise.records import Group, Message, Problem, Reason, Rollout, Tokens, Verdict, as_tokens
-from stridewise.seams import Codec
+from stridewise.seams import POLICY, Codec
 from stridewise.tasks.conversations import final_reply, is_conversation, read_messages, without_reply
 from stridewise.tasks.fields import Unusable
 from stridewise.tasks.illustrations import illustrated
@@ -57,7 +57,10 @@ def from_records(
 
 
 def from_rollouts(rows: Iterable[Row], codec: Codec) -> Iterator[Group]:
-    """The right and finished ones, with the very ids that were sampled."""
+    """The policy's right and finished ones, with the very ids that were sampled.
+
+    A redirection is left out, since its prompt holds a critique.
+    """
     for row in rows:
         stored = row.columns
         if stored.get("images"):
@@ -65,7 +68,8 @@ def from_rollouts(rows: Iterable[Row], codec: Codec) -> Iterator[Group]:
                 f"{row.where} was sampled with images, of which a run keeps only small copies. "
                 "Give sft a file with the prompts, the images and the responses."
             )
-        if stored["correct"] and not stored["cut_off"]:
+        own = stored.get("model", POLICY) == POLICY and not (stored.get("review") or {}).get("anchor")
+        if own and stored["correct"] and not stored["cut_off"]:
             tokens = as_tokens(stored["tokens"])
             if codec.decode(tokens) != stored["text"]:
                 raise InputError(f"{row.where} was sampled with another tokenizer. Give a --model that has that run's.")
