@@ -5,7 +5,8 @@ from stridewise.errors import InputError
 from stridewise.tasks.envs.actions import action_in, command_in
 from stridewise.tasks.envs.turns import Turns
 
-FRAME = "{% for m in messages %}<|im_start|>{{ m.role }}\nCONTENT<|im_end|>\n{% endfor %}<|im_start|>assistant\n"
+FRAME = "{% for m in messages %}<|im_start|>{{ m.role }}\nCONTENT<|im_end|>\n{% endfor %}"
+FRAME += "<|im_start|>assistant{{ '\n' }}"
 WITHOUT_THOUGHTS = FRAME.replace("CONTENT", "{{ m.content.split('</think>')[-1] }}")
 WITHOUT_ANSWERS = FRAME.replace("CONTENT", "{{ '...' if m.role == 'assistant' and not loop.last else m.content }}")
 
