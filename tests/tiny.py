@@ -70,7 +70,9 @@ def network(folder, dtype="float32", device="cpu", **training):
     from stridewise.engine.source import ModelSource
 
     settings = ModelSettings(model=str(folder), dtype=dtype, device=device)
-    return load_network(ModelSource(settings), settings, LearnerSettings(**training))
+    loaded = load_network(ModelSource(settings), settings, LearnerSettings(**training))
+    loaded.model.to(device)
+    return loaded
 
 
 def plain_model(folder):
@@ -117,3 +119,9 @@ def random_groups(seed, groups=3, size=4, longest=12, masked=True):
         )
 
     return [group([one() for _ in range(size)], rng.integers(3, 12, rng.integers(1, 9))) for _ in range(groups)]
+
+
+def stored_weights(folder):
+    from safetensors.torch import load_file
+
+    return load_file(folder / "model.safetensors")

@@ -3,6 +3,8 @@
 import re
 import sys
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from types import TracebackType
 from typing import Self
 
@@ -14,8 +16,23 @@ def printable(text: str) -> str:
     return _CONTROL.sub(lambda found: found[0].encode("unicode_escape").decode(), text)
 
 
+_silent = False
+
+
+@contextmanager
+def silent() -> Iterator[None]:
+    """For a rank that would only repeat what the first one says."""
+    global _silent
+    _silent = True
+    try:
+        yield
+    finally:
+        _silent = False
+
+
 def note(text: str) -> None:
-    print(printable(text), file=sys.stderr, flush=True)
+    if not _silent:
+        print(printable(text), file=sys.stderr, flush=True)
 
 
 def warn(text: str) -> None:
@@ -38,7 +55,7 @@ class Progress:
         self._unit, self._total, self._first, self._log_every = unit, total, done, log_every
         self._started = self._logged = time.monotonic()
         console = Console(stderr=True)
-        self._live = sys.stderr.isatty() and console.is_interactive
+        self._live = sys.stderr.isatty() and console.is_interactive and not _silent
         columns = progress.BarColumn(bar_width=20), progress.TextColumn("{task.description}", markup=False)
         self._bar = progress.Progress(*columns, console=console, transient=True, redirect_stdout=False)
         self._task = self._bar.add_task(f"{unit} {done}/{total}", total=total, completed=done)

@@ -1,14 +1,13 @@
-"""One training step. It names no method and no engine."""
+"""One training step. It names no method and no engine, and is the same on any number of ranks."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
-import numpy as np
-
+from stridewise.ahead import Ahead
 from stridewise.crediting import with_credit
 from stridewise.outcomes import describe
-from stridewise.records import Group, Metrics, rollouts_of
-from stridewise.seams import Actor, Method
+from stridewise.records import Group, Metrics
+from stridewise.seams import POLICY, Actor, Method
 from stridewise.stage import Scene, StepStage
 
 
@@ -17,6 +16,11 @@ class Setup:
     method: Method
     actors: Mapping[str, Actor]
     scene: Scene
+    ahead: Ahead = field(default_factory=Ahead)
+
+    def stage(self, step: int) -> StepStage:
+        samplers = {name: actor.sampler for name, actor in self.actors.items()}
+        return StepStage(self.scene, samplers, step, self.method.plan(step).guide)
 
 
 def run_step(setup: Setup, step: int, commit: Callable[[], None]) -> tuple[list[Group], Metrics]:
@@ -24,18 +28,15 @@ def run_step(setup: Setup, step: int, commit: Callable[[], None]) -> tuple[list[
 
     Until `commit` is called nothing has changed, and the step can be dropped and run again.
     """
-    phase = setup.method.plan(step)
-    actor = setup.actors[phase.model]
-    stage = StepStage(setup.scene, {name: each.sampler for name, each in setup.actors.items()}, step, phase.guide)
+    phase, stage = setup.method.plan(step), setup.stage(step)
+    learner = setup.actors[phase.model].learner
 
     with stage.timing("rollout"):
-        groups = stage.roll_out(stage.problems(step), "rollout", phase.group_size)
+        groups = setup.actors[POLICY].learner.score(setup.ahead.groups(stage, phase.group_size))
         metrics = describe(groups)  # before an explorer picks among them, so that methods compare fairly
         if phase.explorer:
             groups, explored = phase.explorer.explore(groups, stage)
-            metrics |= explored
-        if any(np.isnan(rollout.entropy).any() for rollout in rollouts_of(groups)):
-            groups = actor.learner.score(groups)
+            groups, metrics = learner.score(groups), metrics | explored
 
     if phase.prober:
         with stage.timing("probe"):
@@ -47,8 +48,9 @@ def run_step(setup: Setup, step: int, commit: Callable[[], None]) -> tuple[list[
         groups, credited = with_credit(groups, phase)
 
     with stage.timing("update"):
-        updated = actor.learner.update(groups, phase.loss, step)
-        actor.learner.publish()
+        with setup.ahead.sampling(setup.stage(step + 1), setup.method.plan(step + 1).group_size):
+            updated = learner.update(groups, phase.loss, step)
+        learner.publish()
         if phase.guide:
             updated |= phase.guide.learn(groups)
 

@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 from pydantic import Field, field_validator
 
-from stridewise.engine.settings import LearnerSettings, ModelSettings
+from stridewise.engine.settings import LearnerSettings, ModelSettings, ServerSettings
 from stridewise.episodes import Sampling
 from stridewise.methods.ctrl_r.settings import PatternSettings
 from stridewise.methods.feedback.settings import FeedbackPrompts
@@ -94,7 +94,7 @@ class SftRecipe(RunRecipe):
     feedback: FeedbackPrompts = FeedbackPrompts()
 
 
-class TrainRecipe(MethodSettings, RunRecipe):
+class TrainRecipe(MethodSettings, ServerSettings, RunRecipe):
     group_size: int = Field(8, ge=1)
     """Responses to each problem."""
 

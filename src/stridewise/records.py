@@ -186,6 +186,8 @@ class Rollout:
     phrases: tuple[Phrase, ...] | None = None
     """None if none were looked for."""
     review: Review | None = None
+    stale: bool = False
+    """It was sampled before the update of the step before its own."""
 
     @property
     def reward(self) -> float | None:

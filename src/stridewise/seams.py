@@ -86,7 +86,7 @@ class Stateful(Protocol):
 
 class Learner(Stateful, Protocol):
     def score(self, groups: Sequence[Group]) -> list[Group]:
-        """The groups with the entropies of the present weights."""
+        """The groups, with the present weights' entropies for the responses whose sampler could not tell."""
 
     def update(self, groups: Sequence[Group], loss: Loss, step: int) -> Metrics:
         """Learn from credited groups."""

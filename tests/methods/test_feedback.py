@@ -57,6 +57,9 @@ class Scripted:
         tokens = as_tokens([*(AB if byte == 1 else byte for byte in text), STOP])
         return Sample(tokens, np.zeros(len(tokens)), np.ones(len(tokens)), False)
 
+    def score(self, groups):
+        return groups
+
     def update(self, groups, loss, step):
         self.updates.append(groups)
         return {}

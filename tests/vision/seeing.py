@@ -123,3 +123,13 @@ class Plain:
 
     def chosen(self, problem, tokens, temperature=1.0):
         return self.logprobs(problem, tokens, temperature)[range(len(tokens)), tokens]
+
+
+def save_problems(folder):
+    """Three problems that differ only in their image, and one with none."""
+    for n in range(3):
+        (folder / f"{n}.png").write_bytes(noise(n))
+    rows = [{"question": "say ?", "answer": n, "image": f"{n}.png", "subject": "ab"[n % 2]} for n in range(3)]
+    rows.append({"question": "say 1 ?", "answer": 1, "subject": "B"})
+    (folder / "data.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return str(folder / "data.jsonl")

@@ -25,14 +25,7 @@ SMALL = {"prompts": 4, "group_size": 6, "max_new_tokens": 6, "lr": 0.01}
 
 @pytest.fixture(scope="module")
 def data(tmp_path_factory):
-    """Three problems that differ only in their image, and one with none."""
-    folder = tmp_path_factory.mktemp("pictured")
-    for n in range(3):
-        (folder / f"{n}.png").write_bytes(seeing.noise(n))
-    rows = [{"question": "say ?", "answer": n, "image": f"{n}.png", "subject": "ab"[n % 2]} for n in range(3)]
-    rows.append({"question": "say 1 ?", "answer": 1, "subject": "B"})
-    (folder / "data.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
-    return str(folder / "data.jsonl")
+    return seeing.save_problems(tmp_path_factory.mktemp("pictured"))
 
 
 def metrics_of(run):

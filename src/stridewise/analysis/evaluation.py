@@ -4,6 +4,7 @@ import hashlib
 import json
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
+from functools import partial
 from typing import Any, Self
 
 import numpy as np
@@ -11,6 +12,7 @@ import numpy as np
 from stridewise.analysis.estimates import Interval, mean_interval, pass_at_k, share_interval
 from stridewise.episodes import Sampling, roll_out
 from stridewise.outcomes import mean
+from stridewise.ranks import ALONE, Ranks
 from stridewise.records import Group, Problem, Reason, Rollout
 from stridewise.seams import Codec, Env, Finder, Sampler
 from stridewise.seeds import derive
@@ -140,15 +142,19 @@ class Examiner:
     sampling: Sampling
     seed: int
     finder: Finder | None = None
+    ranks: Ranks = ALONE
 
     def answer(self, problems: Sequence[Problem], done: int = 0) -> Iterator[list[Answered]]:
         """Batch after batch, from the `done`-th problem on. Resuming does not move where batches begin."""
-        size = max(1, RESPONSES_AT_ONCE // self.sampling.group_size)
+        size = max(1, RESPONSES_AT_ONCE // self.sampling.group_size) * self.ranks.count
         for start in range(done - done % size, len(problems) if done < len(problems) else 0, size):
             places = range(start, min(start + size, len(problems)))
-            seeds = [derive(self.seed, "evaluation", place) for place in places]
-            groups = roll_out([problems[p] for p in places], seeds, self.sampler, self.env, self.codec, self.sampling)
-            yield [self._answered(group) for group in groups[max(done - start, 0) :]]
+            yield self.ranks.spread(places, partial(self._answer, problems))[max(done - start, 0) :]
+
+    def _answer(self, problems: Sequence[Problem], places: Sequence[int]) -> list[Answered]:
+        seeds = [derive(self.seed, "evaluation", place) for place in places]
+        groups = roll_out([problems[p] for p in places], seeds, self.sampler, self.env, self.codec, self.sampling)
+        return [self._answered(group) for group in groups]
 
     def _answered(self, group: Group) -> Answered:
         problem = group.problem

@@ -44,6 +44,7 @@ Patterns = Annotated[
     list[str] | None, Option(help="A built-in pattern, a TOML library or a stride-ngram run; repeatable.")
 ]
 Verifier = Annotated[str | None, Option(help="The verifier's model: a Hugging Face id or folder.")]
+Sampler = Annotated[list[str] | None, Option(metavar="URL", help="A vLLM server to sample on; repeatable.")]
 Set = Annotated[list[str] | None, Option("--set", metavar="KEY=VALUE", help="Any other setting; repeatable.")]
 Markdown = Annotated[bool, Option("--markdown", help="Print the result as Markdown.")]
 Json = Annotated[bool, Option("--json", help="Print the result as JSON.")]

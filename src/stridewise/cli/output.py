@@ -106,9 +106,12 @@ def _retrial(r: "Retrial") -> list[str]:
 
 
 def print_run(run: "Run", as_json: bool) -> None:
+    from stridewise.jobs.launching import launched
     from stridewise.runs import files
     from stridewise.runs.folder import RunFolder
 
+    if launched()[0]:
+        return
     if as_json:
         print_json(run)
         return

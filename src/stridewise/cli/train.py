@@ -29,6 +29,7 @@ def train(
     reward: o.Reward = None,
     patterns: o.Patterns = None,
     verifier: o.Verifier = None,
+    sampler: o.Sampler = None,
     assignments: o.Set = None,
     as_json: o.Json = False,
 ) -> None:

@@ -1,11 +1,24 @@
-"""Put a model's sampler and learner together."""
+"""Put a model's sampler and learner together, on their device."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor, nn
 
 from stridewise.engine.learner import TorchLearner
 from stridewise.engine.network import Network
 from stridewise.engine.plain import PlainSampler
 from stridewise.engine.sampler import FastSampler
 from stridewise.engine.settings import LearnerSettings
-from stridewise.seams import Actor
+from stridewise.engine.weights import gathered
+from stridewise.ranks import ALONE, Ranks
+from stridewise.records import Request, Sample
+from stridewise.seams import Actor, Sampler
+
+if TYPE_CHECKING:
+    from stridewise.engine.vllm.service import Service
 
 
 def sampler_for(network: Network, cache_gb: float | None = None) -> FastSampler | PlainSampler:
@@ -13,7 +26,77 @@ def sampler_for(network: Network, cache_gb: float | None = None) -> FastSampler 
 
 
 def actor_for(
-    network: Network, settings: LearnerSettings, temperature: float, cache_gb: float | None, needs_reference: bool
+    network: Network,
+    settings: LearnerSettings,
+    temperature: float,
+    cache_gb: float | None,
+    needs_reference: bool,
+    ranks: Ranks = ALONE,
+    service: "Service | None" = None,
+    guided: bool = False,
 ) -> Actor:
-    sampler = sampler_for(network, cache_gb)
-    return Actor(TorchLearner(network, settings, temperature, sampler.refresh, needs_reference), sampler)
+    """With a `service`, its servers sample all but what is `guided`."""
+    shard = ranks.count > 1 and (not settings.lora if settings.shard is None else settings.shard)
+    reference = None
+    if needs_reference and not network.adapter:
+        reference = _placed(network.copied(lambda tensor: _like(tensor, tensor.detach().clone(), False)), shard)
+    publisher = service.publisher(network) if service else None
+    unsharded = _for_sampling(network) if shard and (guided or not service) else None
+    network = _placed(network, shard)
+
+    samplers: list[Sampler] = [service.sampler] if service else []
+    receivers: list[Callable[[], None]] = [lambda: publisher.publish(network)] if publisher else []
+    if guided or not service:
+        own = sampler_for(_placed(unsharded, False) if unsharded else network, cache_gb)
+        samplers.append(own)
+        receivers += [lambda: _copy_weights(network, unsharded), own.refresh] if unsharded else [own.refresh]
+
+    def publish() -> None:
+        for receive in receivers:
+            receive()
+
+    learner = TorchLearner(network, settings, temperature, publish, reference, ranks, service and service.correction)
+    if service:
+        service.begin(learner, temperature)
+    return Actor(learner, _ByGuide(*samplers) if samplers[1:] else samplers[0])
+
+
+def _placed(network: Network, shard: bool) -> Network:
+    if shard:
+        from stridewise.engine.sharding import sharded
+
+        return sharded(network)
+    network.model.to(network.device)
+    return network
+
+
+def _for_sampling(network: Network) -> Network:
+    """A copy for a sampler, which cannot wait for other ranks at each token. It has the precision of the products."""
+
+    def converted(tensor: Tensor) -> Tensor:
+        if not tensor.requires_grad:
+            return tensor
+        dtype = tensor.dtype if tensor.ndim < 2 else network.dtype
+        return _like(tensor, tensor.detach().to(dtype, copy=True), True)
+
+    return network.copied(converted)
+
+
+def _like(tensor: Tensor, values: Tensor, trained: bool) -> Tensor:
+    return nn.Parameter(values, trained) if isinstance(tensor, nn.Parameter) else values
+
+
+@torch.no_grad()
+def _copy_weights(source: Network, target: Network) -> None:
+    theirs = target.trainable()
+    for name, weight in source.trainable().items():
+        theirs[name].copy_(gathered(weight))
+
+
+@dataclass(frozen=True)
+class _ByGuide:
+    unguided: Sampler
+    guided: Sampler
+
+    def sample(self, requests: Sequence[Request]) -> list[list[Sample]]:
+        return (self.guided if any(request.guide for request in requests) else self.unguided).sample(requests)

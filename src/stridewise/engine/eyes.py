@@ -60,6 +60,11 @@ class Eyes(ABC):
         saved = self._saved | {"image_processor": json.loads(self._processor.to_json_string())}
         (folder / "processor_config.json").write_text(json.dumps(saved, indent=2))
 
+    def processor_settings(self) -> str:
+        """As JSON, those with which another program's processor treats images as this one does."""
+        settings = json.loads(self._processor.to_json_string())
+        return json.dumps({name: settings[name] for name in ("size", "do_image_splitting") if name in settings})
+
     @abstractmethod
     def _resize(self) -> None:
         """Set the processor to `size`."""

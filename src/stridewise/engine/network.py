@@ -1,7 +1,7 @@
 """A model on its device, in the precision that it computes in."""
 
 import copy
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, replace
 from itertools import chain
@@ -34,6 +34,17 @@ class Network:
     """The PEFT model around `model`, if it has LoRA layers."""
     sight: Sight | None = None
     """Of a vision-language model."""
+    root: Any = None
+    """The FSDP module around `model`, if its weights are sharded."""
+
+    def forward(self, work: Callable[[], Tensor]) -> Tensor:
+        """A forward pass, which `work` makes. If the weights are sharded, all ranks must make one."""
+        with self.autocast():
+            return self.root(work) if self.root else work()
+
+    def end_pass(self) -> None:
+        if self.root:
+            self.root.reshard()
 
     def autocast(self) -> AbstractContextManager[Any]:
         return torch.autocast(self.device.type, torch.bfloat16, enabled=self.dtype == torch.bfloat16)
@@ -88,15 +99,19 @@ class Network:
 
     def twin(self) -> "Network":
         """A copy that trains on its own and shares all that is frozen: with LoRA, a second adapter on the same base."""
-        frozen = (tensor for tensor in chain(self.model.parameters(), self.model.buffers()) if not tensor.requires_grad)
-        model, adapter = copy.deepcopy((self.model, self.adapter), {id(tensor): tensor for tensor in frozen})
+        return self.copied(lambda weight: copy.deepcopy(weight) if weight.requires_grad else weight)
+
+    def copied(self, convert: Callable[[Tensor], Tensor]) -> "Network":
+        """New modules, with what `convert` makes of each weight and buffer."""
+        converted = {id(tensor): convert(tensor) for tensor in chain(self.model.parameters(), self.model.buffers())}
+        model, adapter = copy.deepcopy((self.model, self.adapter), converted)
         return replace(self, model=model, adapter=adapter)
 
 
 def load_network(
     source: ModelSource, settings: ModelSettings, training: LearnerSettings | None = None, seed: int = 0
 ) -> Network:
-    """Without `training`, nothing in it is trainable."""
+    """Without `training`, nothing in it is trainable. With it, the weights stay on the host until `actor_for`."""
     device = _device(settings.device)
     dtype = _dtype(settings.dtype, device, source.config.get_text_config())
     obstacle = attention.obstacle(source.config)
@@ -113,7 +128,7 @@ def load_network(
             weight.data = weight.data.float()
     frozen = training is None or training.freeze_vision
     adapter = choose_trained(model, training.lora, seed, bool(source.eyes) and frozen) if training else None
-    model.to(device).eval()  # no dropout: the learner must see the distribution that was sampled
+    model.to("cpu" if training else device).eval()  # no dropout: the learner must see the distribution that was sampled
     if training and training.gradient_checkpointing:
         _checkpoint_layers(model)
     sight = Sight(source.eyes, Memory() if frozen else None) if source.eyes else None

@@ -1,6 +1,7 @@
 """A micro-batch, and one pass of the model over it that never holds all its logits."""
 
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 
 import numpy as np
 import torch
@@ -55,6 +56,7 @@ def run_pass(
                 objective(part, *statistics).backward()
             logprobs[part], entropy[part] = (values.detach() for values in statistics)
             done = part.stop
+    network.end_pass()
     return logprobs, entropy
 
 
@@ -64,8 +66,7 @@ def _packed_logits(network: Network, batch: Sequence[Group]) -> Iterator[Tensor]
     trees = [(g.prompt[:-1], [np.concatenate([g.prompt[-1:], r.tokens[:-1]]) for r in g.rollouts]) for g in batch]
     packing = Packing(trees, network.device)
     places = np.concatenate([branch[r.mask] for branch, r in zip(packing.branches, rollouts_of(batch), strict=True)])
-    with network.autocast():
-        hidden = network.packed_hidden(packing, [group.problem.images for group in batch])[0]
+    hidden = network.forward(partial(network.packed_hidden, packing, [group.problem.images for group in batch]))[0]
     hidden = hidden.index_select(0, torch.from_numpy(places).to(network.device))
     size = max(1, LOGITS_AT_ONCE // network.model.config.get_text_config().vocab_size)
     chunks = [chunk.detach().requires_grad_(hidden.requires_grad) for chunk in hidden.split(size)]
@@ -85,6 +86,9 @@ def _plain_logits(network: Network, batch: Sequence[Group]) -> Iterator[Tensor]:
     for group in batch:
         for rollout in group.rollouts:
             tokens = torch.from_numpy(np.concatenate([group.prompt, rollout.tokens[:-1]]))[None].to(network.device)
-            with network.autocast():
-                logits = network.model(input_ids=tokens, use_cache=False).logits[0, len(group.prompt) - 1 :]
+            logits = network.forward(partial(_all_logits, network, tokens))[0, len(group.prompt) - 1 :]
             yield logits[torch.from_numpy(rollout.mask).to(network.device)]
+
+
+def _all_logits(network: Network, tokens: Tensor) -> Tensor:
+    return network.model(input_ids=tokens, use_cache=False).logits

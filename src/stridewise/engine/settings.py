@@ -49,3 +49,31 @@ class LearnerSettings(Settings):
     """Recompute each layer in the backward pass: less memory, more time."""
     keep_uniform: bool = False
     """Run responses with no advantage through the learner too. It costs time and does not change the gradient."""
+    shard: bool | None = None
+    """With several ranks: shard the weights by FSDP2, or keep them whole on each. The default shards unless `lora`."""
+    patience_seconds: float = Field(60.0, ge=1, le=86_400)
+    """A rank or a server that gives no sign of life for so long ends the run."""
+
+
+class ServerSettings(Settings):
+    sampler: tuple[str, ...] | None = None
+    """The addresses of vLLM servers, which then sample in place of each rank. Their key is read from `VLLM_API_KEY`."""
+    verifier_sampler: tuple[str, ...] | None = None
+    """The same for a verifier. Without them, a second adapter shares `sampler`, and any other samples on each rank."""
+    requests: int = Field(128, ge=1, le=900)
+    """Requests that a rank has in flight to the servers. A group is one request."""
+    sample_ahead: bool = False
+    """The servers sample the next step while this one learns, so its rollouts are one step stale."""
+    gap_cap: float = Field(2.0, ge=1)
+    """With servers, a token's loss is weighted by the learner's probability over the server's, up to this."""
+    max_gap: float = Field(0.15, gt=0)
+    """With servers, a larger `logprob_gap` stops the run."""
+
+    @field_validator("sampler", "verifier_sampler", mode="before")
+    @classmethod
+    def _listed(cls, given: Any) -> Any:
+        """One text may hold several, with commas between them."""
+        parts = [given] if isinstance(given, str) else given
+        if not isinstance(parts, list | tuple) or not all(isinstance(part, str) for part in parts):
+            return given
+        return list(dict.fromkeys(url for part in parts for url in part.replace(",", " ").split())) or None

@@ -1,9 +1,10 @@
 """Put a run's models, method and scene together."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
+from stridewise.ahead import Ahead
 from stridewise.episodes import Sampling
 from stridewise.jobs.guiding import HmmStore, guide_for, read_hmm
 from stridewise.jobs.libraries import fitting, read_library
@@ -16,14 +17,16 @@ from stridewise.methods.feedback.redirection import Redirector
 from stridewise.methods.feedback.schedule import Cast
 from stridewise.methods.presets import build_method
 from stridewise.order import Order
+from stridewise.ranks import ALONE, Ranks
 from stridewise.recipe import TrainRecipe
 from stridewise.records import Problem
-from stridewise.seams import POLICY, Actor
+from stridewise.seams import POLICY
+from stridewise.sharing import SharedEnv, SharedForcer, SharedSampler
 from stridewise.stage import Scene
 
 if TYPE_CHECKING:
-    from stridewise.engine.network import Network
     from stridewise.engine.source import ModelSource
+    from stridewise.engine.vllm.service import Service
 
 
 @dataclass(frozen=True)
@@ -62,38 +65,42 @@ def build_setup(
     problems: Sequence[Problem],
     extras: Extras | None = None,
     store: HmmStore | None = None,
+    ranks: Ranks = ALONE,
+    services: Mapping[str, "Service"] | None = None,
 ) -> Setup:
-    """Loads the weights. `run_step` needs nothing else."""
+    """Loads the weights. `run_step` needs nothing else. A model with no service samples in this process."""
     from stridewise.engine.actors import actor_for
     from stridewise.engine.network import load_network
 
-    extras = extras or extras_for(recipe, source, library_for(recipe, problems))
-    probing = forcer_for(recipe, env, problems)
+    extras, services = extras or extras_for(recipe, source, library_for(recipe, problems)), services or {}
+    if probing := forcer_for(recipe, env, problems):
+        probing = SharedForcer(probing[0], ranks), probing[1]
     sampling = Sampling(recipe.group_size, recipe.max_new_tokens, recipe.temperature, keep=recipe.credit_kind.probes)
     order = Order(hinted(problems, extras.library, recipe.ctrl_r, recipe.seed), recipe.prompts, recipe.seed)
     finder = PhraseFinder(extras.library, env.codec) if recipe.ctrl_r.uses_patterns or recipe.patterns else None
-    scene = Scene(env, env.codec, order, sampling, recipe.seed, finder)
+    scene = Scene(env, env.codec, order, sampling, recipe.seed, finder, ranks)
 
     network = load_network(source, recipe, recipe, recipe.seed)
-    actors = {POLICY: actor_for(network, recipe, recipe.temperature, recipe.cache_gb, recipe.loss.kl > 0)}
+    models = {POLICY: (network, recipe)}
     guide = cast = None
-    if recipe.ctrl_r.guide:
-        width = source.config.get_text_config().hidden_size
-        guide = guide_for(recipe, extras.library, scene, actors[POLICY].sampler, width, store)
     if verifier := extras.verifier:
-        own = network.twin() if verifier is source else load_network(verifier, recipe, recipe, recipe.seed)
-        actors[VERIFIER] = _verifier(own, recipe)
+        second = network.twin() if verifier is source else load_network(verifier, recipe, recipe, recipe.seed)
+        models[VERIFIER] = second, _of_verifier(recipe)
         cast = Cast(
             Critic(recipe.feedback, verifier.codec, recipe.max_new_tokens),
-            Redirector(recipe.feedback, env, env.codec, recipe.max_new_tokens),
+            Redirector(recipe.feedback, SharedEnv(env, ranks), env.codec, recipe.max_new_tokens),
         )
-    return Setup(build_method(recipe, recipe.max_new_tokens, probing, guide, cast), actors, scene)
+    actors = {}
+    for name, (model, own) in models.items():
+        guided, service = name == POLICY and bool(recipe.ctrl_r.guide), services.get(name)
+        actors[name] = actor_for(model, own, own.temperature, own.cache_gb, own.loss.kl > 0, ranks, service, guided)
+    if recipe.ctrl_r.guide:
+        width = source.config.get_text_config().hidden_size
+        guide = guide_for(recipe, extras.library, scene, SharedSampler(actors[POLICY].sampler, ranks), width, store)
+    ahead = Ahead(recipe.steps if recipe.sample_ahead and POLICY in services else 0)
+    return Setup(build_method(recipe, recipe.max_new_tokens, probing, guide, cast), actors, scene, ahead)
 
 
-def _verifier(network: "Network", recipe: TrainRecipe) -> Actor:
-    from stridewise.engine.actors import actor_for
-
-    frozen = recipe.feedback.frozen
-    own = {"lr": recipe.feedback.verifier_lr or recipe.lr, "weight_decay": 0.0 if frozen else recipe.weight_decay}
-    needs_reference = recipe.loss.kl > 0 and not frozen
-    return actor_for(network, recipe.model_copy(update=own), recipe.temperature, recipe.cache_gb, needs_reference)
+def _of_verifier(recipe: TrainRecipe) -> TrainRecipe:
+    still = {"weight_decay": 0.0, "loss": recipe.loss.model_copy(update={"kl": 0.0})} if recipe.feedback.frozen else {}
+    return recipe.model_copy(update={"lr": recipe.feedback.verifier_lr or recipe.lr, **still})

@@ -2,11 +2,13 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from stridewise import display
 from stridewise.analysis.evaluation import Answered, Evaluation, Examiner, summarise
 from stridewise.errors import RunError
+from stridewise.ranks import Ranks
 from stridewise.recipe import RunRecipe
 from stridewise.records import Metrics
 from stridewise.runs import files
@@ -40,18 +42,19 @@ class Work:
 
 
 class Driver:
-    def __init__(self, folder: RunFolder, recipe: RunRecipe, work: Work) -> None:
-        self._folder, self._recipe, self._work = folder, recipe, work
+    def __init__(self, folder: RunFolder, recipe: RunRecipe, work: Work, ranks: Ranks) -> None:
+        self._folder, self._recipe, self._work, self._ranks = folder, recipe, work, ranks
         self._done = 0
 
     def run(self, manifest: Mapping[str, Any]) -> None:
-        folder, recipe = self._folder, self._recipe
-        self._done = folder.restore(self._work.parts)
-        folder.prune(recipe.keep_checkpoints)
+        folder, recipe, ranks = self._folder, self._recipe, self._ranks
+        self._done = folder.restore(self._work.parts, ranks)
+        ranks.lead(lambda: folder.prune(recipe.keep_checkpoints))
         if self._done:
             display.note(f"Resuming {folder.path} from the checkpoint of step {self._done}.")
-            self._work.after_save()
-        with tracking(recipe.tracker, folder.path, manifest, self._done) as track, Interrupts() as interrupts:
+            ranks.lead(self._work.after_save)
+        tracker = None if ranks.index else recipe.tracker
+        with tracking(tracker, folder.path, manifest, self._done) as track, Interrupts(ranks) as interrupts:
             try:
                 self._steps(track, interrupts)
             except KeyboardInterrupt:
@@ -73,7 +76,7 @@ class Driver:
         with display.Progress("step", recipe.steps, self._done) as progress:
             for step in range(self._done + 1, recipe.steps + 1):
                 metrics = self._work.step(step, interrupts.hold)
-                files.append_lines(self._folder.metrics, [{"step": step, **metrics}])
+                self._ranks.lead(partial(files.append_lines, self._folder.metrics, [{"step": step, **metrics}]))
                 self._done = step
                 if step % recipe.save_every == 0 or step == recipe.steps:
                     self._save()
@@ -85,19 +88,19 @@ class Driver:
                 self._evaluate_if_due(track)
 
     def _save(self) -> None:
-        if self._done > self._folder.saved_step:
-            self._folder.save(self._done, self._work.parts, self._recipe.keep_checkpoints)
-            self._work.after_save()
+        if self._ranks.lead(lambda: self._done > self._folder.saved_step):
+            self._folder.save(self._done, self._work.parts, self._recipe.keep_checkpoints, self._ranks)
+            self._ranks.lead(self._work.after_save)
 
     def _evaluate_if_due(self, track: Track) -> None:
         step, recipe, work = self._done, self._recipe, self._work
         due = step in (0, recipe.steps) or (recipe.eval_every and step % recipe.eval_every == 0)
-        if not (due and work.held_out) or self._folder.evaluation(step).exists():
+        if not (due and work.held_out) or self._ranks.lead(self._folder.evaluation(step).exists):
             return
         display.note(f"Evaluating {len(work.held_out.problems):,} held-out problems at step {step}.")
         answered = [problem for batch in work.examiner.answer(work.held_out.problems) for problem in batch]
-        files.write_lines(self._folder.evaluation(step), (problem.stored() for problem in answered))
-        result = stored_evaluation(self._folder, recipe, step)
+        self._ranks.lead(lambda: files.write_lines(self._folder.evaluation(step), (p.stored() for p in answered)))
+        result = summarise(recipe.eval_data or "", answered, recipe.held_out_sampling, recipe.seed)
         figures = {name: getattr(result, name) for name in ("accuracy", "reward", "tokens", "cut_off")}
         track(step, {f"held_out/{name}": value for name, value in figures.items()})
         display.note(

@@ -8,14 +8,18 @@ import numpy as np
 
 from stridewise import display
 from stridewise.order import Order
+from stridewise.ranks import Ranks
 from stridewise.recipe import SftRecipe
 from stridewise.records import Group
 from stridewise.seeds import derive
+from stridewise.sharing import collect_groups
 from stridewise.tasks.envs.world import QuestionsAndWorlds
 from stridewise.tasks.problems import ProblemSet
 
 
-def expert_batches(found: ProblemSet, env: QuestionsAndWorlds, recipe: SftRecipe) -> Callable[[int], list[Group]]:
+def expert_batches(
+    found: ProblemSet, env: QuestionsAndWorlds, recipe: SftRecipe, ranks: Ranks
+) -> Callable[[int], list[Group]]:
     """From a step's number to its examples. Only the expert's turns carry a loss."""
     world, context = env.world_of(found.problems[0]), env.codec.context
     order = Order(found.problems, recipe.prompts, recipe.seed)
@@ -27,8 +31,8 @@ def expert_batches(found: ProblemSet, env: QuestionsAndWorlds, recipe: SftRecipe
 
     def batch(step: int) -> list[Group]:
         seeds = [derive(recipe.seed, step, "expert", place) for place in range(recipe.prompts)]
-        examples = []
-        for group in world.demonstrate(order.batch(step), seeds):
+        problems, examples = order.batch(step), []
+        for group in collect_groups(ranks, problems, lambda: world.demonstrate(ranks.own(problems), ranks.own(seeds))):
             [episode] = group.rollouts
             if episode.correct is False:
                 warn_once(f"were not won within max_turns={recipe.max_turns}")

@@ -22,7 +22,7 @@ Variant = Literal["plain", "rare", "feedback"]
 
 MANIFEST = "truth.json"
 SIZES: dict[grammar.Split, int] = {"train": 4000, "validation": 400, "test": 400}
-WARM_UP_STEPS, VERIFIER_STEPS = 900, 200
+WARM_UP_STEPS, VERIFIER_STEPS = 900, 500
 _CORPORA = {
     "plain": (corpus.plain_lessons, ()),
     "rare": (corpus.rare_lessons, variants.RARE_WORDS),

@@ -76,16 +76,20 @@ def read_hmm(source: str | Path, codec: Codec) -> tuple[hmm.Hmm, str]:
 
 
 def _hmm_for(recipe: TrainRecipe, scene: Scene, sampler: Sampler, store: HmmStore | None) -> hmm.Hmm:
-    if store and store.file.exists():
+    if store and scene.ranks.lead(store.file.exists):
         kept, origin = read_hmm(store.file, scene.codec)
         if origin == store.origin:
             return kept
     model = read_hmm(recipe.ctrl_r.hmm, scene.codec)[0] if recipe.ctrl_r.hmm else _fit(recipe, scene, sampler)
     model = hmm.Hmm(*(np.ascontiguousarray(values) for values in vars(model).values()))  # as a resumed run reads it
     if store:
-        with files.whole(store.file) as scratch:
-            scratch.write_bytes(save(vars(model), {"tokenizer": _fingerprint(scene.codec), "origin": store.origin}))
+        scene.ranks.lead(lambda: _keep(model, store, scene.codec))
     return model
+
+
+def _keep(model: hmm.Hmm, store: HmmStore, codec: Codec) -> None:
+    with files.whole(store.file) as scratch:
+        scratch.write_bytes(save(vars(model), {"tokenizer": _fingerprint(codec), "origin": store.origin}))
 
 
 def _fit(recipe: TrainRecipe, scene: Scene, sampler: Sampler) -> hmm.Hmm:
@@ -111,7 +115,8 @@ def _fit(recipe: TrainRecipe, scene: Scene, sampler: Sampler) -> hmm.Hmm:
         def report(iteration: int, likelihood: float) -> None:
             progress.update(iteration, f"log-likelihood {likelihood:.3f}")
 
-        fitted = hmm.fit_hmm(responses, len(codec.pieces), settings.states, derive(recipe.seed, "em"), report)
+        seed = derive(recipe.seed, "em")
+        fitted = scene.ranks.lead(lambda: hmm.fit_hmm(responses, len(codec.pieces), settings.states, seed, report))
     # An HMM cannot tell that a response is about to end. Unless it is made to expect that, it puts the phrase off too
     # long, and must then force it in after the answer.
     stops = as_tokens([token for token in sorted(codec.stop_ids) if token < len(codec.pieces)])

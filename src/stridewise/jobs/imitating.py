@@ -23,6 +23,7 @@ from stridewise.jobs.preflight import (
 )
 from stridewise.jobs.running import Run, examiner_for, opened, run_recipe
 from stridewise.order import Order
+from stridewise.ranks import Ranks
 from stridewise.recipe import SftRecipe
 from stridewise.records import Group, Metrics
 from stridewise.resolving import PathLike
@@ -55,13 +56,13 @@ def sft(
         source = run.source()
         env = stack.enter_context(task_for(resolved, source.codec, judge))
         if isinstance(data, ProblemSet):
-            batches, digest = expert_batches(data, env, resolved), data.digest
+            batches, digest = expert_batches(data, env, resolved, run.ranks), data.digest
         else:
             examples = _fitting(data(source.codec), resolved, source.codec.context)
             batches, digest = Order(examples, resolved.prompts, resolved.seed).batch, _digest(examples)
         held_out = held_out and fitting_problems(held_out, resolved, env)
         hashes = {"data": digest, "eval_data": held_out.digest if held_out else None}
-        return run.finish(source, hashes, lambda: _work(resolved, source, env, judge, batches, held_out))
+        return run.finish(source, hashes, lambda: _work(resolved, source, env, judge, batches, held_out, run.ranks))
 
 
 def _read(recipe: SftRecipe) -> ProblemSet | Callable[[Codec], list[Group]]:
@@ -110,13 +111,13 @@ def _work(
     judge: Judge,
     batches: Callable[[int], Sequence[Group]],
     held_out: ProblemSet | None,
+    ranks: Ranks,
 ) -> Work:
     from stridewise.engine.actors import actor_for
     from stridewise.engine.network import load_network
 
-    actor = actor_for(
-        load_network(source, recipe, recipe, recipe.seed), recipe, 1.0, recipe.cache_gb, needs_reference=False
-    )
+    network = load_network(source, recipe, recipe, recipe.seed)
+    actor = actor_for(network, recipe, 1.0, recipe.cache_gb, needs_reference=False, ranks=ranks)
 
     def step(number: int, commit: Callable[[], None]) -> Metrics:
         started = perf_counter()
@@ -127,4 +128,4 @@ def _work(
         kept = {name: updated.get(name) for name in ("trained_tokens", "grad_norm", "lr")}
         return {"loss": updated.get("nll"), **kept, "sampled_tokens": 0, "seconds": perf_counter() - started}
 
-    return Work(step, {"policy": actor.learner}, examiner_for(recipe, actor.sampler, env, judge), held_out)
+    return Work(step, {"policy": actor.learner}, examiner_for(recipe, actor.sampler, env, judge, ranks), held_out)

@@ -48,6 +48,7 @@ class TrainOptions(RunOptions, total=False):
     method: str
     group_size: int
     keep_uniform: bool
+    sampler: str | Sequence[str]
 
 
 class AuditOptions(TaskOptions, total=False):

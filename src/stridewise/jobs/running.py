@@ -8,13 +8,16 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from stridewise.analysis.evaluation import Evaluation, Examiner
+from stridewise.engine.settings import ServerSettings
 from stridewise.errors import InputError
 from stridewise.jobs.driver import Driver, Work, stored_evaluation
 from stridewise.jobs.exporting import write_run_model
+from stridewise.jobs.launching import ranks_of, refuse_differences, refuse_unshared
 from stridewise.jobs.libraries import finder_for, read_library
 from stridewise.jobs.preflight import Task
 from stridewise.methods.ctrl_r.library import Library
 from stridewise.methods.feedback.critic import VERIFIER
+from stridewise.ranks import Ranks
 from stridewise.recipe import RunRecipe
 from stridewise.resolving import PathLike, flatten, recipe_values, resolve
 from stridewise.runs import files, trackers
@@ -36,6 +39,11 @@ _INPUTS = {
     "feedback.verifier": "verifier_revision",
 }
 """These may be moved or named otherwise: their content, under these keys of the manifest, must not change."""
+_MACHINERY = (
+    *("device", "cache_gb", "micro_batch_tokens", "gradient_checkpointing", "shard", "patience_seconds"),
+    *ServerSettings.model_fields,
+)
+"""These may change, so that a run can go on with other machines."""
 
 
 @dataclass(frozen=True)
@@ -66,14 +74,16 @@ def run_recipe(
 
 @contextmanager
 def opened(folder: RunFolder, job: str, recipe: RunRecipe) -> Iterator["OpenRun"]:
-    with claim(folder.path, RunFolder.MANIFEST):
-        yield OpenRun(folder, job, recipe)
+    with ranks_of(recipe) as ranks, ranks.leading(lambda: claim(folder.path, RunFolder.MANIFEST)):
+        refuse_unshared(folder.path, ranks)
+        yield OpenRun(folder, job, recipe, ranks)
 
 
 class OpenRun:
-    def __init__(self, folder: RunFolder, job: str, recipe: RunRecipe) -> None:
-        self._folder, self._job, self._recipe = folder, job, recipe
-        self._before = refuse_other_settings(folder, job, recipe)
+    def __init__(self, folder: RunFolder, job: str, recipe: RunRecipe, ranks: Ranks) -> None:
+        self._folder, self._job, self._recipe, self.ranks = folder, job, recipe, ranks
+        refuse_differences({k: v for k, v in flatten(self._settings) if k not in _INPUTS}, ranks)
+        self._before = ranks.lead(lambda: refuse_other_settings(folder, job, recipe))
 
     def source(self) -> "ModelSource":
         from stridewise.engine.source import ModelSource
@@ -105,18 +115,27 @@ class OpenRun:
 
         `furnish` writes what readers of the folder need, whether or not there is.
         """
-        folder, recipe = self._folder, self._recipe
+        folder, recipe, ranks = self._folder, self._recipe, self.ranks
         manifest = self._manifest(source, verifier, hashes)
-        evaluated = not recipe.eval_data or folder.evaluation(recipe.steps).exists()
-        if not (self._before and folder.model_step == recipe.steps and evaluated):
-            self._begin(manifest)
-            furnish()
-            Driver(folder, recipe, start()).run(manifest)
+        refuse_differences({key: manifest.get(key) for key in _INPUTS.values()}, ranks)
+        if not ranks.lead(self._is_finished):
+            ranks.lead(lambda: self._begin(manifest))
+            ranks.lead(furnish)
+            Driver(folder, recipe, start(), ranks).run(manifest)
             if verifier:
-                write_run_model(folder, verifier, recipe.lora, folder.verifier, model=VERIFIER)
-            write_run_model(folder, source, recipe.lora, folder.model)
-        elif not folder.pieces(POLICY):
-            furnish()
+                ranks.lead(lambda: write_run_model(folder, verifier, recipe.lora, folder.verifier, model=VERIFIER))
+            ranks.lead(lambda: write_run_model(folder, source, recipe.lora, folder.model))
+        else:
+            ranks.lead(lambda: None if folder.pieces(POLICY) else furnish())
+        return ranks.lead(self._result)
+
+    def _is_finished(self) -> bool:
+        folder, recipe = self._folder, self._recipe
+        evaluated = not recipe.eval_data or folder.evaluation(recipe.steps).exists()
+        return bool(self._before and folder.model_step == recipe.steps and evaluated)
+
+    def _result(self) -> Run:
+        folder, recipe = self._folder, self._recipe
         before, after = (stored_evaluation(folder, recipe, s) if recipe.eval_data else None for s in (0, recipe.steps))
         return Run(folder.path, folder.model, recipe.steps, before, after)
 
@@ -168,8 +187,9 @@ def refuse_other_settings(folder: RunFolder, job: str, recipe: RunRecipe) -> dic
         return None
     refuse_changes(folder.path, {"the command": before["job"]}, {"the command": job})
     earlier = type(recipe).model_validate(before["settings"])  # settings added since then get their defaults
+    free = (*_INPUTS, *_MACHINERY, "steps")
     then, now = (
-        {key: value for key, value in flatten(settings.model_dump(mode="json")) if key not in (*_INPUTS, "steps")}
+        {key: value for key, value in flatten(settings.model_dump(mode="json")) if key not in free}
         for settings in (earlier, recipe)
     )
     if bool(earlier.eval_data) != bool(recipe.eval_data):
@@ -182,7 +202,7 @@ def refuse_other_settings(folder: RunFolder, job: str, recipe: RunRecipe) -> dic
 
 
 def examiner_for(
-    recipe: RunRecipe, sampler: Sampler, env: Task, judge: Judge, library: Library | None = None
+    recipe: RunRecipe, sampler: Sampler, env: Task, judge: Judge, ranks: Ranks, library: Library | None = None
 ) -> Examiner:
     finder = finder_for(library or read_library(recipe.patterns), env.codec)
-    return Examiner(sampler, env, env.codec, judge.same_answer, recipe.held_out_sampling, recipe.seed, finder)
+    return Examiner(sampler, env, env.codec, judge.same_answer, recipe.held_out_sampling, recipe.seed, finder, ranks)

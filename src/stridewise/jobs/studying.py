@@ -16,6 +16,7 @@ from stridewise.jobs.driver import stored_evaluation
 from stridewise.jobs.options import MoreSettings
 from stridewise.jobs.preflight import gradable_problems
 from stridewise.jobs.running import refuse_other_settings
+from stridewise.jobs.serving import servers_for
 from stridewise.jobs.study_plan import StudyPlan, read_plan
 from stridewise.jobs.study_workers import Trial, Workers
 from stridewise.recipe import TrainRecipe
@@ -46,6 +47,9 @@ def study(file: PathLike, *, out: PathLike | None = None, settings: MoreSettings
     folder = StudyFolder(Path(plan.settings.out).expanduser())
     first = resolve(TrainRecipe, next(iter(plan.arms.values())))
     _check_inputs(plan, first)
+    arms = [resolve(TrainRecipe, settings) for settings in plan.arms.values()]
+    if any(servers_for(arm) and not arm.lora for arm in arms) and plan.settings.workers != 1:
+        raise InputError(f"{file}: a server holds the full weights of one run at a time. Set workers = 1.")
     failures: dict[str, str] = {}
     workers = Workers(plan.settings.workers, len(plan.arms) * len(plan.seeds), first.device)
     with claim(folder.path, StudyFolder.MANIFEST), Interrupts(), closing(workers):

@@ -21,6 +21,7 @@ from stridewise.jobs.preflight import (
     task_for,
 )
 from stridewise.jobs.running import Run, examiner_for, opened, run_recipe
+from stridewise.jobs.serving import refuse_short_context, servers_for, services_for
 from stridewise.loop import Setup, run_step
 from stridewise.methods.feedback.critic import VERIFIER
 from stridewise.methods.patterns import PatternTable
@@ -34,6 +35,7 @@ from stridewise.runs.images import keep_thumbnail
 from stridewise.runs.rollouts import write_rollouts
 from stridewise.seams import POLICY
 from stridewise.seeds import derive
+from stridewise.sharing import SharedState
 from stridewise.tasks.graders.judge import Judge
 from stridewise.tasks.problems import ProblemSet
 
@@ -53,9 +55,10 @@ def train(
     Keyword arguments override the TOML `recipe`. Any other setting goes in `settings`, as in `{"loss.kl": 0.01}`.
     """
     resolved, folder = run_recipe(TrainRecipe, recipe, out, settings or {}, options)
-    for warning in resolved.warnings():
-        display.warn(warning)
+    servers_for(resolved)  # their faults, before an address is written anywhere
     with opened(folder, "train", resolved) as run, Judge(resolved) as judge, ExitStack() as stack:
+        for warning in resolved.warnings():
+            display.warn(warning)
         data = gradable_problems(resolved.data, resolved, judge, held_out=False)
         held_out = held_out_problems(resolved, judge)
         refuse_unfit(resolved, data.problems)
@@ -73,9 +76,13 @@ def train(
         sources = {POLICY: source} | ({VERIFIER: extras.verifier} if extras.verifier else {})
 
         def start() -> Work:
+            services = stack.enter_context(services_for(resolved, sources, folder.outbox, run.ranks))
+            if service := services.get(POLICY):
+                problems = [*data.problems, *(held_out.problems if held_out else ())]
+                refuse_short_context(resolved, service.context, env, problems)
             store = HmmStore.of(folder, resolved, source.revision, data.digest)
-            setup = build_setup(resolved, source, env, data.problems, extras, store)
-            examiner = examiner_for(resolved, setup.actors[POLICY].sampler, env, judge, extras.library)
+            setup = build_setup(resolved, source, env, data.problems, extras, store, run.ranks, services)
+            examiner = examiner_for(resolved, setup.actors[POLICY].sampler, env, judge, run.ranks, extras.library)
             return _work(folder, setup, examiner, held_out)
 
         def keep_vocabularies() -> None:
@@ -87,12 +94,16 @@ def train(
 
 def _work(folder: RunFolder, setup: Setup, examiner: Examiner, held_out: ProblemSet | None) -> Work:
     idle: list[Sequence[Group]] = []
+    ranks = setup.scene.ranks
 
-    def step(number: int, commit: Callable[[], None]) -> Metrics:
-        groups, metrics = run_step(setup, number, commit)
+    def record(number: int, groups: Sequence[Group]) -> None:
         for image in {image for group in groups for image in group.problem.images}:
             keep_thumbnail(folder.images, image)
         write_rollouts(folder.rollouts(number), number, groups, setup.method.plan(number).model)
+
+    def step(number: int, commit: Callable[[], None]) -> Metrics:
+        groups, metrics = run_step(setup, number, commit)
+        ranks.lead(lambda: record(number, groups))
         if metrics.get("uniform_groups") is None:
             return metrics
         if any(r.advantage is not None and r.advantage.any() for r in rollouts_of(groups)):
@@ -110,7 +121,8 @@ def _work(folder: RunFolder, setup: Setup, examiner: Examiner, held_out: Problem
                 files.write_lines(folder.patterns, map(asdict, part.extremes(PATTERNS_SHOWN, setup.scene.codec)))
 
     learners = {name: actor.learner for name, actor in setup.actors.items()}
-    return Work(step, {**learners, **setup.method.parts}, examiner, held_out, write_patterns)
+    shared = {name: SharedState(part, ranks) for name, part in setup.method.parts.items()}
+    return Work(step, {**learners, **shared}, examiner, held_out, write_patterns)
 
 
 def _warn_of_repeats(data: ProblemSet, held_out: ProblemSet | None) -> None:

@@ -1,10 +1,12 @@
 """The run folder: where everything lies, and how it goes back to its last checkpoint."""
 
 from collections.abc import Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from stridewise.errors import InputError
+from stridewise.ranks import Ranks
 from stridewise.runs import files
 from stridewise.runs.manifest import read_manifest
 from stridewise.seams import Stateful
@@ -21,6 +23,7 @@ class RunFolder:
         self.patterns = path / "patterns.jsonl"
         self.images = path / "images"
         self.hmm = path / "hmm.safetensors"
+        self.outbox = path / ".outbox"
 
     @property
     def begun(self) -> bool:
@@ -69,29 +72,32 @@ class RunFolder:
         stamp = self.model / "stridewise.json"
         return files.read_json(stamp)["step"] if stamp.is_file() else 0
 
-    def save(self, step: int, parts: Mapping[str, Stateful], keep: int) -> None:
-        with files.whole(self.checkpoint(step)) as scratch:
+    def save(self, step: int, parts: Mapping[str, Stateful], keep: int, ranks: Ranks) -> None:
+        with ranks.leading(lambda: files.whole(self.checkpoint(step))) as scratch:
             for name, part in parts.items():
-                (scratch / name).mkdir(parents=True)
+                ranks.lead(partial((scratch / name).mkdir, parents=True))
                 part.save(scratch / name)
-        self.prune(keep)
+        ranks.lead(lambda: self.prune(keep))
 
     def prune(self, keep: int) -> None:
         for step in self.steps("checkpoints")[:-keep]:
             files.remove(self.checkpoint(step))
 
-    def restore(self, parts: Mapping[str, Stateful]) -> int:
+    def restore(self, parts: Mapping[str, Stateful], ranks: Ranks) -> int:
         """Load the last checkpoint and drop the records of later steps, which will run again. Returns its step."""
-        step = self.saved_step
+        step = ranks.lead(lambda: self.saved_step)
         if step:
             for name, part in parts.items():
                 part.load(self.checkpoint(step) / name)
+        ranks.lead(lambda: self._drop_after(step))
+        return step
+
+    def _drop_after(self, step: int) -> None:
         files.write_lines(self.metrics, [line for line in files.read_lines(self.metrics) if line["step"] <= step])
         for kind, path in (("rollouts", self.rollouts), ("evals", self.evaluation)):
             for later in self.steps(kind):
                 if later > step:
                     path(later).unlink()
-        return step
 
 
 class EvalFolder:

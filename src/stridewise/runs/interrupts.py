@@ -1,9 +1,14 @@
-"""Ctrl-C and SIGTERM: they stop a run at once, except while its state is changing or being saved."""
+"""Ctrl-C and SIGTERM: they stop a run at once, except while its state is changing or being saved.
+
+Several ranks must stop at one place, so they stop only where they agree on it: before an update, or after a step.
+"""
 
 import signal
 import threading
 from types import FrameType, TracebackType
 from typing import Any, Self
+
+from stridewise.ranks import ALONE, Ranks
 
 
 class Interrupted(KeyboardInterrupt):
@@ -12,8 +17,8 @@ class Interrupted(KeyboardInterrupt):
 
 
 class Interrupts:
-    def __init__(self) -> None:
-        self._held = False
+    def __init__(self, ranks: Ranks = ALONE) -> None:
+        self._ranks, self._held = ranks, False
         self._pending: int | None = None
         self._before: dict[int, Any] = {}
 
@@ -27,15 +32,19 @@ class Interrupts:
             signal.signal(number, handler)
 
     def hold(self) -> None:
+        self.release()
         self._held = True
 
     def release(self) -> None:
         self._held = False
-        if self._pending:
-            self._handle(self._pending, None)
+        if number := next(filter(None, self._ranks.gather(self._pending)), None):
+            self._stop(number)
 
     def _handle(self, number: int, _frame: FrameType | None) -> None:
         self._pending = number
-        if not self._held:
-            self._held = True  # a second signal must not break the save that follows
-            raise Interrupted(number)
+        if not self._held and self._ranks.count == 1:
+            self._stop(number)
+
+    def _stop(self, number: int) -> None:
+        self._held = True  # a second signal must not break the save that follows
+        raise Interrupted(number)

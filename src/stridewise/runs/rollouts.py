@@ -57,6 +57,7 @@ SCHEMA = pa.schema(
         "guide_logratio": _VALUES,
         "phrases": pa.list_(_PHRASE),
         "review": _REVIEW,
+        "weights_step": pa.int32(),
     }
 )
 
@@ -92,6 +93,7 @@ def write_rollouts(file: Path, step: int, groups: Sequence[Group], model: str = 
             "guide_logratio": r.guidance and _values(r.guidance.logratios),
             "phrases": None if r.phrases is None else [asdict(phrase) for phrase in r.phrases],
             "review": r.review and {field.name: getattr(r.review, field.name) for field in _REVIEW},
+            "weights_step": step - 1 - r.stale,
         }
         for number, group in enumerate(groups)
         for r in group.rollouts

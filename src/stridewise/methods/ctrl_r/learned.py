@@ -153,7 +153,7 @@ class LearnedSteering:
         cumulative, starts = self._guide.log_q(features).exp().cumsum(dim=-1).numpy(), self._guide.automaton.starts
         for member, own, shares in zip(members, features, cumulative, strict=True):
             pattern = int(np.searchsorted(shares[:-1], self._generators[member].random()))
-            self._trails[member].features.append(own)
+            self._trails[member].features.append(own.clone())  # a view would take its batch to other ranks
             self._trails[member].choices.append((self._turn, pattern))
             self._states[member] = starts[pattern] if pattern < len(starts) else HELD
 

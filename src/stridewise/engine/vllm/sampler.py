@@ -1,0 +1,181 @@
+"""The Sampler of vLLM servers. Token ids go in and come out, and every sampling setting is stated."""
+
+import base64
+import io
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from functools import lru_cache, partial
+from itertools import count
+from typing import Any
+
+import numpy as np
+
+from stridewise.engine.eyes import upright
+from stridewise.engine.source import ModelSource
+from stridewise.engine.vllm.client import Server, ServerError, run_calls
+from stridewise.records import Request, Sample, Tokens, as_tokens
+
+PLAIN = {
+    "top_p": 1.0,
+    "top_k": -1,
+    "min_p": 0.0,
+    "repetition_penalty": 1.0,
+    "presence_penalty": 0.0,
+    "frequency_penalty": 0.0,
+    "min_tokens": 0,
+    "ignore_eos": True,
+    "logprobs": 0,
+}
+"""The model's own distribution, whatever the server's defaults. Only a request's `stop_ids` end a response."""
+
+
+@dataclass(frozen=True)
+class Weights:
+    """How to ask for one version of a model's weights."""
+
+    salt: str
+    """New for each version, so that the prefix cache never serves an earlier one."""
+    adapter: str | None = None
+
+
+@dataclass(frozen=True)
+class _Choice:
+    tokens: Tokens
+    logprobs: list[float]
+    asked: Mapping[int, float]
+    """At the first token, the log-probs of `logprob_token_ids`."""
+
+
+class ServerSampler:
+    def __init__(self, servers: Sequence[Server], source: ModelSource, at_once: int, first: int, salt: str) -> None:
+        """`first` is the server that takes the first request. It should differ from rank to rank."""
+        self._servers, self._source, self._at_once, self._turns = servers, source, at_once, count(first)
+        self.use(Weights(salt))
+
+    def use(self, weights: Weights) -> None:
+        self._weights = weights
+        self._homes: dict[int, Server] = {}
+        """By the hash of a prompt and its continuation, the server whose prefix cache has them."""
+
+    def sample(self, requests: Sequence[Request]) -> list[list[Sample]]:
+        assert not any(request.guide for request in requests), "a guide needs the logits"
+        homes = [None if r.parent is None else self._homes.get(hash(r.parent.tobytes())) for r in requests]
+        chosen = [home or self._servers[next(self._turns) % len(self._servers)] for home in homes]
+        calls: list[Callable[[], list[Sample]]] = [
+            partial(self.draw if request.given is None else self._score, server, request)
+            for server, request in zip(chosen, requests, strict=True)
+        ]
+        results = run_calls(self._servers, calls, self._at_once)
+        for server, request, samples in zip(chosen, requests, results, strict=True):
+            if request.keep and self._servers[1:]:
+                self._homes |= {hash(np.concatenate([request.prompt, s.tokens]).tobytes()): server for s in samples}
+        return results
+
+    def draw(self, server: Server, request: Request) -> list[Sample]:
+        if request.count > 1 and not request.temperature:  # vLLM refuses to repeat itself
+            return self.draw(server, replace(request, count=1)) * request.count
+        return [_ended(choice, request) for choice in self._complete(server, request)]
+
+    def _score(self, server: Server, request: Request) -> list[Sample]:
+        """Token by token, since the log-probs of a prompt ignore the temperature and the prefix cache."""
+        given, logprobs = request.given, []
+        assert given is not None
+        for place, token in enumerate(given.tolist()):
+            prompt = np.concatenate([request.prompt, given[:place]])
+            one = replace(request, prompt=prompt, count=1, max_new_tokens=1, temperature=request.temperature or 1.0)
+            [choice] = self._complete(server, one, logprobs=1, logprob_token_ids=[token])
+            with _protocol(server):
+                logprobs.append(choice.asked[token])
+        return [Sample(given, np.array(logprobs, np.float32), _unknown(len(given)), cut_off=False)] * request.count
+
+    def _complete(self, server: Server, request: Request, **more: Any) -> list[_Choice]:
+        sampling = PLAIN | {
+            "n": request.count,
+            "max_tokens": request.max_new_tokens,
+            "temperature": request.temperature,
+            "seed": request.seed % 2**62,  # each continuation adds its number
+            "stop_token_ids": sorted(request.stop_ids),
+            **more,
+        }
+        common = {"model": self._weights.adapter, "cache_salt": self._weights.salt, "return_token_ids": True}
+        with _protocol(server):
+            choices = (self._with_images if request.images else _of_text)(server, request, common, sampling)
+            whole = all(0 < len(c.tokens) == len(c.logprobs) and np.isfinite(c.logprobs).all() for c in choices)
+        if len(choices) != request.count or not whole:
+            raise ServerError(f"The server {server.address} did not give {request.count} whole responses. See its log.")
+        return choices
+
+    def _with_images(
+        self, server: Server, request: Request, common: Mapping[str, Any], sampling: Mapping[str, Any]
+    ) -> list[_Choice]:
+        """The server takes one placeholder for an image, and must make of it the tokens that the learner has."""
+        eyes, prompt = self._source.eyes, request.prompt.tobytes()
+        assert eyes
+        parts = []
+        for image in request.images:
+            before, _, prompt = prompt.partition(self._source.codec.encode(eyes.text(image)).tobytes())
+            parts += [before, as_tokens([eyes.placeholder_id]).tobytes()]
+        body = {
+            "token_ids": np.frombuffer(b"".join([*parts, prompt]), np.int64).tolist(),
+            "content_parts": [{"type": "image_url", "url": _data_url(image)} for image in request.images],
+            "sampling_params": sampling,
+        }
+        answer = server.call("/inference/v1/generate", {**common, **body})
+        if answer["prompt_token_ids"] != request.prompt.tolist():
+            raise ServerError(
+                f"The server {server.address} makes {len(answer['prompt_token_ids'])} tokens of a prompt with images, "
+                f"which differ from the learner's {len(request.prompt)}. Start it with --mm-processor-kwargs "
+                f"'{eyes.processor_settings()}'."
+            )
+        return [
+            _Choice(
+                as_tokens(choice["token_ids"]),
+                [place["logprob"] for place in choice["logprobs"]["content"]],
+                {top["token_id"]: top["logprob"] for top in choice["logprobs"]["content"][0]["top_logprobs"]},
+            )
+            for choice in sorted(answer["choices"], key=lambda choice: choice["index"])
+        ]
+
+
+def _of_text(server: Server, request: Request, common: Mapping[str, Any], sampling: Mapping[str, Any]) -> list[_Choice]:
+    body = {"prompt": request.prompt.tolist(), "add_special_tokens": False, "return_tokens_as_token_ids": True}
+    answer = server.call("/v1/completions", {**common, **sampling, **body})
+    return [
+        _Choice(
+            as_tokens(choice["token_ids"]),
+            choice["logprobs"]["token_logprobs"],
+            {int(name.removeprefix("token_id:")): v for name, v in choice["logprobs"]["top_logprobs"][0].items()},
+        )
+        for choice in sorted(answer["choices"], key=lambda choice: choice["index"])
+    ]
+
+
+@contextmanager
+def _protocol(server: Server) -> Iterator[None]:
+    try:
+        yield
+    except (LookupError, TypeError, ValueError, AttributeError):
+        raise ServerError(
+            f"The server {server.address} did not answer with token ids and their log-probs. Use vLLM 0.32 or later."
+        ) from None
+
+
+def _ended(choice: _Choice, request: Request) -> Sample:
+    """A server cannot be told `until`, so the continuation is cut here."""
+    tokens, until = choice.tokens, request.until
+    end = next((n for n in range(1, len(tokens) + 1) if until(tokens[:n])), None) if until else None
+    cut_off = end is None and int(tokens[-1]) not in request.stop_ids
+    return Sample(tokens[:end], np.array(choice.logprobs[:end], np.float32), _unknown(len(tokens[:end])), cut_off)
+
+
+def _unknown(length: int) -> Any:
+    return np.full(length, np.nan, np.float32)
+
+
+@lru_cache(maxsize=64)
+def _data_url(image: bytes) -> str:
+    """The pixels that the learner sees."""
+    file = io.BytesIO()
+    upright(image).save(file, "PNG", compress_level=1)
+    return f"data:image/png;base64,{base64.b64encode(file.getvalue()).decode()}"

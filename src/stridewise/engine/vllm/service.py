@@ -1,0 +1,112 @@
+"""One model's servers through a run: what they are checked for at the start, and the parts that use them."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+from secrets import token_hex
+from typing import Any
+
+import numpy as np
+
+from stridewise.engine.learner import Correction, TorchLearner
+from stridewise.engine.network import Network
+from stridewise.engine.settings import ServerSettings
+from stridewise.engine.source import ModelSource
+from stridewise.engine.vllm.client import Server, ServerError, run_calls
+from stridewise.engine.vllm.publishing import Outbox, Publisher, base_card
+from stridewise.engine.vllm.sampler import ServerSampler
+from stridewise.errors import InputError
+from stridewise.ranks import Ranks
+from stridewise.records import Group, Message, Problem, Request, Rollout, as_tokens
+from stridewise.seeds import derive
+
+TRIAL = "What is 17 × 23? Say so in words, 日本語 too."
+
+
+class Service:
+    def __init__(
+        self,
+        servers: Sequence[Server],
+        source: ModelSource,
+        settings: ServerSettings,
+        lora: bool,
+        folder: Path,
+        ranks: Ranks,
+    ) -> None:
+        """`folder` is this model's own, for the weights on their way. The servers are checked, and not yet changed."""
+        self._servers, self._source, self._ranks = servers, source, ranks
+        self.correction = Correction(settings.gap_cap, settings.max_gap)
+        self.sampler = ServerSampler(servers, source, settings.requests, ranks.index, ranks.lead(token_hex))
+        self._outbox = Outbox(servers, folder, f"stridewise-{derive(str(folder.resolve())):x}-", lora)
+        with _at_the_start():
+            self.context: int = min(min(own) for own in ranks.each(lambda: self._on_all(self._check)))
+            """The most tokens that all the servers take."""
+
+    @contextmanager
+    def borrowed(self) -> Iterator[None]:
+        """The servers begin and end with their own weights, whatever a killed run left in them."""
+        with _at_the_start():
+            self._ranks.lead(self._outbox.reset)
+        try:
+            yield
+        finally:
+            if not self._ranks.index:
+                self._outbox.close()
+
+    def publisher(self, network: Network) -> Publisher:
+        return Publisher(network, self._outbox, self._ranks, self.sampler.use)
+
+    def begin(self, learner: TorchLearner, temperature: float) -> None:
+        """`learner` has the starting weights. Sending them shows, before any work is done, that new ones will arrive."""
+        self._refuse_other_weights(learner, temperature)
+        with _at_the_start():
+            learner.publish()
+
+    def _refuse_other_weights(self, learner: TorchLearner, temperature: float) -> None:
+        """Names prove nothing, so log-probs are compared."""
+        for tried in [1.0] if temperature == 1 else [1.0, 3.0]:  # hot, so that a temperature which is ignored shows
+            with _at_the_start():
+                trials = self._ranks.lead(partial(self._on_all, partial(self._trial, tried)))
+            for server, group in zip(self._servers, trials, strict=True):
+                if (found := learner.gap([group], tried)) <= self.correction.max_gap:
+                    continue
+                if tried != 1:
+                    raise InputError(
+                        f"The server {server.address} gives log-probs from before the temperature. "
+                        "Start it with --logprobs-mode processed_logprobs."
+                    )
+                raise InputError(
+                    f"The server {server.address} holds another model than {self._source.name}: their log-probs differ "
+                    f"by {found:.2f} a token. Start it with that model, unquantised."
+                )
+
+    def _trial(self, temperature: float, server: Server) -> Group:
+        prompt = self._source.codec.render([Message("user", TRIAL)])
+        samples = self.sampler.draw(server, Request(prompt, 4, 16, temperature, seed=0))
+        rollouts = (Rollout(s.tokens, np.ones(len(s.tokens), bool), s.logprobs, s.entropy) for s in samples)
+        return Group(Problem("", (), ""), prompt, tuple(rollouts))
+
+    def _check(self, server: Server) -> int:
+        """Returns its context."""
+        card, codec = base_card(server), self._source.codec
+        size = len(codec.tokenizer)
+        text = f"{TRIAL} {codec.decode(as_tokens(range(0, size, max(1, size // 64))))}"
+        answer = server.call("/tokenize", {"prompt": text, "add_special_tokens": False})
+        if not isinstance(answer, dict) or answer.get("tokens") != codec.encode(text).tolist():
+            raise InputError(
+                f"The server {server.address} holds {card['root']}, which has another tokenizer than "
+                f"{self._source.name}. Start it with that model."
+            )
+        return int(card["max_model_len"])
+
+    def _on_all(self, work: Callable[[Server], Any]) -> list[Any]:
+        return run_calls(self._servers, [partial(work, server) for server in self._servers], len(self._servers))
+
+
+@contextmanager
+def _at_the_start() -> Iterator[None]:
+    try:
+        yield
+    except ServerError as error:
+        raise InputError(str(error)) from None

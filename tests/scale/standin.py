@@ -1,0 +1,160 @@
+"""A stand-in for a vLLM server, on plain transformers. The contract tests hold it to what the real one does.
+
+Like the real one, it keeps an adapter by its name, and serves cached prefixes until it is told otherwise.
+"""
+
+import base64
+import copy
+import json
+import socket
+import threading
+from contextlib import contextmanager, suppress
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import numpy as np
+import tiny
+import torch
+from transformers import AutoConfig, AutoTokenizer
+from vision import seeing
+
+STATED = {"temperature", "top_p", "top_k", "min_p", "repetition_penalty", "presence_penalty", "frequency_penalty"}
+COMPUTING = threading.Lock()
+"""transformers cannot load two models at once."""
+
+
+class Refusal(Exception):
+    pass
+
+
+class StandIn:
+    def __init__(self, folder, key=None, context=512, processed=True, development=True, noise=0.0, **sizing):
+        self.root, self.key, self.context, self.sizing = str(folder), key, context, sizing
+        self.processed, self.development, self.noise = processed, development, noise
+        self.tokenizer = AutoTokenizer.from_pretrained(folder)
+        self.model, self.adapters, self.cached, self.calls = self._load(folder), {}, {}, []
+        self.before = lambda path, body: None
+        """For tests to replace. It may raise a Refusal, wait, or return True to drop the connection."""
+
+    def _load(self, folder):
+        if hasattr(AutoConfig.from_pretrained(self.root), "vision_config"):
+            self.eyes = seeing.Plain(self.root, **self.sizing)
+            return type(self.eyes.model).from_pretrained(folder, dtype=torch.float32).eval()
+        return tiny.plain_model(folder)
+
+    def answer(self, path, body):
+        if path == "/v1/models":
+            base = {"id": "served", "root": self.root, "parent": None, "max_model_len": self.context}
+            return {"data": [base, *({"id": name, "parent": "served"} for name in self.adapters)]}
+        if path == "/tokenize":
+            return {"tokens": self.tokenizer.encode(body["prompt"], add_special_tokens=body["add_special_tokens"])}
+        if path == "/v1/completions":
+            return {"choices": [self._as_text(choice) for choice in self._generate(body, body, body["prompt"])]}
+        if path == "/inference/v1/generate":
+            return self._with_images(body)
+        if not self.development:
+            raise Refusal(404, "Not Found")
+        if path == "/v1/load_lora_adapter":
+            from peft import PeftModel
+
+            loaded = PeftModel.from_pretrained(copy.deepcopy(self.model), body["lora_path"]).merge_and_unload()
+            self.adapters.setdefault(body["lora_name"], loaded)
+        elif path == "/v1/unload_lora_adapter":
+            del self.adapters[body["lora_name"]]
+        elif path == "/collective_rpc":
+            self.model = self._load(body["kwargs"]["weights_path"])
+        elif path == "/reset_prefix_cache":
+            self.cached.clear()
+        else:
+            raise Refusal(404, "Not Found")
+        return {"success": True}
+
+    @torch.no_grad()
+    def _generate(self, body, sampling, prompt, **pixels):
+        assert sampling.keys() >= STATED
+        if body["model"] and body["model"] not in self.adapters:
+            raise Refusal(404, f"The model `{body['model']}` does not exist.")
+        if len(prompt) + sampling["max_tokens"] > self.context:
+            raise Refusal(400, f"This model's maximum context length is {self.context} tokens.")
+        if sampling["n"] > 1 and not sampling["temperature"]:
+            raise Refusal(400, "n must be 1 when using greedy sampling.")
+        model = self.cached.setdefault(
+            (body["model"], body["cache_salt"]), self.adapters.get(body["model"], self.model)
+        )
+        stops = {*sampling["stop_token_ids"], *([] if sampling["ignore_eos"] else [tiny.EOS])}
+        for index in range(sampling["n"]):
+            rng, tokens, places = np.random.default_rng(sampling["seed"] + index), [], []
+            state = model(input_ids=torch.tensor([prompt]), **pixels)
+            while True:
+                logits = state.logits[0, -1].double()
+                logits += self.noise * torch.from_numpy(rng.normal(size=len(logits)))
+                logprobs = (logits / (sampling["temperature"] or 1)).log_softmax(-1)
+                token = int(rng.choice(len(logits), p=logprobs.exp()) if sampling["temperature"] else logits.argmax())
+                shown = logprobs if self.processed else logits.log_softmax(-1)
+                tokens.append(token)
+                places.append({t: float(shown[t]) for t in [token, *sampling.get("logprob_token_ids", [])]})
+                if token in stops or len(tokens) == sampling["max_tokens"]:
+                    break
+                state = model(input_ids=torch.tensor([[token]]), past_key_values=state.past_key_values)
+            yield index, tokens, places
+
+    def _as_text(self, choice):
+        index, tokens, places = choice
+        logprobs = {
+            "token_logprobs": [place[token] for place, token in zip(places, tokens, strict=True)],
+            "top_logprobs": [{f"token_id:{token}": value for token, value in place.items()} for place in places],
+        }
+        return {"index": index, "token_ids": tokens, "logprobs": logprobs}
+
+    def _with_images(self, body):
+        images = [base64.b64decode(part["url"].partition(",")[2]) for part in body["content_parts"]]
+        inputs = self.eyes.inputs(self.tokenizer.decode(body["token_ids"]), images)
+        prompt = inputs.pop("input_ids")[0].tolist()
+        choices = []
+        for index, tokens, places in self._generate(body, body["sampling_params"], prompt, **inputs):
+            tops = [[{"token_id": token, "logprob": value} for token, value in place.items()] for place in places]
+            content = [top[0] | {"top_logprobs": top} for top in tops]
+            choices.append({"index": index, "token_ids": tokens, "logprobs": {"content": content}})
+        return {"choices": choices, "prompt_token_ids": prompt}
+
+
+@contextmanager
+def serving(folder, port=0, **options):
+    """Yields the StandIn, with its `url`."""
+    standin = StandIn(folder, **options)
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_GET(self):
+            body = json.loads(self.rfile.read(int(self.headers.get("Content-Length", 0))) or "{}")
+            given, status, answer = self.headers.get("Authorization"), 200, None
+            try:
+                if standin.before(self.path, body):
+                    return self.connection.shutdown(socket.SHUT_RDWR)
+                if standin.key and self.path.startswith("/v1") and given != f"Bearer {standin.key}":
+                    raise Refusal(401, f"Unauthorized: {given}")  # as a careless proxy might
+                if self.path != "/health":
+                    with COMPUTING:
+                        standin.calls.append((self.path, body))
+                        answer = standin.answer(self.path, body)
+            except Refusal as refusal:
+                status, answer = refusal.args[0], {"error": {"message": refusal.args[1]}}
+            with suppress(OSError):
+                self.send_response(status)
+                self.end_headers()
+                self.wfile.write(json.dumps(answer).encode())
+            return None
+
+        do_POST = do_GET
+
+        def log_message(self, *_):
+            pass
+
+    class Listener(ThreadingHTTPServer):
+        request_queue_size = 256
+
+    with Listener(("127.0.0.1", port), Handler) as server:
+        standin.url = f"http://127.0.0.1:{server.server_port}"
+        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+        try:
+            yield standin
+        finally:
+            server.shutdown()

@@ -1,0 +1,93 @@
+"""Two ranks learn what one does, replicated and sharded, whatever the method."""
+
+import pytest
+import tiny
+import torch
+from critics import PROMPTS, warmed_up
+from scale import launch, ranked
+from vision import seeing
+
+from stridewise.methods.presets import PRESETS
+
+GUIDED = {"patterns": "{folder}/library.toml", "ctrl_r.fit_tokens": 300, "ctrl_r.states": 4}
+CRITIQUED = {"model": "{critic}", "feedback.generator_steps": 1, "feedback.rounds": 1, "steps": 3, **PROMPTS}
+CASES = {
+    **{method: {"method": method} for method in PRESETS},
+    "ctrl-r": {"method": "ctrl-r", **GUIDED},
+    "ctrl-r-learned": {"method": "ctrl-r-learned", **GUIDED},
+    "stride-feedback": {"method": "stride-feedback", **CRITIQUED},
+    "tango": {"method": "tango", **CRITIQUED},
+    "two-adapters": {"method": "stride-feedback", "lora": 2, **CRITIQUED},
+    "an-idle-rank": {"prompts": 1, "group_size": 8, "eval_data": "{data}"},
+    "nothing-to-learn": {"group_size": 1},
+    "all-terms": {"loss.mean": "sequence", "loss.kl": 0.1, "loss.entropy": 0.1, "loss.updates": 2},
+    "checkpointing": {"gradient_checkpointing": True, "model": "{tied}"},
+    "plain-path": {"model": "{plain}"},
+    "a-world": {"data": "{world}", "max_turns": 3, "method": "stride-ngram"},
+    "images": {"model": "{seeing}", "data": "{pictures}", "freeze_vision": False, "prompts": 2, "loss.entropy": 0.1},
+    "sft": {"command": "sft"},
+}
+DEVICES = [
+    "cpu",
+    pytest.param("cuda", marks=pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")),
+]
+
+
+@pytest.fixture(scope="module", params=DEVICES)
+def runs(request, tmp_path_factory, tiny_model, tiny_data):
+    folder = tmp_path_factory.mktemp("ranks")
+    (folder / "library.toml").write_text('pause = ["so now"]\nmore = ["and so"]')
+    places = {
+        "folder": folder,
+        "data": tiny_data,
+        "critic": warmed_up(folder),
+        "tied": tiny.save_model(folder / "tied", "gpt2", n_inner=48),
+        "plain": tiny.save_model(folder / "plain", "gpt_neox"),
+        "world": f"{request.config.rootpath}/tests/envs/worlds.py:Say",
+        "seeing": seeing.save_model(folder / "seeing", "idefics3"),
+        "pictures": seeing.save_problems(folder),
+    }
+    base = {"model": tiny_model, "data": tiny_data, "steps": 2, "prompts": 5, "max_new_tokens": 12, "lr": 1e-3}
+    base |= {"max_grad_norm": 0, "micro_batch_tokens": 30, "device": request.param, "dtype": "float32"}
+
+    def job(case, kind, **more):
+        own = {
+            key: v.format(**places) if isinstance(v, str) and key not in PROMPTS else v
+            for key, v in CASES[case].items()
+        }
+        command = own.pop("command", "train")
+        size = {"group_size": 4} if command == "train" else {}
+        return {"command": command, "out": str(folder / f"{case}-{kind}"), "settings": base | size | own | more}
+
+    jobs = [job(case, kind, shard=kind == "sharded") for case in CASES for kind in ("replicated", "sharded")]
+    with launch.ranks(jobs, folder) as processes:
+        for case in CASES:
+            ranked.run(job(case, "alone"), "0")
+        launch.finish(processes)
+    return folder
+
+
+def distance(ours, theirs):
+    """Relative, of each weight's gradient from the nearest of its shape: the optimizer lists sharded weights apart."""
+    assert sorted(g.shape for g in ours) == sorted(g.shape for g in theirs)
+    nearest = [min((a - b).norm() for a in ours if a.shape == b.shape) for b in theirs]
+    return torch.stack(nearest).norm() / max(torch.nn.utils.get_total_norm(theirs), 1e-9)
+
+
+def test_two_ranks_give_the_gradient_of_one(runs, subtests):
+    """One test, so that the ranks are started once however the tests are dealt out."""
+    for case in CASES:
+        alone = launch.gradients_of(runs / f"{case}-alone")
+        assert alone
+        assert any(g.any() for gradients, _ in alone for g in gradients) == (case != "nothing-to-learn"), case
+        for kind in ("replicated", "sharded"):
+            with subtests.test(f"{case}, {kind}"):
+                for rank in (0, 1):
+                    shared = launch.gradients_of(runs / f"{case}-{kind}", rank)
+                    for (ours, sharded), (theirs, _) in zip(shared, alone, strict=True):
+                        assert distance(ours, theirs) <= 1e-4
+                        assert sharded == (kind == "sharded" and "lora" not in CASES[case])
+                if case != "sft":
+                    launch.assert_alike(runs / f"{case}-{kind}", runs / f"{case}-alone")
+                models = (tiny.stored_weights(runs / f"{case}-{name}" / "model") for name in (kind, "alone"))
+                torch.testing.assert_close(*models, atol=1e-3, rtol=0)

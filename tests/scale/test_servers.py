@@ -1,0 +1,261 @@
+"""Runs on the stand-in: corrections, staleness, several servers, and servers that fail."""
+
+import json
+import threading
+from dataclasses import replace
+
+import numpy as np
+import pyarrow.parquet as pq
+import pytest
+import tiny
+import torch
+from critics import PROMPTS, warmed_up
+from runs_helpers import assert_same_run, metrics
+from scale import launch
+from scale.standin import Refusal, serving
+from vision import seeing
+
+import stridewise
+from stridewise.engine.learner import Correction, TorchLearner
+from stridewise.engine.settings import LearnerSettings
+from stridewise.engine.vllm import client
+from stridewise.records import as_tokens
+from stridewise.seams import Loss
+
+SMALL = {"steps": 3, "prompts": 4, "group_size": 4, "max_new_tokens": 8, "lr": 3e-3, "loss.entropy": 0.1}
+KEY = "k3y-th4t-must-st4y-s3cr3t"
+
+
+@pytest.fixture(autouse=True)
+def quick_retries(monkeypatch):
+    monkeypatch.setattr(client, "PAUSES", (0.01,) * 3)
+
+
+@pytest.fixture
+def server(tiny_model):
+    with serving(tiny_model) as standin:
+        yield standin
+
+
+@pytest.fixture
+def train(tiny_model, tiny_data, tmp_path):
+    def run(*servers, out="run", **settings):
+        base = SMALL | {"model": tiny_model, "data": tiny_data, "sampler": [server.url for server in servers]}
+        return stridewise.train(
+            out=tmp_path / out, settings=base | {k.replace("__", "."): v for k, v in settings.items()}
+        )
+
+    return run
+
+
+def rows_of(run):
+    return pq.read_table(run.folder / "rollouts").to_pylist()
+
+
+def sampled(server):
+    return [body for path, body in server.calls if path == "/v1/completions"]
+
+
+def from_call(server, number, failure, path="/v1/completions"):
+    """From that many calls of a path on, the server fails in this way on all paths."""
+    server.before = lambda *_: sum(called == path for called, _ in server.calls) >= number and failure()
+
+
+@pytest.mark.parametrize("cap", [100.0, 1.5])
+def test_truncated_weights_give_the_gradient_that_enumeration_does(tiny_model, cap):
+    """Every response of one token, in the proportions of a sampler μ. Uncapped, that is the gradient of E_π[A]."""
+    prompt, vocabulary, rng = as_tokens([tiny.BOS, 7]), len(tiny.WORDS), np.random.default_rng(0)
+    counts, gains = rng.integers(1, 6, vocabulary), rng.normal(size=vocabulary)
+    mu = counts / counts.sum()
+    rollouts = [
+        replace(tiny.rollout([token], advantage=gains[[token]]), logprobs=np.log(mu[[token]]))
+        for token in np.repeat(range(vocabulary), counts)
+    ]
+    network, model = tiny.network(tiny_model), tiny.plain_model(tiny_model)
+    learner = TorchLearner(network, LearnerSettings(), 1.0, lambda: None, correction=Correction(cap, 1))
+    truncated = learner.accumulate([tiny.group(rollouts, prompt)], Loss())["truncated"]
+
+    logprobs = tiny.plain_logprobs(model, prompt, as_tokens([0]))[0].double()
+    pi = logprobs.detach().exp().numpy()
+    (-(torch.from_numpy(np.minimum(pi, cap * mu) * gains) * logprobs).sum()).backward()
+    for ours, theirs in zip(network.model.parameters(), model.parameters(), strict=True):
+        torch.testing.assert_close(ours.grad, theirs.grad, atol=1e-6, rtol=1e-4)
+    assert truncated == pytest.approx(mu[pi > cap * mu].sum())
+    assert (truncated > 0) == (cap < 100)
+
+
+def test_a_gap_beyond_rounding_stops_the_run_before_its_update(train, server, tmp_path):
+    server.noise = 0.05
+    assert 0.01 < metrics(train(server, steps=1).folder)[0]["logprob_gap"] < 0.1
+    server.calls.clear()
+    from_call(server, 2, lambda: setattr(server, "noise", 1.0))
+    with pytest.raises(stridewise.RunError, match=r"In step 2 .* more than rounding.*checkpoint of step 1 is whole"):
+        train(server)
+    assert len(metrics(tmp_path / "run")) == 1
+
+
+@pytest.mark.parametrize("lora", [0, 2])
+def test_sampling_ahead_is_exactly_one_step_stale_and_overlaps_the_update(train, server, tiny_model, tmp_path, lora):
+    arrived, real = threading.Event(), TorchLearner.update
+    server.before = lambda path, body: arrived.set() if path == "/v1/completions" else None
+
+    def update(self, groups, loss, step):
+        """Every update but the last waits until the server has been asked for the next step."""
+        assert step == 4 or arrived.wait(30)
+        return real(self, groups, loss, step)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(TorchLearner, "update", update)
+        patch.setattr(
+            TorchLearner, "score", lambda self, groups, real=TorchLearner.score: arrived.clear() or real(self, groups)
+        )
+        run = train(server, sample_ahead=True, steps=4, lora=lora, save_every=1, keep_checkpoints=4, max_gap=1)
+    assert len(sampled(server)) == 1 + 4 * 4
+    models = {0: tiny.plain_model(tiny_model)}
+    for step in (1, 2):
+        models[step] = tiny.plain_model(
+            train(server, out=f"to-{step}", sample_ahead=True, steps=step, lora=lora, max_gap=1).model
+        )
+    for row in rows_of(run):
+        assert row["weights_step"] == max(row["step"] - 2, 0)
+        prompt, tokens = as_tokens(row["prompt"]), as_tokens(row["tokens"])
+        for step, model in models.items():
+            theirs = tiny.plain_logprobs(model, prompt, tokens)[range(len(tokens)), tokens].detach().numpy()
+            assert np.allclose(row["logprobs"], theirs, atol=2e-5) == (step == row["weights_step"])
+
+
+def test_several_servers_share_the_work_and_a_probe_goes_to_its_responses_server(train, server, tiny_model):
+    alone = train(server, out="alone", method="shape", steps=2, shape__probes=2, shape__probe_tokens=2)
+    with serving(tiny_model) as a, serving(tiny_model) as b:
+        run = train(a, b, method="shape", steps=2, shape__probes=2, shape__probe_tokens=2)
+    assert_same_run(run.folder, alone.folder)
+    for own in (a, b):
+        prompts = [body["prompt"] for body in sampled(own) if body["max_tokens"] == 8]
+        probes = [body["prompt"] for body in sampled(own) if body["max_tokens"] == 2]
+        assert len(prompts) == 4 < len(probes)
+        assert all(any(probe[: len(prompt)] == prompt for prompt in prompts) for probe in probes)
+
+
+def test_likelihoods_are_the_learners(train, server):
+    rows = rows_of(train(server, method="shape", shape__potential="likelihood", temperature=0.7, steps=1))
+    ours = rows_of(train(out="ours", method="shape", shape__potential="likelihood", temperature=0.7, steps=1))
+    assert [row["potentials"][0] for row in rows] == pytest.approx([row["potentials"][0] for row in ours], rel=1e-3)
+
+
+def test_guided_rollouts_stay_with_the_rank_and_a_world_goes_to_the_server(train, server, tiny_data, tmp_path, request):
+    (tmp_path / "library.toml").write_text('pause = ["so now"]')
+    run = train(
+        server, method="ctrl-r", patterns=tmp_path / "library.toml", ctrl_r__fit_tokens=100, eval_data=tiny_data
+    )
+    assert all(line["pattern_rate"] == 1 and line["logprob_gap"] < 1e-4 for line in metrics(run.folder))
+    assert sum(body["n"] == 1 for body in sampled(server)) == 20
+    world = train(server, out="world", data=f"{request.config.rootpath}/tests/envs/worlds.py:Say", prompts=1, steps=2)
+    assert all(line["turns"] > 1 and line["logprob_gap"] < 1e-4 for line in metrics(world.folder))
+
+
+@pytest.mark.parametrize("lora", [0, 2])
+def test_a_verifier_has_a_server_or_an_adapter_of_its_own(train, tmp_path, lora):
+    model = warmed_up(tmp_path)
+    cycle = {"method": "stride-feedback", "feedback.generator_steps": 1, "feedback.rounds": 1, **PROMPTS}
+    with serving(model) as first, serving(model) as second:
+        own = {} if lora else {"verifier_sampler": second.url}
+        run = train(first, model=model, lora=lora, steps=5, max_new_tokens=12, loss__entropy=0.001, **cycle, **own)
+    assert all(line["logprob_gap"] < 1e-4 for line in metrics(run.folder))
+    assert any(body["n"] == 5 and body["max_tokens"] == 12 for body in sampled(first if lora else second))
+
+
+def test_images_reach_the_server_as_the_learner_sees_them(train, tmp_path):
+    model, data = seeing.save_model(tmp_path / "model", "idefics3"), seeing.save_problems(tmp_path)
+    with serving(model) as tiled, pytest.raises(stridewise.RunError, match=r"--mm-processor-kwargs '(.*)'") as refusal:
+        train(tiled, model=model, data=data)
+    with serving(model, **json.loads(str(refusal.value).split("'")[-2])) as server:
+        run = train(server, model=model, data=data, steps=2)
+    assert all(line["logprob_gap"] < 1e-4 for line in metrics(run.folder))
+    assert sum(path == "/inference/v1/generate" for path, _ in server.calls) == 6
+
+
+def test_sharded_ranks_publish_what_one_would(train, server, tiny_model, tiny_data, tmp_path):
+    cases = {"full": {}, "lora": {"lora": 2}, "ahead": {"sample_ahead": True, "max_gap": 1}}
+    base = SMALL | {"model": tiny_model, "data": tiny_data, "sampler": server.url, "shard": True, "device": "cpu"}
+    launch.on_ranks([{"out": tmp_path / name, "settings": base | own} for name, own in cases.items()], tmp_path)
+    for name, own in cases.items():
+        assert launch.error_of(tmp_path / name) is None
+        launch.assert_alike(tmp_path / name, train(server, out=f"{name}-alone", **own).folder)
+
+
+def test_passing_faults_are_retried_a_bounded_number_of_times(train, server):
+    whole, faults = train(server, out="whole"), iter(range(10**6))
+
+    def flaky(path, body):
+        turn = next(faults)
+        if turn % 9 == 1:
+            raise Refusal(503, "busy")
+        return turn % 9 == 2
+
+    server.before = flaky
+    assert_same_run(train(server, requests=1).folder, whole.folder)
+
+    tries = []
+    server.before = lambda path, body: path == "/v1/models" and not tries.append(path)
+    with pytest.raises(stridewise.InputError, match="Start it, or mend the address"):
+        train(server, out="never")
+    assert len(tries) == 4
+
+
+@pytest.mark.parametrize("lora", [0, 2])
+@pytest.mark.parametrize("fate", ["dies", "freezes"])
+def test_a_server_lost_in_mid_step_ends_the_run_and_the_same_command_resumes(train, server, fate, lora):
+    whole, thawed = train(server, out="whole", lora=lora, save_every=1), threading.Event()
+    server.calls.clear()
+    from_call(server, 1 + 4 + 2, (lambda: True) if fate == "dies" else thawed.wait)
+    with pytest.raises(stridewise.RunError, match=rf"server {server.url} .*checkpoint of step 1 is whole"):
+        train(server, lora=lora, save_every=1, patience_seconds=2)
+    server.before = lambda *_: None  # it comes back with the weights that the broken run left in it
+    thawed.set()
+    assert_same_run(train(server, lora=lora, save_every=1).folder, whole.folder)
+    assert not server.adapters
+
+
+def test_a_failed_load_or_a_short_answer_stops_the_run(train, server):
+    def refuse(path, body):
+        if path == "/v1/load_lora_adapter" and server.adapters:
+            raise Refusal(400, "No adapter found")
+
+    server.before = refuse
+    with pytest.raises(stridewise.RunError, match=r"No adapter found\. It must be able to read"):
+        train(server, lora=2)
+    server.before = lambda path, body: body.update(n=2) if body.get("max_tokens") == 8 else None
+    with pytest.raises(stridewise.RunError, match="did not give 4 whole responses"):
+        train(server, out="short")
+
+
+@pytest.mark.parametrize(
+    ("options", "settings", "message"),
+    [
+        ({"processed": False}, {"temperature": 0.9}, "--logprobs-mode processed_logprobs"),
+        ({"development": False}, {}, "VLLM_SERVER_DEV_MODE=1"),
+        ({"development": False}, {"lora": 2}, "VLLM_ALLOW_RUNTIME_LORA_UPDATING=1"),
+        ({"context": 40}, {"max_new_tokens": 36}, "larger --max-model-len"),
+        ({}, {"sampler": "none", "sample_ahead": True}, "Give --sampler"),
+        ({}, {"sampler": "ftp://127.0.0.1"}, "no server's address"),
+    ],
+)
+def test_a_server_that_cannot_serve_is_refused_at_the_start(train, tiny_model, options, settings, message):
+    with serving(tiny_model, **options) as server, pytest.raises(stridewise.InputError, match=message):
+        train(server, **settings)
+
+
+def test_a_key_reaches_no_log_and_no_file(cli, tiny_model, tiny_data, tmp_path, monkeypatch):
+    flags = ["train", "--model", tiny_model, "--data", tiny_data, "--steps", 1, "--max-new-tokens", 4, "--prompts", 1]
+    with serving(tiny_model, key=KEY) as server:
+        host = server.url.removeprefix("http://")
+        results = [
+            cli(*flags, "--out", tmp_path, "--sampler", url) for url in (f"http://a:{KEY}@{host}", f"{host}?k={KEY}")
+        ]
+        for key in (f"{KEY}-wrong", KEY):
+            monkeypatch.setenv("VLLM_API_KEY", key)
+            results.append(cli(*flags, "--out", tmp_path, "--sampler", f"{server.url}/v1"))
+    assert [code for code, _, _ in results] == [2, 2, 2, 0]
+    assert all("VLLM_API_KEY" in error for _, _, error in results[:3])
+    assert KEY not in str(results)
+    assert not [file for file in tmp_path.rglob("*") if file.is_file() and KEY.encode() in file.read_bytes()]
