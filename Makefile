@@ -1,8 +1,9 @@
 PYTHON ?= python3
+MODEL ?= HuggingFaceTB/SmolLM2-360M-Instruct
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
-.PHONY: demo install test lint
+.PHONY: demo gpu install test lint
 
 demo: .venv/product
 	$(BIN)/stridewise train recipes/demo.toml
@@ -12,6 +13,12 @@ install: .venv/everything
 
 test: install
 	$(BIN)/pytest --numprocesses 2 --dist worksteal -q
+
+gpu: install
+	$(BIN)/python -c "import sys, torch; sys.exit(0 if torch.cuda.is_available() else 'error: torch finds no CUDA device')"
+	$(BIN)/pytest -q -k "cuda or vllm"
+	$(BIN)/python benchmarks/step.py --model $(MODEL) --steps 5 --tokens 512 --trl-micro-batch 8 32
+	$(BIN)/python benchmarks/memory.py
 
 lint: install
 	$(BIN)/ruff check .

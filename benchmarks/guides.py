@@ -30,7 +30,7 @@ def main():
     parser.add_argument("--hmm", help="a ctrl-r run, whose HMM to use in place of fitting one")
     parser.add_argument("--problems", type=int, default=12)
     parser.add_argument("--tokens", type=int, default=128)
-    parser.add_argument("--rounds", type=int, default=3, help="of timing")
+    parser.add_argument("--rounds", type=int, default=3, help="of timing; 0 leaves it out")
     options = parser.parse_args()
     settings = {"model": options.model, "data": options.data, "method": "ctrl-r", "ctrl_r.hmm": options.hmm}
     recipe = resolve(TrainRecipe, settings, {"max_new_tokens": options.tokens, "temperature": 0.8})
@@ -44,6 +44,8 @@ def main():
         for seed, problem in enumerate(problems[-options.problems :])
     ]
     reading(sampler, requests, hmm, extras.library, setup.scene.finder, codec)
+    if not options.rounds:
+        return
     learned = resolve(TrainRecipe, settings, {"method": "ctrl-r-learned"})
     learned = guide_for(learned, extras.library, setup.scene, sampler, source.config.hidden_size, None)
     timing(sampler, requests[:4], {"plain": None, "hmm": hmm, "learned": learned}, options.rounds)
@@ -97,8 +99,9 @@ def reading(sampler, requests, guide, library, finder, codec):
             for (_, logprobs), own in zip(responses, found, strict=True)
             if own
         ]
+        last = sum(len(tokens) - own[0].stop < 3 for (tokens, _), own in zip(responses, found, strict=True) if own)
         print(
-            f"{name:17} holds its pattern {len(phrases)} of {len(responses)}"
+            f"{name:17} holds its pattern {len(phrases)} of {len(responses)}, {last} at its very end"
             f"  log-prob a token {np.concatenate([logprobs for _, logprobs in responses]).mean():.3f}"
             f"  of the phrase {np.mean(phrases) if phrases else np.nan:.1f}"
         )

@@ -2,7 +2,8 @@
 
 The workload: SmolLM2-135M-Instruct, 4 prompts of about 56 tokens, 8 rollouts each, at most 96 new tokens. The reward
 is a hash of the response, so that every group has an advantage; Stridewise is also told to skip nothing. Both keep
-float32 weights and compute in bfloat16 where the machine has it. The first step of each is a warm-up.
+float32 weights and compute in bfloat16 where the machine has it. The first step of each is a warm-up. Memory is the
+GPU's, if there is one.
 
     python benchmarks/step.py                              Stridewise and TRL
     python benchmarks/step.py --trl-micro-batch 4 8 16     several settings of TRL; the fastest is the baseline
@@ -125,7 +126,9 @@ def main():
         with tempfile.TemporaryDirectory() as folder:
             result = (ours if options.side == "stridewise" else theirs)(options, Path(folder))
         peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (2**30 if sys.platform == "darwin" else 2**20)
-        print(json.dumps([*result, peak]))
+        import torch
+
+        print(json.dumps([*result, torch.cuda.max_memory_allocated() / 2**30 if torch.cuda.is_available() else peak]))
         return
     speed, memory = measure(options, "stridewise")
     best = max(measure(options, "trl", "--trl-micro-batch", str(size)) for size in options.trl_micro_batch)

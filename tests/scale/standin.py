@@ -75,6 +75,8 @@ class StandIn:
             raise Refusal(404, f"The model `{body['model']}` does not exist.")
         if len(prompt) + sampling["max_tokens"] > self.context:
             raise Refusal(400, f"This model's maximum context length is {self.context} tokens.")
+        if sampling["temperature"] > 2:
+            raise Refusal(400, "temperature must be in [0, 2]")
         if sampling["n"] > 1 and not sampling["temperature"]:
             raise Refusal(400, "n must be 1 when using greedy sampling.")
         model = self.cached.setdefault(
@@ -83,9 +85,8 @@ class StandIn:
         stops = {*sampling["stop_token_ids"], *([] if sampling["ignore_eos"] else [tiny.EOS])}
         for index in range(sampling["n"]):
             rng, tokens, places = np.random.default_rng(sampling["seed"] + index), [], []
-            state = model(input_ids=torch.tensor([prompt]), **pixels)
             while True:
-                logits = state.logits[0, -1].double()
+                logits = self._last_logits(model, prompt, tokens, pixels)
                 logits += self.noise * torch.from_numpy(rng.normal(size=len(logits)))
                 logprobs = (logits / (sampling["temperature"] or 1)).log_softmax(-1)
                 token = int(rng.choice(len(logits), p=logprobs.exp()) if sampling["temperature"] else logits.argmax())
@@ -94,8 +95,14 @@ class StandIn:
                 places.append({t: float(shown[t]) for t in [token, *sampling.get("logprob_token_ids", [])]})
                 if token in stops or len(tokens) == sampling["max_tokens"]:
                     break
-                state = model(input_ids=torch.tensor([[token]]), past_key_values=state.past_key_values)
             yield index, tokens, places
+
+    def _last_logits(self, model, prompt, tokens, pixels):
+        """A sampled placeholder goes in as its embedding, and stands for no image."""
+        table, hidden = model.get_input_embeddings(), [tiny.UNKNOWN] * len(tokens)
+        embedded = table(torch.tensor([prompt + tokens]))
+        with table.register_forward_hook(lambda *_: embedded):
+            return model(input_ids=torch.tensor([prompt + hidden]), use_cache=False, **pixels).logits[0, -1].double()
 
     def _as_text(self, choice):
         index, tokens, places = choice

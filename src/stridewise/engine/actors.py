@@ -55,7 +55,8 @@ def actor_for(
         for receive in receivers:
             receive()
 
-    learner = TorchLearner(network, settings, temperature, publish, reference, ranks, service and service.correction)
+    correction = service.correction if service else None
+    learner = TorchLearner(network, settings, temperature, publish, reference, ranks, correction)
     if service:
         service.begin(learner, temperature)
     return Actor(learner, _ByGuide(*samplers) if samplers[1:] else samplers[0])

@@ -68,8 +68,8 @@ class _Pulse:
     """
 
     def __init__(self, ranks: Ranks, patience: float) -> None:
-        assert dist.group.WORLD
-        self._store = dist.group.WORLD.get_group_store().clone()
+        world: Any = dist.group.WORLD
+        self._store = world.get_group_store().clone()
         self._keys, self._index = [f"stridewise-pulse-{rank}" for rank in range(ranks.count)], ranks.index
         self._patience, self._pause, self._stopped = patience, patience / 30, Event()
         self._store.add(self._keys[ranks.index], 1)

@@ -22,10 +22,6 @@ from stridewise.seams import Codec, Guide, Sampler
 from stridewise.seeds import derive
 from stridewise.stage import Scene
 
-FLOOR = 1e-4
-"""The least chance of a library's token under the HMM. One that thinks a phrase all but impossible forces it in at
-the first place that it can, however badly it reads there."""
-
 
 @dataclass(frozen=True)
 class HmmStore:
@@ -47,15 +43,14 @@ def guide_for(
     """`sampler` must still have the starting weights."""
     settings, codec = recipe.ctrl_r, scene.codec
     automaton = compile_library(library, codec.pieces, codec.stop_ids)
-    usual = [tokens for phrases in library.values() for phrase in phrases for tokens in usual_tokens(phrase, codec)]
     if settings.guide == "learned":
         from stridewise.methods.ctrl_r.learned import LearnedGuide
 
+        usual = [tokens for phrases in library.values() for phrase in phrases for tokens in usual_tokens(phrase, codec)]
         return LearnedGuide(settings, automaton, usual, codec.pieces, width)
     from stridewise.methods.ctrl_r.tractable import HmmGuide
 
-    model = _hmm_for(recipe, scene, sampler, store).with_floor(np.concatenate(usual), FLOOR)
-    return HmmGuide(model, automaton, settings.unguided)
+    return HmmGuide(_hmm_for(recipe, scene, sampler, store), automaton, settings.unguided)
 
 
 def read_hmm(source: str | Path, codec: Codec) -> tuple[hmm.Hmm, str]:

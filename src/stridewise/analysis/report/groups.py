@@ -92,7 +92,7 @@ def _fitting(rows: Sequence[Row]) -> list[int]:
     sides = ([place for place, row in enumerate(rows) if bool(row["correct"]) == side] for side in (True, False))
     places = [place for place in chain(*zip_longest(*sides)) if place is not None]
     totals = np.cumsum([len(rows[place]["tokens"]) for place in places])
-    return sorted(places[: max(1, np.count_nonzero(totals <= MOST_TOKENS))])
+    return sorted(places[: max(1, int(np.count_nonzero(totals <= MOST_TOKENS)))])
 
 
 def _response(row: Row, number: int, grpo: float, pieces: Pieces | None, ngrams: Ngrams) -> ShownResponse:

@@ -58,7 +58,9 @@ def _plain(value: Any) -> Any:
     if isinstance(value, float):
         return float(f"{value:.7g}") if math.isfinite(value) else None
     if isinstance(value, np.ndarray):
-        return np.where(np.isfinite(value), value.astype(np.float64).round(3).astype(object), None).tolist()
+        numbers = value.astype(np.float64).round(3).astype(object)
+        numbers[~np.isfinite(value)] = None
+        return numbers.tolist()
     if isinstance(value, list | tuple):
         return [_plain(item) for item in value]
     if isinstance(value, Mapping):

@@ -58,14 +58,14 @@ class Service:
         return Publisher(network, self._outbox, self._ranks, self.sampler.use)
 
     def begin(self, learner: TorchLearner, temperature: float) -> None:
-        """`learner` has the starting weights. Sending them shows, before any work is done, that new ones will arrive."""
+        """`learner` has the starting weights. Sending them shows, before any work, that new ones will arrive."""
         self._refuse_other_weights(learner, temperature)
         with _at_the_start():
             learner.publish()
 
     def _refuse_other_weights(self, learner: TorchLearner, temperature: float) -> None:
         """Names prove nothing, so log-probs are compared."""
-        for tried in [1.0] if temperature == 1 else [1.0, 3.0]:  # hot, so that a temperature which is ignored shows
+        for tried in [1.0] if temperature == 1 else [1.0, 2.0]:  # the hottest that vLLM takes, where it shows most
             with _at_the_start():
                 trials = self._ranks.lead(partial(self._on_all, partial(self._trial, tried)))
             for server, group in zip(self._servers, trials, strict=True):
