@@ -1,4 +1,4 @@
-"""The figures of study-feedback.toml that `compare` does not give: python recipes/ground/feedback_figures.py"""
+"""The figures of the two study-feedback files, at the end of each run: python recipes/ground/feedback_figures.py"""
 
 import json
 from pathlib import Path
@@ -6,8 +6,9 @@ from pathlib import Path
 import numpy as np
 
 import stridewise
+from stridewise.analysis.differences import difference
 
-STUDY, GROUND = Path("runs/study-feedback"), Path("runs/ground-feedback")
+STUDIES, GROUND = (Path("runs/study-feedback-grpo"), Path("runs/study-feedback")), Path("runs/ground-feedback")
 
 
 def lines(file):
@@ -24,10 +25,24 @@ def spread(values, scale=100, form=".1f"):
 
 
 def policies(arms):
-    row("arm", "steps", "sampled tokens", "accuracy %", "entropy", "stuck", "corrected", "by plain retries")
+    baseline = None
+    row(
+        "arm",
+        "steps",
+        "sampled tokens",
+        "accuracy %",
+        "difference",
+        "entropy",
+        "stuck",
+        "corrected",
+        "by plain retries",
+    )
     for arm, runs in arms.items():
         metrics = [lines(run / "metrics.jsonl") for run in runs]
         evaluations = [lines(max((run / "evals").iterdir())) for run in runs]
+        right = np.array([[problem["responses"][0]["correct"] for problem in own] for own in evaluations], float)
+        baseline = right if baseline is None else baseline
+        gain = None if right is baseline else difference(baseline, right)
         generator = [[m["entropy"] for m in own if m.get("phase", "generator") == "generator"] for own in metrics]
         stuck = [m for own in metrics for m in own if m.get("stuck_problems")]
         counts = [
@@ -38,7 +53,8 @@ def policies(arms):
             arm,
             str(len(metrics[0])),
             f"{np.mean([sum(m['sampled_tokens'] for m in own) for own in metrics]):,.0f}",
-            spread([np.mean([problem["responses"][0]["correct"] for problem in own]) for own in evaluations]),
+            spread(right.mean(axis=1)),
+            "{:+.1f} ({:+.1f} to {:+.1f})".format(*100 * np.array([gain.mean, *gain.interval])) if gain else "",
             spread([np.mean(own[-3:]) for own in generator], 1, ".2f"),
             *(f"{count:.0f}" if stuck else "" for count in counts),
         )
@@ -56,7 +72,9 @@ def verifiers(named):
 
 if __name__ == "__main__":
     arms = {
-        arm: sorted((STUDY / arm).glob("seed-*/")) for arm in json.loads((STUDY / "study.json").read_text())["arms"]
+        arm: sorted((study / arm).glob("seed-*/"))
+        for study in STUDIES
+        for arm in json.loads((study / "study.json").read_text())["arms"]
     }
     policies(arms)
     trained = {arm: [run / "verifier" for run in arms[arm]] for arm in ("stride-feedback", "tango")}
