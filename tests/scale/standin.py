@@ -32,6 +32,8 @@ class StandIn:
         self.processed, self.development, self.noise = processed, development, noise
         self.tokenizer = AutoTokenizer.from_pretrained(folder)
         self.model, self.adapters, self.cached, self.calls = self._load(folder), {}, {}, []
+        self.images = {}
+        """Whether each image that is listed as encoded still is."""
         self.before = lambda path, body: None
         """For tests to replace. It may raise a Refusal, wait, or return True to drop the connection."""
 
@@ -61,10 +63,12 @@ class StandIn:
         elif path == "/v1/unload_lora_adapter":
             del self.adapters[body["lora_name"]]
         elif path == "/collective_rpc":
-            self.model = self._load(body["kwargs"]["weights_path"])
+            self.model, self.images = self._load(body["kwargs"]["weights_path"]), dict.fromkeys(self.images, False)
+        elif path == "/reset_encoder_cache":
+            self.images.clear()
         elif path == "/reset_prefix_cache":
             self.cached.clear()
-        else:
+        elif path != "/reset_mm_cache":
             raise Refusal(404, "Not Found")
         return {"success": True}
 
@@ -114,12 +118,14 @@ class StandIn:
 
     def _with_images(self, body):
         images = [base64.b64decode(part["url"].partition(",")[2]) for part in body["content_parts"]]
+        if not all(self.images.setdefault(image, True) for image in images):
+            raise Refusal(500, "Encoder cache miss")
         inputs = self.eyes.inputs(self.tokenizer.decode(body["token_ids"]), images)
         prompt = inputs.pop("input_ids")[0].tolist()
         choices = []
         for index, tokens, places in self._generate(body, body["sampling_params"], prompt, **inputs):
             tops = [[{"token_id": token, "logprob": value} for token, value in place.items()] for place in places]
-            content = [top[0] | {"top_logprobs": top} for top in tops]
+            content = [top[0] | {"top_logprobs": top[: body["sampling_params"]["logprobs"] or 1]} for top in tops]
             choices.append({"index": index, "token_ids": tokens, "logprobs": {"content": content}})
         return {"choices": choices, "prompt_token_ids": prompt}
 

@@ -170,8 +170,11 @@ def test_images_reach_the_server_as_the_learner_sees_them(train, tmp_path):
         train(tiled, model=model, data=data)
     with serving(model, **json.loads(str(refusal.value).split("'")[-2])) as server:
         run = train(server, model=model, data=data, steps=2)
+        assert sum(path == "/inference/v1/generate" for path, _ in server.calls) == 6
+        probed = {"model": model, "data": data, "steps": 1, "method": "shape", "shape.potential": "likelihood"}
+        theirs, ours = (rows_of(train(*own, out=f"on-{len(own)}", **probed)) for own in ([server], []))
+    assert [row["potentials"][0] for row in theirs] == pytest.approx([row["potentials"][0] for row in ours], rel=1e-3)
     assert all(line["logprob_gap"] < 1e-4 for line in metrics(run.folder))
-    assert sum(path == "/inference/v1/generate" for path, _ in server.calls) == 6
 
 
 def test_sharded_ranks_publish_what_one_would(train, server, tiny_model, tiny_data, tmp_path):

@@ -129,7 +129,8 @@ def base_card(server: Server) -> dict[str, Any]:
 def _reload(server: Server, path: str) -> None:
     body = {"method": "reload_weights", "kwargs": {"weights_path": path}}
     _switched_on(server, "/collective_rpc", body, "VLLM_SERVER_DEV_MODE=1")
-    server.call("/reset_prefix_cache", {})
+    for cache in ("prefix", "mm", "encoder"):  # else an image that it has seen before crashes the server
+        server.call(f"/reset_{cache}_cache", {})
 
 
 def _switched_on(server: Server, path: str, body: dict[str, Any], switches: str) -> None:

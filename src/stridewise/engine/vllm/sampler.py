@@ -84,7 +84,8 @@ class ServerSampler:
         for place, token in enumerate(given.tolist()):
             prompt = np.concatenate([request.prompt, given[:place]])
             one = replace(request, prompt=prompt, count=1, max_new_tokens=1, temperature=request.temperature or 1.0)
-            [choice] = self._complete(server, one, logprobs=1, logprob_token_ids=[token])
+            # Two are asked for, since the token that was drawn may take the first place in the answer.
+            [choice] = self._complete(server, one, logprobs=2, logprob_token_ids=[token, int(not token)])
             with _protocol(server):
                 logprobs.append(choice.asked[token])
         return [Sample(given, np.array(logprobs, np.float32), _unknown(len(given)), cut_off=False)] * request.count
