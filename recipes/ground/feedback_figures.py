@@ -77,5 +77,5 @@ if __name__ == "__main__":
         for arm in json.loads((study / "study.json").read_text())["arms"]
     }
     policies(arms)
-    trained = {arm: [run / "verifier" for run in arms[arm]] for arm in ("stride-feedback", "tango")}
+    trained = {arm: [run / "verifier" for run in arms[arm]] for arm in ("stride-feedback", "tango", "slow-verifier")}
     verifiers({"after the warm-up": [GROUND / "verifier"], **trained})

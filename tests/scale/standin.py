@@ -90,7 +90,7 @@ class StandIn:
         for index in range(sampling["n"]):
             rng, tokens, places = np.random.default_rng(sampling["seed"] + index), [], []
             while True:
-                logits = self._last_logits(model, prompt, tokens, pixels)
+                logits = self._last_logits(model, prompt + tokens, **pixels)
                 logits += self.noise * torch.from_numpy(rng.normal(size=len(logits)))
                 logprobs = (logits / (sampling["temperature"] or 1)).log_softmax(-1)
                 token = int(rng.choice(len(logits), p=logprobs.exp()) if sampling["temperature"] else logits.argmax())
@@ -101,12 +101,12 @@ class StandIn:
                     break
             yield index, tokens, places
 
-    def _last_logits(self, model, prompt, tokens, pixels):
-        """A sampled placeholder goes in as its embedding, and stands for no image."""
-        table, hidden = model.get_input_embeddings(), [tiny.UNKNOWN] * len(tokens)
-        embedded = table(torch.tensor([prompt + tokens]))
+    def _last_logits(self, model, tokens, shown=0, **pixels):
+        """Past the first `shown` tokens, a placeholder goes in as its embedding and stands for no image."""
+        table, ids = model.get_input_embeddings(), tokens[:shown] + [tiny.UNKNOWN] * (len(tokens) - shown)
+        embedded = table(torch.tensor([tokens]))
         with table.register_forward_hook(lambda *_: embedded):
-            return model(input_ids=torch.tensor([prompt + hidden]), use_cache=False, **pixels).logits[0, -1].double()
+            return model(input_ids=torch.tensor([ids]), use_cache=False, **pixels).logits[0, -1].double()
 
     def _as_text(self, choice):
         index, tokens, places = choice
@@ -120,8 +120,11 @@ class StandIn:
         images = [base64.b64decode(part["url"].partition(",")[2]) for part in body["content_parts"]]
         if not all(self.images.setdefault(image, True) for image in images):
             raise Refusal(500, "Encoder cache miss")
-        inputs = self.eyes.inputs(self.tokenizer.decode(body["token_ids"]), images)
-        prompt = inputs.pop("input_ids")[0].tolist()
+        ids = body["token_ids"]
+        end = np.flatnonzero(np.equal(ids, self.model.config.image_token_id))[len(images) - 1] + 1
+        inputs = self.eyes.inputs(self.tokenizer.decode(ids[:end]), images)
+        shown = inputs.pop("input_ids")[0].tolist()
+        prompt, inputs["shown"] = shown + ids[end:], len(shown)
         choices = []
         for index, tokens, places in self._generate(body, body["sampling_params"], prompt, **inputs):
             tops = [[{"token_id": token, "logprob": value} for token, value in place.items()] for place in places]

@@ -119,9 +119,15 @@ class OpenRun:
         manifest = self._manifest(source, verifier, hashes)
         refuse_differences({key: manifest.get(key) for key in _INPUTS.values()}, ranks)
         if not ranks.lead(self._is_finished):
-            ranks.lead(lambda: self._begin(manifest))
+            ranks.lead(lambda: self._begin(manifest))  # first, since `start` may write into the folder
+            try:
+                work = start()
+            except InputError:
+                if not (ranks.index or self._before):
+                    folder.withdraw()
+                raise
             ranks.lead(furnish)
-            Driver(folder, recipe, start(), ranks).run(manifest)
+            Driver(folder, recipe, work, ranks).run(manifest)
             if verifier:
                 ranks.lead(lambda: write_run_model(folder, verifier, recipe.lora, folder.verifier, model=VERIFIER))
             ranks.lead(lambda: write_run_model(folder, source, recipe.lora, folder.model))

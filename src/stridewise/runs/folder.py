@@ -34,6 +34,11 @@ class RunFolder:
             raise InputError(f"{self.path} is not a run: it has no {self.MANIFEST}. Name the folder that --out named.")
         return read_manifest(self.path / self.MANIFEST)
 
+    def withdraw(self) -> None:
+        """A run that was refused before it made anything leaves nothing."""
+        if [entry.name for entry in self.path.glob("[!.]*")] == [self.MANIFEST]:
+            (self.path / self.MANIFEST).unlink()
+
     def rollouts(self, step: int) -> Path:
         return self.path / "rollouts" / f"step-{step:06}.parquet"
 
