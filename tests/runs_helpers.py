@@ -15,5 +15,6 @@ def assert_same_run(run, unbroken):
     assert metrics(run) == metrics(unbroken)
     assert pq.read_table(run / "rollouts").equals(pq.read_table(unbroken / "rollouts"))
     last = max((unbroken / "checkpoints").iterdir())
-    for file in [*last.rglob("*.*"), *unbroken.glob("*/model.safetensors")]:
+    # Not shards: any rank may write a tensor that all hold.
+    for file in [*last.glob("*/*.*"), *unbroken.glob("*/model.safetensors")]:
         assert (run / file.relative_to(unbroken)).read_bytes() == file.read_bytes(), file

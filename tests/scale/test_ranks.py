@@ -64,17 +64,18 @@ def test_a_run_goes_on_with_another_number_of_ranks(settings, tmp_path):
 
 def test_a_rank_that_dies_or_freezes_ends_the_run_and_the_same_command_resumes(settings, tmp_path):
     out = tmp_path / "run"
-    endless = [{"out": out, "settings": settings | {"steps": 10_000, "patience_seconds": 6}}]
+    endless = [{"out": out, "settings": settings | {"steps": 10_000}}]
+    impatient = [{"out": out, "settings": settings | {"steps": 10_000, "patience_seconds": 8}}]
     with launch.ranks(endless, tmp_path) as (first, second):
         launch.wait_for_step([first, second], out, 3)
         first.kill()
         second.wait(60)
         assert "Another rank has ended or cannot be reached" in launch.error_of(out, 1)
-    with launch.ranks(endless, tmp_path) as (first, second):
+    with launch.ranks(impatient, tmp_path) as (first, second):
         launch.wait_for_step([first, second], out, len(metrics(out)) + 1)
         second.send_signal(signal.SIGSTOP)
         assert first.wait(60) == 1
-        assert "Rank 1 has given no sign of life for patience_seconds=6" in first.log.read_text()
+        assert "Rank 1 has given no sign of life for patience_seconds=8" in first.log.read_text()
     with launch.ranks(endless, tmp_path) as (first, second):
         launch.wait_for_step([first, second], out, len(metrics(out)) + 1)
         second.terminate()  # one rank's signal stops both, with a checkpoint

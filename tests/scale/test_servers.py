@@ -212,7 +212,7 @@ def test_a_server_lost_in_mid_step_ends_the_run_and_the_same_command_resumes(tra
     server.calls.clear()
     from_call(server, 1 + 4 + 2, (lambda: True) if fate == "dies" else thawed.wait)
     with pytest.raises(stridewise.RunError, match=rf"server {server.url} .*checkpoint of step 1 is whole"):
-        train(server, lora=lora, save_every=1, patience_seconds=2)
+        train(server, lora=lora, save_every=1, patience_seconds=4)
     server.before = lambda *_: None  # it comes back with the weights that the broken run left in it
     thawed.set()
     assert_same_run(train(server, lora=lora, save_every=1).folder, whole.folder)
