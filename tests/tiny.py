@@ -25,6 +25,15 @@ SIZES = {
 }
 
 
+def devices():
+    """To parametrize a test by."""
+    import pytest
+    import torch
+
+    present = {"cpu": True, "cuda": torch.cuda.is_available(), "mps": torch.backends.mps.is_available()}
+    return [pytest.param(n, marks=pytest.mark.skipif(not here, reason=f"no {n} device")) for n, here in present.items()]
+
+
 def tokenizer(template=None, words=WORDS):
     from tokenizers import Tokenizer, models, pre_tokenizers, processors
     from transformers import PreTrainedTokenizerFast

@@ -5,7 +5,7 @@ import pytest
 import tiny
 import torch
 
-from stridewise.engine import attention, packing
+from stridewise.engine import attention, cache, spans
 from stridewise.engine.actors import sampler_for
 from stridewise.engine.logprobs import token_statistics
 from stridewise.engine.passes import micro_batches, run_pass
@@ -26,10 +26,15 @@ FAST = {
 PLAIN = {"gemma2": MIXED, "granite": {"logits_scaling": 4.0}, "mamba": {}}
 
 
+@pytest.fixture(scope="module", params=tiny.devices())
+def device(request):
+    return request.param
+
+
 @pytest.fixture(scope="module", params=[*FAST, *PLAIN])
-def models(request, tmp_path_factory):
+def models(request, tmp_path_factory, device):
     folder = tiny.save_model(tmp_path_factory.mktemp("model"), request.param, **(FAST | PLAIN)[request.param])
-    network = tiny.network(folder)
+    network = tiny.network(folder, device=device)
     assert network.fast == (request.param in FAST)
     return network, tiny.plain_model(folder)
 
@@ -50,14 +55,28 @@ def test_learner_gives_the_plain_logprobs_entropies_and_gradients(models):
             chosen.append(every[range(r.length), r.tokens[r.mask]])
             entropies.append(-(every.exp() * every).sum(-1))
     (torch.cat(chosen) + 0.3 * torch.cat(entropies)).sum().backward()
-    torch.testing.assert_close(logprobs, torch.cat(chosen).detach(), atol=1e-5, rtol=0)
-    torch.testing.assert_close(entropy, torch.cat(entropies).detach(), atol=1e-5, rtol=0)
+    torch.testing.assert_close(logprobs.cpu(), torch.cat(chosen).detach(), atol=1e-5, rtol=0)
+    torch.testing.assert_close(entropy.cpu(), torch.cat(entropies).detach(), atol=1e-5, rtol=0)
     for ours, theirs in zip(network.model.parameters(), plain.parameters(), strict=True):
-        torch.testing.assert_close(ours.grad, theirs.grad, atol=2e-4, rtol=1e-4)
+        torch.testing.assert_close(ours.grad.cpu(), theirs.grad, atol=2e-4, rtol=1e-4)
 
 
-def test_sampler_gives_the_plain_logprobs_and_entropies(models):
+@pytest.mark.parametrize("kind", FAST)
+def test_bfloat16_gives_nearly_the_gradient_of_float32(tmp_path, kind, device):
+    """On CUDA this is the kernel for spans of any lengths."""
+    folder, groups = tiny.save_model(tmp_path, kind, **FAST[kind]), tiny.random_groups(0, longest=20)
+    results = []
+    for network in (tiny.network(folder), tiny.network(folder, "bfloat16", device)):
+        logprobs, _ = run_pass(network, groups, 1.0, lambda _, logprobs, __: logprobs.sum())
+        results.append((logprobs.cpu(), torch.cat([w.grad.flatten().cpu() for w in network.model.parameters()])))
+    for exact, rounded in zip(*results, strict=True):
+        assert (exact - rounded).norm() < 0.03 * exact.norm()
+
+
+@pytest.mark.parametrize("stretch", [0, 4])
+def test_sampler_gives_the_plain_logprobs_and_entropies(models, stretch, monkeypatch):
     network, plain = models
+    monkeypatch.setattr(cache, "stretch", lambda _: stretch)
     prompts = [as_tokens(p) for p in ([1], [1, 7, 4, 11, 8, 8, 9, 3, 5], [1, 7, 3])]
     requests = [Request(p, 5, 14, 0.7, seed, frozenset({tiny.EOS})) for seed, p in enumerate(prompts)]
     for prompt, samples in zip(prompts, sampler_for(network).sample(requests), strict=True):
@@ -71,7 +90,7 @@ def test_sampler_gives_the_plain_logprobs_and_entropies(models):
 def test_long_responses_take_the_causal_kernel_and_agree(tmp_path, kind):
     folder = tiny.save_model(tmp_path, kind, **FAST[kind])
     rng = np.random.default_rng(0)
-    group = tiny.group([tiny.rollout(rng.integers(3, 12, n)) for n in (packing.LONG + 90, 3, packing.LONG + 10)])
+    group = tiny.group([tiny.rollout(rng.integers(3, 12, n)) for n in (spans.LONG + 90, 3, spans.LONG + 10)])
     plain = tiny.plain_model(folder)
     expected = [tiny.plain_logprobs(plain, group.prompt, r.tokens)[range(r.length), r.tokens] for r in group.rollouts]
     torch.testing.assert_close(run_pass(tiny.network(folder), [group], 1.0)[0], torch.cat(expected), atol=2e-5, rtol=0)

@@ -19,11 +19,6 @@ LOSSES = {
     "kl": Loss(kl=0.5),
     "entropy": Loss(entropy=0.1),
 }
-DEVICES = [
-    "cpu",
-    pytest.param("cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA device")),
-    pytest.param("mps", marks=pytest.mark.skipif(not torch.backends.mps.is_available(), reason="no MPS device")),
-]
 
 
 def credited(groups):
@@ -137,7 +132,7 @@ def test_gradient_equals_trls(tiny_model, tmp_path, monkeypatch, case):
         torch.testing.assert_close(mine, theirs, atol=1e-5, rtol=1e-4)
 
 
-@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("device", tiny.devices())
 @pytest.mark.parametrize("kind", ["llama", "gpt2", "granite"])
 @pytest.mark.parametrize("lora", [0, 2])
 @pytest.mark.parametrize(("dtype", "limit"), [("float32", 1e-4), ("bfloat16", 0.05)])

@@ -17,9 +17,9 @@ PROMPT = as_tokens([1, 7, 4, 11])
 STOP = frozenset({tiny.EOS})
 
 
-@pytest.fixture(scope="module")
-def network(tiny_model):
-    return tiny.network(tiny_model)
+@pytest.fixture(scope="module", params=tiny.devices())
+def network(request, tiny_model):
+    return tiny.network(tiny_model, device=request.param)
 
 
 def ids(results):

@@ -1,64 +1,20 @@
 """Sequences that share their beginnings, laid end to end in one row with no padding.
 
 Each stem is computed once. A branch attends to its stem and to itself, so that the cost of attention grows with the
-number of branches and not with its square. Only attention sees padding, within blocks of similar length.
+number of branches and not with its square.
 """
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.functional import scaled_dot_product_attention
 
+from stridewise.engine.spans import Padded, Ragged, Span
 from stridewise.records import Tokens
 
 Tree = tuple[Tokens, Sequence[Tokens]]
 """A stem and its branches."""
-
-LONG = 512
-"""From this length on, a causal kernel that skips half the work beats an explicit mask."""
-
-
-@dataclass(frozen=True, eq=False)
-class _Span:
-    """A stem or a branch: the places in the row that it attends to, of which the last `own` are its own."""
-
-    keys: Tokens
-    own: int
-
-    @property
-    def queries(self) -> int:
-        """A long span asks its stem's queries again, which makes its attention plainly causal."""
-        return len(self.keys) if self.own >= max(LONG, len(self.keys) // 2) else self.own
-
-
-class _Block:
-    """Spans of about one size, padded on the right into one batch."""
-
-    def __init__(self, spans: Sequence[_Span], device: torch.device) -> None:
-        self.rows, self.width = len(spans), max(span.queries for span in spans)
-        keys = np.zeros((self.rows, max(len(span.keys) for span in spans)), np.int64)
-        positions = np.zeros((self.rows, self.width), np.int64)
-        for row, span in enumerate(spans):
-            keys[row, : len(span.keys)] = span.keys
-            positions[row, : span.queries] = np.arange(len(span.keys) - span.queries, len(span.keys))
-        self.causal = all(span.queries == len(span.keys) for span in spans)
-        self.keys = torch.from_numpy(keys.ravel()).to(device)
-        self.queries = torch.from_numpy(np.take_along_axis(keys, positions, axis=1).ravel()).to(device)
-        self._positions = torch.from_numpy(positions).to(device)
-        self._biases: dict[int | None, Tensor] = {}
-
-    def bias(self, window: int | None, dtype: torch.dtype) -> Tensor | None:
-        length = len(self.keys) // self.rows
-        if self.causal and (window is None or window >= length):
-            return None
-        if window not in self._biases:
-            keys, queries = torch.arange(length, device=self.keys.device), self._positions[:, None, :, None]
-            hidden = (keys > queries) | (keys <= queries - (window or length))
-            self._biases[window] = torch.zeros_like(hidden, dtype=dtype).masked_fill_(hidden, -torch.inf)
-        return self._biases[window]
 
 
 class Packing:
@@ -72,57 +28,27 @@ class Packing:
             self.trees.append((stem, slice(end, end + len(stem) + sum(map(len, stem_branches)))))
             shared = np.arange(end, end + len(stem))
             pieces.append(stem)
-            spans.append(_Span(shared, len(stem)))
+            spans.append(Span(shared, len(stem)))
             end += len(stem)
             for branch in stem_branches:
                 branches.append(np.arange(end, end + len(branch)))
                 pieces.append(branch)
-                spans.append(_Span(np.concatenate([shared, branches[-1]]), len(branch)))
+                spans.append(Span(np.concatenate([shared, branches[-1]]), len(branch)))
                 end += len(branch)
         self.branches: list[Tokens] = branches
         """Each branch's places in the row."""
         self.tokens = torch.from_numpy(np.concatenate(pieces))[None].to(device)
         positions = np.concatenate([np.arange(len(span.keys) - span.own, len(span.keys)) for span in spans])
         self.positions = torch.from_numpy(positions)[None].to(device)
-
-        self._blocks: list[_Block] = []
-        sources, offset = np.zeros(end, np.int64), 0
-        for similar in _by_size([span for span in spans if span.own]):
-            self._blocks.append(_Block(similar, device))
-            for span in similar:
-                sources[span.keys[-span.own :]] = offset + np.arange(span.queries - span.own, span.queries)
-                offset += self._blocks[-1].width
-        self._sources = torch.from_numpy(sources).to(device)
+        self._spans = [span for span in spans if span.own]
+        self._kernel: Padded | Ragged | None = None
 
     def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None) -> Tensor:
         on_cpu = query.device.type == "cpu"
         dtype = torch.float32 if on_cpu else value.dtype  # a CPU's bfloat16 attention is slower than its float32
         query, key, value = (part[0].transpose(0, 1).to(dtype) for part in (query, key, value))
-        if not on_cpu:  # CUDA's kernel for masks takes no grouped heads
+        if not on_cpu:  # not every kernel there takes grouped heads
             key, value = (part.repeat_interleave(query.shape[1] // part.shape[1], dim=1) for part in (key, value))
-        outputs = []
+        self._kernel = self._kernel or (Ragged if Ragged.serves(value) else Padded)(self._spans, query.device)
         with torch.autocast(query.device.type, enabled=False):
-            for block in self._blocks:
-                q, k, v = (
-                    part.index_select(0, places).unflatten(0, (block.rows, -1)).transpose(1, 2)
-                    for part, places in ((query, block.queries), (key, block.keys), (value, block.keys))
-                )
-                bias = block.bias(window, dtype)
-                output = scaled_dot_product_attention(
-                    q, k, v, bias, is_causal=bias is None, scale=scale, enable_gqa=on_cpu
-                )
-                outputs.append(output.transpose(1, 2).flatten(0, 1))
-        return torch.cat(outputs).index_select(0, self._sources)[None]
-
-
-def _by_size(spans: list[_Span]) -> Iterator[list[_Span]]:
-    """Batches in which padding at most doubles a span's queries and keys. Spans too short to matter go together."""
-    batches: dict[tuple[bool, int, int], list[_Span]] = {}
-    for span in spans:
-        size = (
-            span.queries == len(span.keys),
-            max(span.queries - 1, 32).bit_length(),
-            max(len(span.keys) - 1, 64).bit_length(),
-        )
-        batches.setdefault(size, []).append(span)
-    yield from batches.values()
+            return self._kernel(query, key, value, scale, window)[None]

@@ -39,12 +39,29 @@ class ServedLinear(nn.Module):
         return nn.functional.linear(x.to(torch.bfloat16), self._weight, self._bias)
 
 
+class FewRowsLinear(nn.Module):
+    """Float32 on a CPU. For a few rows MKL computes W xᵀ twice as fast as x Wᵀ, for which it first copies W."""
+
+    def __init__(self, layer: nn.Module) -> None:
+        super().__init__()
+        self.weight, self.bias = layer.weight, layer.bias
+
+    def forward(self, x: Tensor) -> Tensor:
+        assert isinstance(self.weight, Tensor) and not isinstance(self.bias, nn.Module)
+        rows = x.reshape(-1, x.shape[-1])
+        if len(rows) not in range(4, 64):
+            return nn.functional.linear(x, self.weight, self.bias)
+        y = torch.mm(self.weight, rows.T).T.contiguous().view(*x.shape[:-1], -1)
+        return y if self.bias is None else y.add_(self.bias)
+
+
 def _can_pack() -> bool:
     return torch.backends.mkldnn.is_available() and bool(torch.ops.mkldnn._is_mkldnn_bf16_supported())
 
 
 def served(network: Network) -> Network:
-    if network.dtype == torch.float32:
+    exact = network.dtype == torch.float32
+    if exact and not (network.device.type == "cpu" and torch.backends.mkl.is_available()):
         return network
     shared = {id(tensor): tensor for tensor in chain(network.model.parameters(), network.model.buffers())}
     model = copy.deepcopy(network.model, shared)
@@ -52,8 +69,12 @@ def served(network: Network) -> Network:
         tuple(f"{name}." for name, _ in tower_modules(model)) if network.sight else ()
     )  # it takes no part in decoding
     for name, module in list(model.named_modules()):
-        if type(module) in (nn.Linear, Conv1D) and not name.startswith(tower):
+        if type(module) not in (nn.Linear, Conv1D) or name.startswith(tower):
+            continue
+        if not exact:
             model.set_submodule(name, _served_linear(module))
+        elif isinstance(module, nn.Linear) and module.weight.numel() >= 2**16:
+            model.set_submodule(name, FewRowsLinear(module))
     return replace(network, model=model, adapter=None)
 
 
