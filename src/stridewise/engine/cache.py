@@ -154,7 +154,7 @@ class _Pass:
     """The maps between [rows, heads] and [lanes, heads, rows of a lane], both flattened."""
     slots: Tensor
     """Where in the tails the new keys and values go."""
-    biases: dict[int | None, Tensor] = field(default_factory=dict)
+    biases: dict[int | None, Tensor] = field(default_factory=dict, init=False)
 
     def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None) -> Tensor:
         rows, query_heads, count, dim = query.shape

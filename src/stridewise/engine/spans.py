@@ -90,24 +90,22 @@ class Ragged:
     def __init__(self, spans: Sequence[Span], device: torch.device) -> None:
         self._keys = torch.from_numpy(np.concatenate([span.keys for span in spans])).to(device)
         lengths = np.array([(0, 0), *((span.own, len(span.keys)) for span in spans)]).T
-        self._starts = [torch.from_numpy(each.cumsum(dtype=np.int32)).to(device) for each in lengths]
-        self._longest = lengths.max(axis=1).tolist()
+        starts = [torch.from_numpy(each.cumsum(dtype=np.int32)).to(device) for each in lengths]
+        self._bounds = starts[0], starts[1], int(lengths[0].max()), int(lengths[1].max())
 
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None) -> Tensor:
         key, value = key.index_select(0, self._keys), value.index_select(0, self._keys)
         reach = (window - 1 if window else -1, 0)
-        output = varlen_attn(query, key, value, *self._starts, *self._longest, scale=scale, window_size=reach)
+        output = varlen_attn(query, key, value, *self._bounds, scale=scale, window_size=reach)
         assert isinstance(output, Tensor)
         return output
 
     @staticmethod
     def serves(value: Tensor) -> bool:
-        fits = value.is_cuda and value.dtype == torch.bfloat16 and value.shape[-1] in range(8, 257, 8)
-        return (
-            fits
-            and torch.backends.cuda.is_flash_attention_available()
-            and torch.cuda.get_device_capability(value.device)[0] >= 8
-        )
+        if not (value.is_cuda and value.dtype == torch.bfloat16 and value.shape[-1] in range(8, 257, 8)):
+            return False
+        ampere = torch.cuda.get_device_capability(value.device)[0] >= 8
+        return ampere and torch.backends.cuda.is_flash_attention_available()
 
 
 def _by_size(spans: Sequence[Span]) -> Iterator[list[Span]]:
