@@ -19,7 +19,7 @@ def distribution(logits: Tensor, temperature: float | Tensor) -> tuple[Tensor, T
 
 
 def token_statistics(logits: Tensor, targets: Tensor, temperature: float) -> tuple[Tensor, Tensor]:
-    """Each target's log-prob and each row's entropy, both differentiable."""
+    """Each target's log-prob and each row's entropy, both differentiable. The backward pass overwrites `logits`."""
     return _TokenStatistics.apply(logits, targets, temperature)
 
 
@@ -41,7 +41,7 @@ class _TokenStatistics(torch.autograd.Function):
     def backward(ctx: Any, by_chosen: Tensor, by_entropy: Tensor | None) -> tuple[Tensor, None, None]:
         """With z the logits over the temperature: d log p_y / dz = onehot(y) - p, and dH / dz = -p (log p + H)."""
         logits, targets = ctx.saved_tensors
-        gradient, size = torch.empty_like(logits), rows_at_once(logits)
+        gradient, size = logits.detach(), rows_at_once(logits)
         for start in range(0, len(logits), size):
             rows = slice(start, start + size)
             pull = by_chosen[rows, None] / ctx.temperature
