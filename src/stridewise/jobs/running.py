@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from stridewise.analysis.evaluation import Evaluation, Examiner
+from stridewise.engine.heap import keeping_freed_memory
 from stridewise.engine.settings import ServerSettings
 from stridewise.errors import InputError
 from stridewise.jobs.driver import Driver, Work, stored_evaluation
@@ -127,7 +128,9 @@ class OpenRun:
                     folder.withdraw()
                 raise
             ranks.lead(furnish)
-            Driver(folder, recipe, work, ranks).run(manifest)
+            with keeping_freed_memory():
+                Driver(folder, recipe, work, ranks).run(manifest)
+                del work  # so that the model is not held twice while it is written
             if verifier:
                 ranks.lead(lambda: write_run_model(folder, verifier, recipe.lora, folder.verifier, model=VERIFIER))
             ranks.lead(lambda: write_run_model(folder, source, recipe.lora, folder.model))
