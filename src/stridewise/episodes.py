@@ -6,7 +6,18 @@ from typing import Protocol, runtime_checkable
 
 import numpy as np
 
-from stridewise.records import Group, Problem, Reason, Request, Rollout, Sample, Tokens, Verdict, as_tokens
+from stridewise.records import (
+    Group,
+    Problem,
+    Reason,
+    Request,
+    Rollout,
+    Sample,
+    Tokens,
+    Verdict,
+    as_tokens,
+    common_length,
+)
 from stridewise.seams import Attempt, Codec, Env, Guide, Sampler
 from stridewise.seeds import derive
 
@@ -132,13 +143,6 @@ def _play(
         Group(problem, prompt, tuple(ended[g, member] for member in range(sampling.group_size)))
         for g, (problem, prompt) in enumerate(zip(problems, prompts, strict=True))
     ]
-
-
-def common_length(a: Tokens, b: Tokens) -> int:
-    """Of the beginning that two sequences share."""
-    most = min(len(a), len(b))
-    differ = np.flatnonzero(a[:most] != b[:most])
-    return int(differ[0]) if len(differ) else most
 
 
 def _shared(openings: Sequence[Tokens]) -> Tokens:

@@ -32,6 +32,9 @@ def import_extra(module: str, extra: str, purpose: str) -> ModuleType:
     try:
         return importlib.import_module(module)
     except ImportError:
-        raise InputError(
-            f"{purpose} needs the '{extra}' extra. In a clone of Stridewise, run: pip install \".[{extra}]\""
-        ) from None
+        from importlib.metadata import requires
+
+        # The libraries themselves, so that the command works however Stridewise was installed.
+        lines = (line.replace('"', "'").partition(";") for line in requires("stridewise") or ())
+        wanted = " ".join(f'"{library.strip()}"' for library, _, marker in lines if f"'{extra}'" in marker)
+        raise InputError(f"{purpose} needs the '{extra}' extra. Run: python -m pip install {wanted}") from None

@@ -20,6 +20,13 @@ def as_tokens(ids: Sequence[int] | Tokens) -> Tokens:
     return np.asarray(ids, dtype=np.int64)
 
 
+def common_length(a: Tokens, b: Tokens) -> int:
+    """Of the beginning that two sequences share."""
+    most = min(len(a), len(b))
+    differ = np.flatnonzero(a[:most] != b[:most])
+    return int(differ[0]) if len(differ) else most
+
+
 @dataclass(frozen=True, slots=True)
 class Message:
     role: str

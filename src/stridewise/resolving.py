@@ -11,11 +11,11 @@ from pydantic import ValidationError
 from pydantic.fields import FieldInfo
 
 from stridewise.errors import InputError, suggest
+from stridewise.paths import PathLike
 from stridewise.settings import Settings
 from stridewise.tasks.readers.text import read_text
 
 S = TypeVar("S", bound=Settings)
-PathLike = str | os.PathLike[str]
 
 _ELSEWHERE = {
     "learning_rate": "lr",
@@ -68,7 +68,7 @@ def resolve(kind: type[S], *layers: Mapping[str, Any], origin: PathLike | None =
 
 def read_toml(file: PathLike) -> dict[str, Any]:
     try:
-        return tomllib.loads(read_text(Path(file)))
+        return tomllib.loads(read_text(Path(file).expanduser()))
     except (tomllib.TOMLDecodeError, RecursionError) as error:
         raise InputError(
             f"{file} is not valid TOML: {error}. Write key = value, with text in straight quotes, "
@@ -77,7 +77,7 @@ def read_toml(file: PathLike) -> dict[str, Any]:
 
 
 def recipe_values(file: PathLike) -> dict[str, Any]:
-    return beside(Path(file).parent, dict(flatten(read_toml(file))))
+    return beside(Path(file).expanduser().parent, dict(flatten(read_toml(file))))
 
 
 def beside(folder: Path, values: Mapping[str, Any]) -> dict[str, Any]:

@@ -1,43 +1,24 @@
-from typing import TYPE_CHECKING, Annotated
-
-from typer import Option
+from typing import TYPE_CHECKING, Any
 
 import stridewise
 from stridewise.cli import options as o
 from stridewise.cli.output import estimate, print_json, print_table
+from stridewise.jobs.options import AuditOptions
 
 if TYPE_CHECKING:
     from stridewise.analysis.agreement import Estimate
     from stridewise.jobs.auditing import Audit
 
 
-def audit(
-    recipe: o.Recipe = None,
-    model: o.Model = None,
-    data: o.Data = None,
-    methods: Annotated[
-        list[str] | None,
-        Option("--method", metavar="NAME[,KEY=VALUE]", help="Repeatable; stride-ngram, shape, mrt and het by default."),
-    ] = None,
-    limit: Annotated[int | None, Option(help="Take the first so many problems.")] = None,
-    continuations: Annotated[int | None, Option(help="From each end of a step, for each of two estimates.")] = None,
-    prompts: o.Prompts = None,
-    group_size: o.GroupSize = None,
-    max_new_tokens: o.MaxNewTokens = None,
-    temperature: o.Temperature = None,
-    seed: o.Seed = None,
-    system_prompt: o.SystemPrompt = None,
-    benchmark: o.Benchmark = None,
-    question_column: o.QuestionColumn = None,
-    answer_column: o.AnswerColumn = None,
-    grader: o.Grader = None,
-    strict: o.Strict = None,
-    reward: o.Reward = None,
-    assignments: o.Set = None,
-    as_json: o.Json = False,
-) -> None:
+@o.taking(
+    *AuditOptions.__annotations__,
+    methods=o.flag(
+        list[str], "Repeatable; stride-ngram, shape, mrt and het by default.", "--method", metavar="NAME[,KEY=VALUE]"
+    ),
+)
+def audit(recipe: o.Recipe = None, as_json: o.Json = False, **flags: Any) -> None:
     """Measure how well each method's credit agrees with the true advantage of each step."""
-    result = stridewise.audit(**o.keywords(locals()))
+    result = stridewise.audit(recipe, **o.keywords(flags))
     if as_json:
         print_json(result)
     else:

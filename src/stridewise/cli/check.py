@@ -1,41 +1,20 @@
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
+import stridewise
 from stridewise import display
 from stridewise.cli import options as o
 from stridewise.cli.output import print_json, print_table
 from stridewise.errors import InputError
+from stridewise.jobs.options import TrainOptions
 
 if TYPE_CHECKING:
     from stridewise.jobs.checking import CheckReport
 
 
-def check(
-    recipe: o.Recipe = None,
-    data: o.Data = None,
-    eval_data: o.EvalData = None,
-    model: o.Model = None,
-    method: o.Method = None,
-    prompts: o.Prompts = None,
-    group_size: o.GroupSize = None,
-    max_new_tokens: o.MaxNewTokens = None,
-    temperature: o.Temperature = None,
-    seed: o.Seed = None,
-    lora: o.Lora = None,
-    system_prompt: o.SystemPrompt = None,
-    benchmark: o.Benchmark = None,
-    question_column: o.QuestionColumn = None,
-    answer_column: o.AnswerColumn = None,
-    grader: o.Grader = None,
-    strict: o.Strict = None,
-    reward: o.Reward = None,
-    assignments: o.Set = None,
-    as_json: o.Json = False,
-) -> None:
+@o.taking(*TrainOptions.__annotations__, "out", out=o.flag(str, "Ignored, so that any command of train will do."))
+def check(recipe: o.Recipe = None, as_json: o.Json = False, **flags: Any) -> None:
     """Find faults in data and reward before any training. With --model, try one step too."""
-    keywords = o.keywords(locals())
-    from stridewise.jobs import checking
-
-    report = checking.check(**keywords)
+    report = stridewise.check(recipe, **o.keywords(flags | {"out": None}))
     if as_json:
         print_json(report)
     else:

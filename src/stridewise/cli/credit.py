@@ -1,4 +1,4 @@
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Argument, Option
 
@@ -7,16 +7,14 @@ from stridewise.cli import options as o
 from stridewise.cli.output import print_json
 
 
+@o.taking("method", "max_new_tokens", max_new_tokens=o.flag(int, "The length limit under which they were sampled."))
 def credit(
     source: Annotated[str, Argument(metavar="FILE", help="A run, or rollouts from any trainer.")],
-    method: o.Method = None,
-    max_new_tokens: Annotated[int | None, Option(help="The length limit under which they were sampled.")] = None,
-    assignments: o.Set = None,
     as_json: Annotated[bool, Option("--json", help="The output is JSON Lines with or without this.")] = False,
+    **flags: Any,
 ) -> None:
     """Replay a credit over stored rollouts, with no model: a JSON line for each."""
-    for one in stridewise.credit(**o.keywords(locals())):
+    for one in stridewise.credit(source, **o.keywords(flags)):
         weight = {} if one.weight is None else {"weight": one.weight.tolist()}
-        print_json(
-            {"group": one.group, "advantage": (one.advantage + 0.0).tolist(), **weight}
-        )  # + 0.0 makes -0.0 plain
+        advantage = one.advantage + 0.0  # which makes -0.0 plain
+        print_json({"group": one.group, "advantage": advantage.tolist(), **weight})

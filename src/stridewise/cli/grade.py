@@ -1,27 +1,22 @@
 from collections import Counter
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Argument
 
+import stridewise
 from stridewise import display
 from stridewise.cli import options as o
 from stridewise.cli.output import print_json
 
 
+@o.taking("grader", "strict", "reward")
 def grade(
     file: Annotated[str, Argument(metavar="FILE", help="Records with 'answer' and 'response'.")],
-    grader: o.Grader = None,
-    strict: o.Strict = None,
-    reward: o.Reward = None,
-    assignments: o.Set = None,
     as_json: o.Json = False,
+    **flags: Any,
 ) -> None:
     """Grade stored responses; one JSON line per record, with or without --json."""
-    arguments = o.keywords(locals())
-
-    from stridewise.jobs import grading
-
-    verdicts = grading.grade(**arguments)
+    verdicts = stridewise.grade(file, **o.keywords(flags))
     for verdict in verdicts:
         line = {"correct": verdict.correct, "extracted": verdict.extracted, "reason": verdict.reason}
         print_json(line | {"reward": verdict.reward} | ({"detail": verdict.detail} if verdict.detail else {}))

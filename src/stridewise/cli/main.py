@@ -5,7 +5,7 @@ import os
 import sys
 from collections.abc import Callable, Sequence
 from functools import wraps
-from typing import Any
+from typing import Annotated, Any
 
 import typer
 
@@ -58,11 +58,23 @@ def _reporting(command: Callable[..., None]) -> Callable[..., None]:
     return run
 
 
-def main(arguments: Sequence[str] | None = None) -> None:
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")  # a model's text must not crash a terminal that lacks UTF-8
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        from importlib.metadata import version
+
+        print(f"stridewise {version('stridewise')}")
+        raise typer.Exit
+
+
+def _options(
+    _: Annotated[bool, typer.Option("--version", callback=_print_version, help="Show the version and exit.")] = False,
+) -> None:
+    """Train language models to reason, and see which tokens got the credit."""
+
+
+def application() -> Any:
     app = typer.Typer(
-        help="Train language models to reason, and see which tokens got the credit.",
+        callback=_options,
         no_args_is_help=True,
         add_completion=False,
         rich_markup_mode=None,
@@ -70,4 +82,10 @@ def main(arguments: Sequence[str] | None = None) -> None:
     )
     for name, command in COMMANDS.items():
         app.command(name, short_help=(command.__doc__ or "").partition(". ")[0])(_reporting(command))
-    app(arguments, prog_name="stridewise")
+    return typer.main.get_command(app)
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a model's text must not crash a terminal that lacks UTF-8
+    application()(arguments, prog_name="stridewise")

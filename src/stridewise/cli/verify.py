@@ -1,24 +1,22 @@
-from typing import Annotated
-
-from typer import Option
+from typing import Any
 
 import stridewise
 from stridewise.cli import options as o
 from stridewise.cli.output import estimate, print_json, print_table
+from stridewise.jobs.options import VerifyOptions
 
 
-def verify(
-    model: o.Verifier = None,
-    data: Annotated[str | None, Option(help="Records with problem, steps and label, as in ProcessBench.")] = None,
-    limit: Annotated[int | None, Option(help="Take a fixed random sample of so many solutions.")] = None,
-    max_new_tokens: Annotated[int | None, Option(help="The length limit of a critique.")] = None,
-    temperature: Annotated[float | None, Option(help="Of sampling; greedy by default.")] = None,
-    seed: o.Seed = None,
-    assignments: o.Set = None,
-    as_json: o.Json = False,
-) -> None:
+@o.taking(
+    *VerifyOptions.__annotations__,
+    model=o.FLAGS["verifier"],
+    data=o.flag(str, "Records with problem, steps and label, as in ProcessBench."),
+    limit=o.flag(int, "Take a fixed random sample of so many solutions."),
+    max_new_tokens=o.flag(int, "The length limit of a critique."),
+    temperature=o.flag(float, "Of sampling; greedy by default."),
+)
+def verify(as_json: o.Json = False, **flags: Any) -> None:
     """Score a verifier on solutions whose first wrong step is labelled."""
-    result = stridewise.verify(**o.keywords(locals()))
+    result = stridewise.verify(**o.keywords(flags))
     if as_json:
         print_json(result)
         return

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from stridewise.engine.learner import TorchLearner
+from stridewise.engine.memory import if_memory_ends
 from stridewise.engine.network import Network
 from stridewise.engine.plain import PlainSampler
 from stridewise.engine.sampler import FastSampler
@@ -25,6 +26,7 @@ def sampler_for(network: Network, cache_gb: float | None = None) -> FastSampler 
     return FastSampler(network, cache_gb) if network.fast else PlainSampler(network)
 
 
+@if_memory_ends("hold the model", "Train with --lora, on more ranks, or a smaller model.")
 def actor_for(
     network: Network,
     settings: LearnerSettings,

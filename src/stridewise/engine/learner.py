@@ -13,6 +13,7 @@ from torch import Tensor
 from stridewise.engine import weights
 from stridewise.engine.dealing import FILLER, deal, own_batches
 from stridewise.engine.loss import token_losses
+from stridewise.engine.memory import if_memory_ends
 from stridewise.engine.network import Network
 from stridewise.engine.optimizer import Optimizer
 from stridewise.engine.passes import run_pass
@@ -70,6 +71,7 @@ class TorchLearner:
         gaps = np.concatenate([np.zeros(0), *(np.abs(ours - r.logprobs[r.mask]) for r, (ours, _) in pairs)])
         return float(gaps.sum()) / max(len(gaps), 1)
 
+    @if_memory_ends("learn", "Lower micro_batch_tokens, set gradient_checkpointing=true, or begin anew with --lora.")
     def update(self, groups: Sequence[Group], loss: Loss, step: int) -> Metrics:
         lr = self._optimizer.rate(step)
         if not groups:
@@ -134,6 +136,7 @@ class TorchLearner:
     def _batches(self, groups: Sequence[Group], owners: Sequence[int]) -> list[list[Group]]:
         return own_batches(groups, owners, self._ranks, self._budget, in_step=bool(self._network.root))
 
+    @if_memory_ends("score responses", "Lower micro_batch_tokens.")
     def _statistics(self, groups: Sequence[Group], temperature: float) -> list[tuple[Floats, Floats]]:
         """For each rollout, the log-probs and the entropies of the policy's tokens."""
         owners, own = deal(groups, self._ranks), []

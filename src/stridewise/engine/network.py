@@ -14,6 +14,7 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 
 from stridewise import display
 from stridewise.engine import attention
+from stridewise.engine.memory import if_memory_ends
 from stridewise.engine.packing import Packing
 from stridewise.engine.settings import LearnerSettings, ModelSettings
 from stridewise.engine.sight import Images, Memory, Sight, tower_modules
@@ -108,6 +109,7 @@ class Network:
         return replace(self, model=model, adapter=adapter)
 
 
+@if_memory_ends("load the model", "Choose a smaller one, or another device.")
 def load_network(
     source: ModelSource, settings: ModelSettings, training: LearnerSettings | None = None, seed: int = 0
 ) -> Network:

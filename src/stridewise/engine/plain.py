@@ -9,6 +9,7 @@ from torch import Tensor
 from transformers import GenerationConfig
 
 from stridewise.engine.draws import Draws, Member, scored
+from stridewise.engine.memory import if_memory_ends
 from stridewise.engine.network import Network
 from stridewise.records import Request, Sample, Tokens
 
@@ -21,6 +22,7 @@ class PlainSampler:
     def refresh(self) -> None:
         """It samples from the learner's own modules, so there is nothing to take up."""
 
+    @if_memory_ends("sample", "Lower --group-size or --max-new-tokens.")
     def sample(self, requests: Sequence[Request]) -> list[list[Sample]]:
         return [self._continue(r) if r.given is None else [self._score(r, r.given)] * r.count for r in requests]
 

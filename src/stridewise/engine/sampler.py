@@ -15,6 +15,7 @@ from torch import Tensor
 from stridewise.engine import served
 from stridewise.engine.cache import DecodeCache, prefill
 from stridewise.engine.draws import Draws, scored
+from stridewise.engine.memory import if_memory_ends
 from stridewise.engine.network import Network
 from stridewise.engine.sight import Memory
 from stridewise.engine.waves import LaneKey, Start, Wave, lane_key, plan_waves
@@ -45,6 +46,7 @@ class FastSampler:
         self._seen.clear()
 
     @torch.inference_mode()
+    @if_memory_ends("sample", "Lower cache_gb or --max-new-tokens.")
     def sample(self, requests: Sequence[Request]) -> list[list[Sample]]:
         kinds = [(request.given is None, id(request.guide)) for request in requests]
         streams = {

@@ -65,11 +65,9 @@ def served(network: Network) -> Network:
         return network
     shared = {id(tensor): tensor for tensor in chain(network.model.parameters(), network.model.buffers())}
     model = copy.deepcopy(network.model, shared)
-    tower = (
-        tuple(f"{name}." for name, _ in tower_modules(model)) if network.sight else ()
-    )  # it takes no part in decoding
+    tower = tuple(f"{name}." for name, _ in tower_modules(model)) if network.sight else ()
     for name, module in list(model.named_modules()):
-        if type(module) not in (nn.Linear, Conv1D) or name.startswith(tower):
+        if type(module) not in (nn.Linear, Conv1D) or name.startswith(tower):  # a tower does not decode
             continue
         if not exact:
             model.set_submodule(name, _served_linear(module))

@@ -7,7 +7,7 @@ import numpy as np
 
 from stridewise.engine.draws import Member
 from stridewise.engine.sight import Images
-from stridewise.records import Request, Tokens
+from stridewise.records import Request, Tokens, common_length
 
 LaneKey = tuple[bytes, Images]
 """Tokens alone do not name a lane: all images of one size have the same placeholders."""
@@ -29,9 +29,7 @@ class Start:
     def of(cls, request: Request) -> "Start":
         # A sequence's last token has not been through the model, so no lane holds it.
         lane = (request.prompt if request.parent is None else request.parent)[:-1]
-        most = min(len(lane), len(request.prompt) - 1)
-        differ = np.flatnonzero(lane[:most] != request.prompt[:most])
-        return cls(request, lane, int(differ[0]) if len(differ) else most)
+        return cls(request, lane, common_length(lane, request.prompt[:-1]))
 
     @property
     def key(self) -> LaneKey:

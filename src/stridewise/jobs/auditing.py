@@ -18,9 +18,10 @@ from stridewise.methods.grpo import GrpoSettings, token_advantages
 from stridewise.methods.presets import PRESETS, build_method
 from stridewise.order import Order
 from stridewise.outcomes import why_no_signal
+from stridewise.paths import PathLike
 from stridewise.recipe import AuditRecipe
 from stridewise.records import Floats, Group, Problem, rollouts_of
-from stridewise.resolving import PathLike, recipe_values, resolve
+from stridewise.resolving import recipe_values, resolve
 from stridewise.seams import POLICY, Phase, Sampler
 from stridewise.stage import Scene, StepStage
 from stridewise.tasks.graders.judge import Judge

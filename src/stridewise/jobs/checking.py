@@ -13,9 +13,10 @@ from stridewise.analysis.faults import Seen
 from stridewise.jobs.options import MoreSettings, TrainOptions
 from stridewise.jobs.preflight import is_world, problems_of_world, refuse_unfit, task_for
 from stridewise.outcomes import why_no_signal
+from stridewise.paths import PathLike
 from stridewise.recipe import TrainRecipe
 from stridewise.records import Problem, as_tokens
-from stridewise.resolving import PathLike, recipe_values, resolve
+from stridewise.resolving import recipe_values, resolve
 from stridewise.tasks.graders.judge import Judge, Response
 from stridewise.tasks.problems import scan_problems
 from stridewise.tasks.question import QuestionEnv

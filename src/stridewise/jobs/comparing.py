@@ -9,7 +9,7 @@ from typing import Any
 from stridewise.analysis.comparison import Comparison, Point, Trace, compare_arms
 from stridewise.analysis.evaluation import Answered
 from stridewise.errors import InputError, suggest
-from stridewise.resolving import PathLike
+from stridewise.paths import PathLike
 from stridewise.runs import files
 from stridewise.runs.folder import EvalFolder, RunFolder, StudyFolder
 from stridewise.runs.manifest import read_manifest
@@ -22,7 +22,7 @@ def compare(*folders: PathLike, baseline: str | None = None) -> Comparison:
     """
     arms: dict[str, Sequence[Trace]] = {}
     notes: list[str] = []
-    for folder in map(Path, folders):
+    for folder in (Path(given).expanduser() for given in folders):
         for name, traces in _arms(folder, notes).items():
             whole = str(folder) if not name else name if len(folders) == 1 else str(folder / name)
             arms[f"{whole} (again)" if whole in arms else whole] = traces

@@ -18,8 +18,9 @@ from stridewise.jobs.verifying import carried_prompts
 from stridewise.methods.feedback.critic import Critic
 from stridewise.methods.feedback.redirection import Redirector
 from stridewise.methods.feedback.schedule import Cast
+from stridewise.paths import PathLike
 from stridewise.recipe import EvalRecipe
-from stridewise.resolving import PathLike, flatten, resolve
+from stridewise.resolving import flatten, resolve
 from stridewise.runs import files
 from stridewise.runs.folder import EvalFolder
 from stridewise.runs.manifest import FORMAT, claim, read_manifest, refuse_changes, versions
@@ -34,6 +35,7 @@ def evaluate(
     *, out: PathLike | None = None, settings: MoreSettings = None, **options: Unpack[EvalOptions]
 ) -> list[Evaluation]:
     """One Evaluation for each set in `data`. With `out`, the responses are kept there and the same call resumes."""
+    out = Path(out).expanduser() if out else None
     verifier = resolve(EvalRecipe, settings or {}, options).feedback.verifier
     recipe = resolve(EvalRecipe, carried_prompts(verifier), settings or {}, options)
     library = read_library(recipe.patterns)
@@ -50,7 +52,7 @@ def evaluate(
         env = stack.enter_context(task_for(recipe, source.codec, judge))
         sets = [fitting_problems(found, recipe, env) for found in sets]
         critic = _verifier_source(recipe, sets) if verifier else None
-        with _store(Path(out) if out else None, recipe, source.revision, sets) as stores:
+        with _store(out, recipe, source.revision, sets) as stores:
             sampler = sampler_for(load_network(source, recipe), recipe.cache_gb)
             sampling = Sampling(recipe.samples, recipe.max_new_tokens, recipe.temperature)
             examiner = Examiner(
@@ -70,7 +72,7 @@ def evaluate(
                 )
                 results = [replace(r, retrial=_retry(retrier, found)) for r, found in zip(results, sets, strict=True)]
             if out:
-                files.write_lines(EvalFolder(Path(out)).results, map(asdict, results))
+                files.write_lines(EvalFolder(out).results, map(asdict, results))
     return results
 
 

@@ -7,7 +7,7 @@ from stridewise.engine.settings import ModelSettings
 from stridewise.errors import InputError, RunError
 from stridewise.methods.feedback.critic import VERIFIER
 from stridewise.methods.feedback.settings import CARRIED
-from stridewise.resolving import PathLike
+from stridewise.paths import PathLike
 from stridewise.runs import files
 from stridewise.runs.folder import RunFolder
 from stridewise.seams import POLICY
@@ -25,7 +25,7 @@ def export(
 
     bfloat16 halves the size, and rounds small updates away.
     """
-    folder, out = RunFolder(Path(run)), Path(out)
+    folder, out = RunFolder(Path(run).expanduser()), Path(out).expanduser()
     manifest = folder.manifest()
     settings = manifest["settings"]
     if dtype not in ("float32", "bfloat16"):

@@ -9,8 +9,9 @@ from typing import Any
 from stridewise import display
 from stridewise.errors import InputError
 from stridewise.jobs.options import MoreSettings
+from stridewise.paths import PathLike
 from stridewise.records import Message, Problem, Verdict
-from stridewise.resolving import PathLike, resolve
+from stridewise.resolving import resolve
 from stridewise.tasks import choices, programs
 from stridewise.tasks.conversations import final_reply, is_conversation, read_messages, without_reply
 from stridewise.tasks.fields import Unusable, optional

@@ -12,7 +12,7 @@ from stridewise.jobs import ground_corpus as corpus
 from stridewise.jobs.evaluation import evaluate
 from stridewise.methods.feedback.settings import CARRIED
 from stridewise.methods.feedback.steps import split_text
-from stridewise.resolving import PathLike
+from stridewise.paths import PathLike
 from stridewise.runs import files
 from stridewise.runs.manifest import FORMAT, claim, read_manifest, refuse_changes
 from stridewise.seeds import derive
@@ -36,7 +36,7 @@ def ground(out: PathLike, *, chain: tuple[int, int] = (3, 6), seed: int = 0, var
     `chain` is the fewest and the most steps in a problem. The problems of the `rare` variant need a rare phrase, and
     the `feedback` variant has a verifier too. Returns the model's accuracy on the test problems.
     """
-    out, (shortest, longest) = Path(out), chain
+    out, (shortest, longest) = Path(out).expanduser(), chain
     if not 3 <= shortest <= longest <= len(grammar.MOVES):
         raise InputError(
             f"Chains of {shortest} to {longest} steps cannot be built. Choose from 3 to {len(grammar.MOVES)}."

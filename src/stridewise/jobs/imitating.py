@@ -23,10 +23,10 @@ from stridewise.jobs.preflight import (
 )
 from stridewise.jobs.running import Run, examiner_for, opened, run_recipe
 from stridewise.order import Order
+from stridewise.paths import PathLike
 from stridewise.ranks import Ranks
 from stridewise.recipe import SftRecipe
 from stridewise.records import Group, Metrics
-from stridewise.resolving import PathLike
 from stridewise.runs.folder import RunFolder
 from stridewise.seams import Codec, Loss
 from stridewise.tasks.demonstrations import from_records, from_rollouts
@@ -69,7 +69,7 @@ def _read(recipe: SftRecipe) -> ProblemSet | Callable[[Codec], list[Group]]:
     """A world's problems, or examples to be tokenized. Their faults are found before a tokenizer loads."""
     if is_world(recipe.data):
         return problems_of_world(recipe.data, recipe, held_out=False, needs_expert=True)
-    earlier = RunFolder(Path(recipe.data))
+    earlier = RunFolder(Path(recipe.data).expanduser())
     if earlier.begun:
         rows = (row for step in earlier.steps("rollouts") for row in read_rows(str(earlier.rollouts(step))))
         return lambda codec: list(from_rollouts(rows, codec))

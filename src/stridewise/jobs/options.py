@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any, TypedDict
 
-from stridewise.resolving import PathLike
+from stridewise.paths import PathLike
 
 
 class TaskOptions(TypedDict, total=False):

@@ -12,9 +12,10 @@ from stridewise.crediting import with_credit
 from stridewise.errors import InputError
 from stridewise.jobs.options import MoreSettings
 from stridewise.methods.presets import CREDITS, build_method
+from stridewise.paths import PathLike
 from stridewise.recipe import ReplayRecipe
 from stridewise.records import Floats, Group, as_tokens
-from stridewise.resolving import PathLike, flatten, resolve
+from stridewise.resolving import flatten, resolve
 from stridewise.runs.folder import RunFolder
 from stridewise.runs.stored import StoredRollout, stored_rollout
 from stridewise.seams import Phase
@@ -39,7 +40,7 @@ def credit(
 
     A run's own settings are the defaults. Rows with the same `step` are credited together, as in training.
     """
-    path = Path(source)
+    path = Path(source).expanduser()
     run = next((run for run in map(RunFolder, [path, *path.absolute().parents[:2]]) if run.begun), None)
     recipe = resolve(
         ReplayRecipe, _inherited(run, method), settings or {}, {"method": method, "max_new_tokens": max_new_tokens}

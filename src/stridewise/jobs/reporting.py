@@ -17,7 +17,8 @@ from stridewise.analysis.report.study import StudyPage, study_page
 from stridewise.episodes import Sampling
 from stridewise.errors import InputError
 from stridewise.jobs.comparing import compare, held_out_sampling
-from stridewise.resolving import PathLike, flatten
+from stridewise.paths import PathLike
+from stridewise.resolving import flatten
 from stridewise.runs import files
 from stridewise.runs.folder import RunFolder, StudyFolder
 from stridewise.runs.manifest import read_manifest

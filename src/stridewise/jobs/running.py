@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from stridewise.analysis.evaluation import Evaluation, Examiner
-from stridewise.engine.heap import keeping_freed_memory
+from stridewise.engine.memory import keeping_freed_memory
 from stridewise.engine.settings import ServerSettings
 from stridewise.errors import InputError
 from stridewise.jobs.driver import Driver, Work, stored_evaluation
@@ -18,9 +18,10 @@ from stridewise.jobs.libraries import finder_for, read_library
 from stridewise.jobs.preflight import Task
 from stridewise.methods.ctrl_r.library import Library
 from stridewise.methods.feedback.critic import VERIFIER
+from stridewise.paths import PathLike
 from stridewise.ranks import Ranks
 from stridewise.recipe import RunRecipe
-from stridewise.resolving import PathLike, flatten, recipe_values, resolve
+from stridewise.resolving import flatten, recipe_values, resolve
 from stridewise.runs import files, trackers
 from stridewise.runs.folder import RunFolder
 from stridewise.runs.manifest import FORMAT, claim, refuse_changes, versions
@@ -130,7 +131,7 @@ class OpenRun:
             ranks.lead(furnish)
             with keeping_freed_memory():
                 Driver(folder, recipe, work, ranks).run(manifest)
-                del work  # so that the model is not held twice while it is written
+                del work  # or the model would be held twice while it is written
             if verifier:
                 ranks.lead(lambda: write_run_model(folder, verifier, recipe.lora, folder.verifier, model=VERIFIER))
             ranks.lead(lambda: write_run_model(folder, source, recipe.lora, folder.model))

@@ -11,8 +11,9 @@ from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
 from stridewise.errors import InputError, suggest
 from stridewise.jobs.comparing import held_out_sampling
 from stridewise.methods.presets import PRESETS
+from stridewise.paths import PathLike
 from stridewise.recipe import TrainRecipe
-from stridewise.resolving import PathLike, beside, fields_of, flatten, read_toml, recipe_values, resolve
+from stridewise.resolving import beside, fields_of, flatten, read_toml, recipe_values, resolve
 from stridewise.settings import Settings
 
 
@@ -44,7 +45,7 @@ class StudyPlan:
 
 
 def read_plan(file: PathLike, overrides: Mapping[str, Any]) -> StudyPlan:
-    document, folder = read_toml(file), Path(file).parent
+    document, folder = read_toml(file), Path(file).expanduser().parent
     listed = document.pop(next((key for key in document if key.lower() == "arms"), "arms"), None)
     values = beside(folder, dict(flatten(document))) | {k: v for k, v in flatten(overrides) if v is not None}
     for key in values.keys() - {name for kind in (StudySettings, TrainRecipe) for name, _ in fields_of(kind)}:

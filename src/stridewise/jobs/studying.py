@@ -19,8 +19,9 @@ from stridewise.jobs.running import refuse_other_settings
 from stridewise.jobs.serving import servers_for
 from stridewise.jobs.study_plan import StudyPlan, read_plan
 from stridewise.jobs.study_workers import Trial, Workers
+from stridewise.paths import PathLike
 from stridewise.recipe import TrainRecipe
-from stridewise.resolving import PathLike, resolve
+from stridewise.resolving import resolve
 from stridewise.runs import files
 from stridewise.runs.folder import RunFolder, StudyFolder
 from stridewise.runs.interrupts import Interrupts

@@ -26,9 +26,9 @@ from stridewise.loop import Setup, run_step
 from stridewise.methods.feedback.critic import VERIFIER
 from stridewise.methods.patterns import PatternTable
 from stridewise.outcomes import why_no_signal
+from stridewise.paths import PathLike
 from stridewise.recipe import TrainRecipe
 from stridewise.records import Group, Metrics, rollouts_of
-from stridewise.resolving import PathLike
 from stridewise.runs import files
 from stridewise.runs.folder import RunFolder
 from stridewise.runs.images import keep_thumbnail

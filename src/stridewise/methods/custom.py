@@ -41,7 +41,7 @@ class FunctionCredit:
 
     def _advantages(self, group: Group) -> list[Floats]:
         """A response that could not be judged is kept from the function, and gets nothing."""
-        problem = group.problem
+        problem, advantages = group.problem, group_advantages(group.rewards, self.grpo)
         judged = {
             place: Response(
                 problem.question,
@@ -52,11 +52,9 @@ class FunctionCredit:
                 r.entropy.copy(),
                 r.reward,
                 r.correct,
-                float(grpo),
+                float(advantages[place]),
             )
-            for place, (r, grpo) in enumerate(
-                zip(group.rollouts, group_advantages(group.rewards, self.grpo), strict=True)
-            )
+            for place, r in enumerate(group.rollouts)
             if r.reward is not None
         }
         try:

@@ -118,9 +118,8 @@ class NgramCredit:
         for group in groups:
             own = [next(base) for _ in group.rollouts]
             if found := find_patterns(group, self.settings):
-                own = np.split(
-                    with_patterns(np.concatenate(own), found, self.settings), np.cumsum([len(a) for a in own])[:-1]
-                )
+                ends = np.cumsum([len(advantage) for advantage in own])
+                own = np.split(with_patterns(np.concatenate(own), found, self.settings), ends[:-1])
                 mixed.append(found)
             advantages += own
         self.table.add([(found.patterns, found.scores, found.salient) for found in mixed])

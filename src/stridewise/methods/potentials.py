@@ -5,7 +5,7 @@ Every probe names its response as the parent, so a sampler that keeps its cache 
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from functools import cache
+from functools import cache, partial
 
 import numpy as np
 
@@ -38,13 +38,8 @@ class PotentialProber:
                     if (place := (number, prefix.tobytes())) not in probes:
                         probes[place] = self._request(group, rollout, prefix, stage, stage.seed("probe", len(probes)))
         probes = {place: request for place, request in probes.items() if request.max_new_tokens > 0}
-        found = dict(
-            zip(
-                probes,
-                self._potentials([groups[number].problem for number, _ in probes], [*probes.values()], stage),
-                strict=True,
-            )
-        )
+        problems = [groups[number].problem for number, _ in probes]
+        found = dict(zip(probes, self._potentials(problems, [*probes.values()], stage), strict=True))
 
         def with_potentials(number: int, rollout: Rollout) -> Rollout:
             """Where the context has no room for a probe, or the grader fails, the potential stays as it was."""
@@ -62,22 +57,13 @@ class PotentialProber:
         demand = self.forcer.demand(group.problem, group.prompt, prefix)
         prompt = np.concatenate([group.prompt, prefix, demand.cue])
         room, parent = self.codec.context - len(prompt), np.concatenate([group.prompt, rollout.tokens])
-        images = group.problem.images
-        if self.settings.potential == "likelihood":
-            length = len(demand.gold) if len(demand.gold) <= room else 0
-            return Request(prompt, 1, length, stage.temperature, seed, parent=parent, given=demand.gold, images=images)
-        limit = min(self.settings.probe_tokens, room)
-        return Request(
-            prompt,
-            self.settings.probes,
-            limit,
-            stage.temperature,
-            seed,
-            self.codec.stop_ids,
-            demand.ended,
-            parent,
-            images=images,
+        ask = partial(
+            Request, prompt, temperature=stage.temperature, seed=seed, parent=parent, images=group.problem.images
         )
+        if self.settings.potential == "likelihood":
+            return ask(1, len(demand.gold) if len(demand.gold) <= room else 0, given=demand.gold)
+        limit = min(self.settings.probe_tokens, room)
+        return ask(self.settings.probes, limit, stop_ids=self.codec.stop_ids, until=demand.ended)
 
     def _potentials(self, problems: Sequence[Problem], requests: Sequence[Request], stage: Stage) -> list[float | None]:
         answers = stage.sample(requests)

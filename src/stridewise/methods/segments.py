@@ -15,11 +15,8 @@ def cut(rollout: Rollout, settings: ShapeSettings, piece: Callable[[int], str]) 
         entropy = rollout.entropy[own]
         candidates = own[entropy > np.percentile(entropy, settings.percentile)]
     elif settings.cuts == "newline":
-        candidates = own[
-            np.append(True, [settings.separator in piece(token) for token in rollout.tokens[own[:-1]].tolist()]).astype(
-                bool
-            )
-        ]
+        ends_a_line = [settings.separator in piece(token) for token in rollout.tokens[own[:-1]].tolist()]
+        candidates = own[[True, *ends_a_line]]
     else:
         candidates = own
     return share_out(candidates, settings.segments)

@@ -96,7 +96,8 @@ class ShapeCredit:
         def segment_mean(values: Floats) -> Floats:
             return np.bincount(segment, values)[segment] / lengths[segment]
 
-        centred = (entropy := rollout.entropy[rollout.mask]) - segment_mean(entropy)
+        entropy = rollout.entropy[rollout.mask]
+        centred = entropy - segment_mean(entropy)
         z = centred / (np.sqrt(segment_mean(centred**2)) + 1e-6)
         return per_segment[segment] * np.clip(1 + s.token_weight * z, 1 - s.token_clip, 1 + s.token_clip)
 
@@ -117,9 +118,8 @@ def _segments(rollout: Rollout, reward: float) -> tuple[np.ndarray, Floats]:
     """The segment of each of the policy's tokens, and the potentials with the one after the last segment."""
     assert rollout.cuts is not None and rollout.potentials is not None
     last = min(max(reward, 0.0), 1.0) if rollout.correct is None else float(rollout.correct)
-    return np.searchsorted(rollout.cuts, np.flatnonzero(rollout.mask), side="right") - 1, np.append(
-        rollout.potentials, last
-    )
+    segment = np.searchsorted(rollout.cuts, np.flatnonzero(rollout.mask), side="right") - 1
+    return segment, np.append(rollout.potentials, last)
 
 
 def _assign(

@@ -138,13 +138,10 @@ class LearnedSteering:
         if not len(places):
             return None
         trails, states = [self._trails[member] for member in members[places]], self._states[members[places]]
-        features, patterns = (
-            torch.stack([t.features[-1] for t in trails]),
-            torch.tensor([t.choices[-1][1] for t in trails]),
-        )
-        values = guide.bias(features, patterns, torch.from_numpy(states))[:, None] * torch.from_numpy(
-            guide.advances[states]
-        )
+        features = torch.stack([trail.features[-1] for trail in trails])
+        patterns = torch.tensor([trail.choices[-1][1] for trail in trails])
+        bias = guide.bias(features, patterns, torch.from_numpy(states))
+        values = bias[:, None] * torch.from_numpy(guide.advances[states])
         return Tilt(places, values.to(hidden.device), guide.classes(hidden.device))
 
     def _choose(self, members: Tokens, hidden: Tensor) -> None:

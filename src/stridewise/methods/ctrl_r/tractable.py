@@ -52,10 +52,8 @@ class HmmGuide:
         weights = np.concatenate([b * chances.within(k)[e] for b, k, e in zip(beliefs, left, edges, strict=True)])
         scales = weights.max(axis=1)  # apart, in logs: the chance of a long phrase is too small for float32
         with np.errstate(divide="ignore", invalid="ignore"):
-            scaled, log_scales = (
-                np.where(weights > 1e-20 * scales[:, None], weights / scales[:, None], 0),
-                np.log(scales),
-            )
+            scaled = np.where(weights > 1e-20 * scales[:, None], weights / scales[:, None], 0)
+            log_scales = np.log(scales)
         own_edges = np.cumsum([0, *map(len, edges[:-1])])[:, None] + chances.slots[states]
 
         def put(values: Floats) -> Tensor:

@@ -5,9 +5,8 @@ from functools import cached_property
 
 import numpy as np
 
-from stridewise.episodes import common_length
 from stridewise.errors import InputError
-from stridewise.records import Message, Tokens
+from stridewise.records import Message, Tokens, common_length
 from stridewise.seams import Codec
 
 _MARKER = re.compile(r"<[^\s<>]+>|\[[^\s\[\]]*\w[^\s\[\]]*\]")
