@@ -1,8 +1,10 @@
 import re
 import runpy
+import shlex
 from pathlib import Path
 
 import stridewise
+from stridewise.cli.main import application
 
 ROOT = Path(__file__).parents[1]
 
@@ -21,3 +23,13 @@ def test_links_lead_somewhere():
 def test_every_public_name_is_documented():
     page = (ROOT / "docs" / "python.md").read_text()
     assert [name for name in stridewise.__all__ if not re.search(rf"`{name}\b", page)] == []
+
+
+def test_every_command_in_the_docs_has_flags_and_files_that_exist():
+    commands = application().commands
+    for page in [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]:
+        for line in re.findall(r"^stridewise .*", page.read_text().replace("\\\n", " "), re.MULTILINE):
+            _, name, *arguments = shlex.split(line.replace("$METHODS", ""), comments=True)
+            assert commands[name].make_context(name, list(arguments)).params, line
+            for file in re.findall(r"\b(?:examples|recipes)/[\w./-]+", line):
+                assert (ROOT / file).exists(), line

@@ -5,12 +5,14 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import tiny
+import torch
 from scipy.stats import chisquare
 
 from stridewise.engine.actors import sampler_for
 from stridewise.engine.settings import ModelSettings
 from stridewise.engine.source import ModelSource
 from stridewise.episodes import Sampling, roll_out
+from stridewise.errors import RunError
 from stridewise.records import Message, Reason, Request, Verdict, as_tokens
 
 PROMPT = as_tokens([1, 7, 4, 11])
@@ -51,6 +53,25 @@ def test_draws_depend_on_the_seed_and_not_on_batching(network):
     assert together == ids(sampler_for(network, cache_gb=1e-5).sample(requests))  # a few rows at a time
     assert len({tuple(tokens) for tokens in together[0]}) > 1
     assert together[0] != ids(sampler_for(network).sample([replace(requests[0], seed=99)]))[0]
+
+
+def test_too_little_memory_names_the_mend(network):
+    with pytest.raises(RunError, match=r"not enough memory to sample\. Lower cache_gb"):
+        sampler_for(network).sample([Request(PROMPT, 1, 2**50, 1.0, 0)])
+
+
+@pytest.mark.parametrize("bias", [False, True])
+def test_products_turned_around_for_few_rows_agree(tmp_path, bias):
+    folder = tiny.save_model(tmp_path, intermediate_size=2048, mlp_bias=bias)
+    network, plain = tiny.network(folder), tiny.plain_model(folder)
+    sampler = sampler_for(network)
+    for model in (network.model, plain):  # after the sampler was made, which must hold no copy
+        torch.manual_seed(0)
+        for weight in model.parameters():
+            weight.data += 0.02 * torch.randn_like(weight)
+    for sample in sampler.sample([Request(PROMPT, 20, 6, 1.0, 0)])[0]:
+        expected = tiny.plain_logprobs(plain, PROMPT, sample.tokens)[range(6), sample.tokens]
+        np.testing.assert_allclose(sample.logprobs, expected.detach(), atol=1e-4)
 
 
 def test_greedy_takes_the_likeliest_token(network, tiny_model):

@@ -52,5 +52,5 @@ def test_a_missing_extra_is_named(tmp_path, monkeypatch):
     save(tmp_path, "a/trial_1")
     (tmp_path / "fast_downward.py").write_text("raise ImportError")
     monkeypatch.setenv("PYTHONPATH", str(tmp_path))
-    with pytest.raises(InputError, match="needs the 'alfworld' extra"):
+    with pytest.raises(InputError, match=r"""Run: python -m pip install "textworld\[pddl]>=[\d.]+"$"""):
         world_problems(str(tmp_path), Reading(), 60)
