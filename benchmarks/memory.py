@@ -73,7 +73,7 @@ def formula(shape, case):
         transit = 12 * ends + (3 * b + 4) * layer if n > 1 else 4 * head + casts
     kept = (b * (4 * f + 4 * d) + 20 * d) * case.tokens
     activations = kept + 4 * d * case.tokens * shape.layers if case.checkpointing else kept * shape.layers
-    return state + transit + activations + 2 * b * min(2**26, case.tokens * shape.vocabulary)
+    return state + transit + activations + b * min(2**26, case.tokens * shape.vocabulary)
 
 
 def plan():

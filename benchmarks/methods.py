@@ -1,14 +1,16 @@
-"""A step of shape beside a step of grpo, on the same rollouts, as responses grow.
+"""A step of each method beside a step of grpo.
 
-The workload is that of step.py, with every group trained. Stop tokens are ignored, so that every response has the full
-length and the length alone varies. Both methods start each step from the same weights and seed.
+The workload is that of step.py, with the real grader and every group trained. Each step starts from the same weights
+and seed. The HMM's fit is not timed.
 
-    python benchmarks/methods.py --tokens 96 768
+    python benchmarks/methods.py
+    python benchmarks/methods.py --only shape --tokens 768 --prompts 2 --full-length
 """
 
 import argparse
 from dataclasses import replace
 
+from stridewise.engine.memory import keeping_freed_memory
 from stridewise.engine.source import ModelSource
 from stridewise.jobs.assembly import build_setup
 from stridewise.loop import run_step
@@ -17,6 +19,23 @@ from stridewise.resolving import resolve
 from stridewise.tasks.arithmetic import problems
 from stridewise.tasks.graders.judge import Judge
 from stridewise.tasks.question import QuestionEnv
+
+METHODS = (
+    "grpo",
+    "dapo",
+    "het",
+    "stride-ngram",
+    "shape",
+    "mrt",
+    "ctrl-r",
+    "ctrl-r-learned",
+    "tango",
+    "stride-feedback",
+)
+ARMS = {name: {"method": name} for name in METHODS} | {
+    "shape-likelihood": {"method": "shape", "shape.potential": "likelihood"},
+    "verifier": {"method": "stride-feedback", "feedback.warmup": 1},
+}
 
 
 class Unstopped:
@@ -29,53 +48,40 @@ class Unstopped:
         return self._sampler.sample([r if r.until else replace(r, stop_ids=frozenset()) for r in requests])
 
 
+def step(options, settings):
+    common = {"model": options.model, "data": "arithmetic", "prompts": options.prompts, "temperature": 0.8}
+    common |= {"max_new_tokens": options.tokens, "keep_uniform": True, "ctrl_r.fit_tokens": 2000}
+    recipe = resolve(TrainRecipe, common, settings)
+    source = ModelSource(recipe)
+    with Judge(recipe) as judge:
+        setup = build_setup(recipe, source, QuestionEnv(source.codec, judge), problems(held_out=False))
+        if options.full_length:
+            actor = setup.actors["policy"]
+            setup = replace(setup, actors={**setup.actors, "policy": replace(actor, sampler=Unstopped(actor.sampler))})
+        return run_step(setup, 1, lambda: None)[1]
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--tokens", type=int, nargs="+", default=[96, 768])
+    parser.add_argument("--only", nargs="+", choices=ARMS, default=ARMS)
+    parser.add_argument("--tokens", type=int, default=96)
     parser.add_argument("--prompts", type=int, default=4)
-    parser.add_argument("--likelihood", action="store_true", help="time that potential too")
+    parser.add_argument("--full-length", action="store_true", help="ignore stop tokens")
     options = parser.parse_args()
-    common = {
-        "model": options.model,
-        "data": "arithmetic",
-        "prompts": options.prompts,
-        "temperature": 0.8,
-        "keep_uniform": True,
-    }
-    arms = {
-        "grpo": {},
-        "shape": {"method": "shape"},
-        "shape, likelihood": {"method": "shape", "shape.potential": "likelihood"},
-    }
-
-    if not options.likelihood:
-        del arms["shape, likelihood"]
-
-    def step(tokens, settings):
-        recipe = resolve(TrainRecipe, common, settings, {"max_new_tokens": tokens})
-        source = ModelSource(recipe)
-        with Judge(recipe) as judge:
-            setup = build_setup(recipe, source, QuestionEnv(source.codec, judge), problems(held_out=False))
-            actor = setup.actors["policy"]
-            setup = replace(setup, actors={"policy": replace(actor, sampler=Unstopped(actor.sampler))})
-            return run_step(setup, 1, lambda: None)[1]
-
-    step(32, arms["shape"])  # a warm-up
-    for tokens in options.tokens:
-        plain = None
-        for name, settings in arms.items():
-            metrics = step(tokens, settings)
-            plain = plain or metrics["seconds"]
-            parts = "  ".join(
-                f"{key.removeprefix('seconds_')} {value:.1f}" for key, value in metrics.items() if "seconds_" in key
-            )
-            print(
-                f"{tokens:5} tokens  {name:18} {metrics['seconds']:6.1f} s"
-                f"  {metrics['seconds'] / plain:.2f} x grpo  ({parts})",
-                flush=True,
-            )
+    step(options, {"max_new_tokens": 32})  # a warm-up
+    plain = None
+    for name in dict.fromkeys(["grpo", *options.only]):
+        metrics = step(options, ARMS[name])
+        plain = plain or metrics["seconds"]
+        parts = "  ".join(f"{key[8:]} {value:.1f}" for key, value in metrics.items() if key.startswith("seconds_"))
+        print(
+            f"{name:18} {metrics['sampled_tokens']:6,} tokens  {metrics['seconds']:6.1f} s"
+            f"  {metrics['seconds'] / plain:.2f} x grpo  ({parts})",
+            flush=True,
+        )
 
 
 if __name__ == "__main__":
-    main()
+    with keeping_freed_memory():  # as a run does
+        main()
