@@ -26,14 +26,12 @@ def transfer(data):
     folders = {name: Path("runs/transfer", data.partition("=")[0], name) for name in models}
     for name, model in models.items():
         [result] = stridewise.evaluate(
-            model=model, data=data, limit=200, max_new_tokens=96, temperature=0.8, out=folders[name]
+            model=model, data=data, limit=200, max_new_tokens=256, temperature=0.8, out=folders[name]
         )
         print(f"{result.data} {name}: {result.accuracy:.1%}, {result.tokens:.0f} tokens, {result.cut_off:.0%} cut off")
     for standing in stridewise.compare(*folders.values()).equal_steps[1:]:
-        change = standing.accuracy_difference
-        print(
-            f"{standing.arm} less the start: {change.mean:+.1%} ({change.interval[0]:+.1%} to {change.interval[1]:+.1%})"
-        )
+        change, (low, high) = standing.accuracy_difference.mean, standing.accuracy_difference.interval
+        print(f"{standing.arm} less the start: {change:+.1%} ({low:+.1%} to {high:+.1%})")
 
 
 if __name__ == "__main__":

@@ -39,6 +39,18 @@ def warn(text: str) -> None:
     note(f"warning: {text}")
 
 
+class Warnings:
+    """Gives the first warning of each kind, and twenty at most."""
+
+    def __init__(self) -> None:
+        self._kinds: set[str] = set()
+
+    def once(self, kind: str, text: str) -> None:
+        if kind not in self._kinds and len(self._kinds) < 20:
+            self._kinds.add(kind)
+            warn(text)
+
+
 def duration(seconds: float) -> str:
     minutes, seconds = divmod(round(seconds), 60)
     hours, minutes = divmod(minutes, 60)

@@ -196,6 +196,11 @@ class Rollout:
     stale: bool = False
     """It was sampled before the update of the step before its own."""
 
+    @classmethod
+    def of(cls, sample: Sample) -> Self:
+        """One turn, not yet judged."""
+        return cls(sample.tokens, np.ones(len(sample.tokens), bool), sample.logprobs, sample.entropy, sample.cut_off)
+
     @property
     def reward(self) -> float | None:
         """None if the response could not be judged."""

@@ -152,7 +152,8 @@ def saved_as(kind):
     ],
 )
 def test_the_model_sees_what_a_person_sees(one, save, kind):
-    from stridewise.engine.eyes import upright, upright_size
+    from stridewise.engine.eyes import upright_size
+    from stridewise.pictures import upright
 
     save("set/picture", saved_as(kind))
     [image] = one(image="picture").images

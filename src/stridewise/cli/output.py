@@ -130,4 +130,4 @@ def print_run(run: "Run", as_json: bool) -> None:
         skipped.update({key: count for key, count in line.items() if key.startswith("skipped_")})
     if skipped:
         print("Skipped: " + ", ".join(f"{_SKIPPED.get(key, key)} {count:,}" for key, count in skipped.items()))
-    print(printable(f"The model after {run.steps} steps is in {run.model}"))
+    print(printable(f"The model of step {run.steps} is in {run.model}"))

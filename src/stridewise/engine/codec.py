@@ -11,11 +11,10 @@ from jinja2 import TemplateError
 from stridewise.engine.eyes import FAMILIES, Eyes
 from stridewise.engine.pieces import token_pieces
 from stridewise.errors import InputError, brief
+from stridewise.pictures import MARK
 from stridewise.records import Message, Tokens, as_tokens
 
 UNLIMITED = 2**31
-MARK = "<image>"
-"""In a message, where the next image goes. Images with no mark open the user's first message."""
 
 
 class TokenizerCodec:
@@ -63,9 +62,8 @@ class TokenizerCodec:
         encoded = self.tokenizer(text, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
         ids, spans = encoded["input_ids"], encoded["offset_mapping"]
         ending = [] if ids and ids[-1] in self.stop_ids else self._ending
-        return as_tokens(ids + ending), np.array(spans + [(len(text), len(text))] * len(ending), np.int64).reshape(
-            -1, 2
-        )
+        spans += [(len(text), len(text))] * len(ending)
+        return as_tokens(ids + ending), np.array(spans, np.int64).reshape(-1, 2)
 
     def decode(self, tokens: Tokens) -> str:
         ids = tokens.tolist()

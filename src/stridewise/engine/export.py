@@ -3,14 +3,12 @@
 from pathlib import Path
 
 import torch
-from safetensors import SafetensorError
 
 from stridewise.engine.eyes import TRAINED_SIZE
 from stridewise.engine.network import choose_trained
 from stridewise.engine.sight import tower_modules
 from stridewise.engine.source import ModelSource, no_progress_bars
-from stridewise.engine.weights import load_weights, stored_names
-from stridewise.errors import brief
+from stridewise.engine.weights import load_weights, stored_names, writing
 
 
 def write_model(source: ModelSource, folder: Path, checkpoint: Path | None, lora: int, dtype: str = "float32") -> None:
@@ -32,11 +30,8 @@ def write_model(source: ModelSource, folder: Path, checkpoint: Path | None, lora
         generation.validate(strict=True)
     except ValueError:  # sampling settings without do_sample: transformers reads such a file, but will not write it
         generation.do_sample = True
-    try:
-        with no_progress_bars():
-            model.to(getattr(torch, dtype)).save_pretrained(folder)
-    except SafetensorError as error:
-        raise OSError(brief(error)) from None
+    with writing(), no_progress_bars():
+        model.to(getattr(torch, dtype)).save_pretrained(folder)
     source.codec.tokenizer.save_pretrained(folder)
     if source.eyes:
         source.eyes.save(folder)

@@ -13,10 +13,11 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 import numpy as np
-from PIL import ExifTags, Image, ImageOps
+from PIL import ExifTags, Image
 from transformers import AutoImageProcessor, ProcessorMixin
 
 from stridewise.errors import InputError
+from stridewise.pictures import upright
 from stridewise.records import Tokens
 
 TRAINED_SIZE = "stridewise_image_size"
@@ -125,14 +126,6 @@ class GridEyes(Eyes):
 
 FAMILIES: Mapping[str, type[Eyes]] = {"idefics3": TiledEyes, "smolvlm": TiledEyes, "qwen2_5_vl": GridEyes}
 """By `model_type`. A test compares each with its own processor and a plain forward pass."""
-
-
-def upright(image: bytes) -> Image.Image:
-    """In RGB, turned as its camera says, and on white where it is transparent."""
-    picture = ImageOps.exif_transpose(Image.open(io.BytesIO(image)))
-    if picture.has_transparency_data:
-        picture = Image.alpha_composite(Image.new("RGBA", picture.size, "white"), picture.convert("RGBA"))
-    return picture.convert("RGB")
 
 
 @lru_cache(maxsize=256)  # each probe asks, and a PNG is decoded to find its EXIF

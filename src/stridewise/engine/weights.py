@@ -47,10 +47,17 @@ def save(folder: Path, weights: Mapping[str, Tensor], optimizer: torch.optim.Opt
 
             shards.write(folder / part, tensors)
             continue
-        try:
+        with writing():
             save_file(tensors, _file(folder, part))
-        except SafetensorError as error:  # how it reports a full disk
-            raise OSError(brief(error)) from None
+
+
+@contextmanager
+def writing() -> Iterator[None]:
+    """safetensors reports a full disk by an error of its own."""
+    try:
+        yield
+    except SafetensorError as error:
+        raise OSError(brief(error)) from None
 
 
 def load_weights(folder: Path, weights: Mapping[str, Tensor]) -> None:

@@ -72,7 +72,8 @@ def audit(
 
     A method may carry settings of its own, as in `"shape,shape.segments=4"`.
     """
-    values = {key: value for key, value in (recipe_values(recipe) if recipe else {}).items() if key != "out"}
+    values = recipe_values(recipe) if recipe else {}
+    values.pop("out", None)
     base = resolve(AuditRecipe, values, settings or {}, options, origin=recipe)
     arms = {
         name: resolve(AuditRecipe, values, settings or {}, options, _arm(name))
@@ -161,10 +162,8 @@ def _summary(
         raise RunError(f"Every continuation earned the same, so no step has an advantage. {why_no_signal(groups)}")
     owners = [number for number, group in enumerate(groups) for _ in group.rollouts]
     problems = [owners[place] for place in known]
-    first, second, both = (
-        [pick(t.advantages) for t in known.values()]
-        for pick in (lambda a: a[0], lambda a: a[1], lambda a: a.mean(axis=0))
-    )
+    first, second = ([truth.advantages[half] for truth in known.values()] for half in (0, 1))
+    both = [truth.advantages.mean(axis=0) for truth in known.values()]
     agreement = {
         name: correlations([step_means(values[place], truth.cuts) for place, truth in known.items()], both, problems)
         for name, values in credits.items()
@@ -187,8 +186,6 @@ def _entropies(groups: Sequence[Group]) -> Entropies | None:
     right, wrong = ([r.entropy[r.mask] for r in rollouts_of(groups) if r.correct is side] for side in (True, False))
     if not right or not wrong:
         return None
-    tokens, means = (
-        [np.concatenate(side) for side in (right, wrong)],
-        [np.array([e.mean() for e in side]) for side in (right, wrong)],
-    )
+    tokens = [np.concatenate(side) for side in (right, wrong)]
+    means = [np.array([entropy.mean() for entropy in side]) for side in (right, wrong)]
     return Entropies(float(tokens[0].mean()), float(tokens[1].mean()), overlap(*tokens), overlap(*means))

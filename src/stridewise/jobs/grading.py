@@ -1,6 +1,5 @@
 """`grade`: verdicts for stored responses."""
 
-import re
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -62,7 +61,7 @@ def _usual_grader(rows: Sequence[Row]) -> str:
     for row in rows:
         with suppress(Unusable, RowError):
             golds += [] if optional(row.columns, "grader") else _golds(row)[:1]
-    return "choice" if golds and all(re.fullmatch(r"\(?[A-J]\)?", gold) for gold in golds) else grader_for(golds)
+    return grader_for(golds)
 
 
 def _golds(row: Row) -> list[str]:

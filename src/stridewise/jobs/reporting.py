@@ -66,7 +66,7 @@ def _run(run: RunFolder, steps: Iterable[int], problems: Sequence[str]) -> RunPa
     manifest, stored = run.manifest(), {step: run.rollouts(step) for step in run.steps("rollouts")}
     asked = _stored_steps(run, steps)
     history = _history(run)
-    pieces = cache(lambda model: read_pieces(run.path / "vocabulary" / f"{model}.parquet"))
+    pieces = cache(lambda model: read_pieces(run.vocabulary(model)))
     phases = {line["step"]: phase_of(line) for line in history.metrics}
     ngrams = Ngrams(files.read_lines(run.patterns), pieces("policy"))
     sample = draw_sample(Shelf(stored, phases, pieces, run.images, ngrams), asked or list(stored), problems)

@@ -136,7 +136,7 @@ class OpenRun:
                 ranks.lead(lambda: write_run_model(folder, verifier, recipe.lora, folder.verifier, model=VERIFIER))
             ranks.lead(lambda: write_run_model(folder, source, recipe.lora, folder.model))
         else:
-            ranks.lead(lambda: None if folder.pieces(POLICY) else furnish())
+            ranks.lead(lambda: None if folder.vocabulary(POLICY).is_file() else furnish())
         return ranks.lead(self._result)
 
     def _is_finished(self) -> bool:

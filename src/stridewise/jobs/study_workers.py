@@ -20,6 +20,7 @@ from queue import SimpleQueue
 from typing import Any
 
 from stridewise.errors import InputError, RunError, brief
+from stridewise.machine import cores
 
 
 @dataclass(frozen=True)
@@ -70,10 +71,9 @@ class _Worker:
 class Workers:
     def __init__(self, count: int | None, most: int, device: str) -> None:
         """`most` is the number of runs. Each worker's threads depend on these alone, so resuming changes no result."""
-        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
         gpus = _gpus() if device in ("auto", "cuda") else []
-        count = min(count or len(gpus) or cores, most)
-        threads = {"OMP_NUM_THREADS": str(max(1, cores // count))}
+        count = min(count or len(gpus) or cores(), most)
+        threads = {"OMP_NUM_THREADS": str(max(1, cores() // count))}
         self._all = [
             _Worker(threads | os.environ | ({"CUDA_VISIBLE_DEVICES": gpus[n % len(gpus)]} if gpus else {}))
             for n in range(count)

@@ -30,7 +30,7 @@ class DapoSettings(Settings):
 @dataclass(frozen=True)
 class Refill:
     tries: int
-    _said: set[str] = field(default_factory=set)
+    _warnings: display.Warnings = field(default_factory=display.Warnings)
 
     def explore(self, groups: Sequence[Group], stage: Stage) -> tuple[list[Group], Metrics]:
         """Groups that are still uniform after the last try stay in the step, so that its size never changes."""
@@ -44,9 +44,10 @@ class Refill:
             for place, group in zip(places, fresh, strict=True):
                 groups[place] = group
             refilled += len(places)
-        if all(group.uniform for group in groups) and (reason := why_no_signal(groups)) not in self._said:
-            self._said.add(reason)
-            display.warn(f"After {self.tries} refills, no group has both better and worse responses. {reason}")
+        if all(group.uniform for group in groups):
+            reason = why_no_signal(groups)
+            text = f"After {self.tries} refills, no group has both better and worse responses. {reason}"
+            self._warnings.once(reason, text)
         return groups, {"refilled_groups": refilled, "unfilled_groups": sum(group.uniform for group in groups)}
 
 

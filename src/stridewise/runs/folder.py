@@ -48,18 +48,15 @@ class RunFolder:
     def checkpoint(self, step: int) -> Path:
         return self.path / "checkpoints" / f"step-{step:06}"
 
-    def pieces(self, model: str) -> list[bytes] | None:
+    def vocabulary(self, model: str) -> Path:
         """What each token id of a model's rollouts stands for, so that they can be shown with no tokenizer."""
-        import pyarrow.parquet as pq
-
-        file = self.path / "vocabulary" / f"{model}.parquet"
-        return pq.read_table(file)["piece"].to_pylist() if file.is_file() else None
+        return self.path / "vocabulary" / f"{model}.parquet"
 
     def keep_pieces(self, model: str, pieces: Sequence[bytes]) -> None:
         import pyarrow as pa
         import pyarrow.parquet as pq
 
-        with files.whole(self.path / "vocabulary" / f"{model}.parquet") as scratch:
+        with files.whole(self.vocabulary(model)) as scratch:
             pq.write_table(pa.table({"piece": pa.array(pieces, pa.binary())}), scratch, compression="zstd")
 
     def steps(self, kind: str) -> list[int]:

@@ -4,13 +4,12 @@ import unicodedata
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from stridewise.pictures import MARK
 from stridewise.records import Message
 from stridewise.tasks.fields import Unusable, nested, optional
 from stridewise.tasks.readers.cells import cell_text, find_column, quoted
 
 _ROLES = {"human": "user", "gpt": "assistant", "model": "assistant", "bot": "assistant"}
-MARK = "<image>"
-"""In a message, where the next image goes. `Codec.render` puts images that have none before the question."""
 
 
 def is_conversation(value: Any) -> bool:

@@ -91,17 +91,13 @@ def _demonstration(row: Row, question_column: str | None, response_column: str |
     if not without_reply(messages):
         raise Unusable(f"it has no prompt. {found} Name the right one with --question-column.")
     answered = find_column(columns, *([response_column] if response_column else RESPONSES))
+    value = columns[answered] if answered else None
     if messages[-1].role == "assistant" and not response_column:
         response = messages[-1].content
+    elif value and is_conversation(value):
+        response = final_reply(value)
     else:
-        value = columns[answered] if answered else None
-        response = (
-            final_reply(value)
-            if value and is_conversation(value)
-            else value
-            if isinstance(value, str)
-            else cell_text(value)
-        )
+        response = value if isinstance(value, str) else cell_text(value)
     if not response.strip():
         raise Unusable(f"it has no response. {found} Name the right one with --answer-column.")
     marked = find_column(columns, "no_loss")

@@ -6,10 +6,10 @@ from typing import Any
 
 from stridewise.tasks.conversations import final_reply
 from stridewise.tasks.fields import Unusable, nested
+from stridewise.tasks.graders.markers import closing_brace
 from stridewise.tasks.readers.cells import cell_text, find_column, quoted
 
 _BOX = re.compile(r"\\(?:boxed|fbox)(?![a-zA-Z])\s*")
-_BRACE = re.compile(r"\\.|[{}]", re.DOTALL)
 _TAG = re.compile(r"<answer>((?:(?!<answer>).)*?)</answer>", re.DOTALL)
 _LAST_WORDS = re.compile(r"(?:\banswer is:?|\banswer:|^A:)\s*", re.IGNORECASE)
 _SHEET_ERROR = re.compile(r"#(?:N/A|DIV/0!|VALUE!|REF!|NAME\?|NUM!|NULL!|SPILL!|CALC!|ERROR!|#+)")
@@ -68,12 +68,9 @@ def _marked(text: str) -> str | None:
 def _boxed(text: str, start: int) -> str:
     if text[start : start + 1] != "{":
         return re.split(r"[$\s]", text[start:], maxsplit=1)[0].rstrip(".,")
-    depth = 0
-    for brace in _BRACE.finditer(text, start):
-        depth += {"{": 1, "}": -1}.get(brace[0], 0)
-        if depth == 0:
-            return text[start + 1 : brace.start()]
-    raise Unusable("its last \\boxed{ is never closed. Close it.")
+    if (end := closing_brace(text, start + 1)) is None:
+        raise Unusable("its last \\boxed{ is never closed. Close it.")
+    return text[start + 1 : end]
 
 
 def is_words(gold: str) -> bool:

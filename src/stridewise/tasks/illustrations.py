@@ -6,8 +6,9 @@ from collections.abc import Iterable
 from dataclasses import replace
 from functools import lru_cache
 
+from stridewise.pictures import MARK
 from stridewise.records import Message
-from stridewise.tasks.conversations import MARK, image_parts
+from stridewise.tasks.conversations import image_parts
 from stridewise.tasks.fields import Unusable
 from stridewise.tasks.images import images_in, is_image_name
 from stridewise.tasks.readers.cells import Row, plain_name

@@ -14,7 +14,6 @@ from secrets import token_hex
 from typing import Any
 
 import torch
-from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor, nn
 
@@ -22,8 +21,7 @@ from stridewise.engine.network import Network
 from stridewise.engine.source import no_progress_bars
 from stridewise.engine.vllm.client import Server, ServerError, run_calls
 from stridewise.engine.vllm.sampler import Weights
-from stridewise.engine.weights import gathered
-from stridewise.errors import brief
+from stridewise.engine.weights import gathered, writing
 from stridewise.ranks import Ranks
 
 
@@ -89,10 +87,8 @@ class Outbox:
         version = token_hex(8)
         folder, name = self._folder / version, f"{self._prefix}{version}"
         folder.mkdir(parents=True)
-        try:
+        with writing():
             write(folder)
-        except SafetensorError as error:
-            raise OSError(brief(error)) from None
         try:
             self._on_all(partial(self._replace, name, folder) if self._lora else partial(_reload, path=str(folder)))
         except ServerError as error:

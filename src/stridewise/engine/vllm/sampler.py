@@ -11,9 +11,9 @@ from typing import Any
 
 import numpy as np
 
-from stridewise.engine.eyes import upright
 from stridewise.engine.source import ModelSource
 from stridewise.engine.vllm.client import Server, ServerError, run_calls
+from stridewise.pictures import upright
 from stridewise.records import Request, Sample, Tokens, as_tokens
 
 PLAIN = {

@@ -7,8 +7,6 @@ from pathlib import Path
 from secrets import token_hex
 from typing import Any
 
-import numpy as np
-
 from stridewise.engine.learner import Correction, TorchLearner
 from stridewise.engine.network import Network
 from stridewise.engine.settings import ServerSettings
@@ -84,8 +82,7 @@ class Service:
     def _trial(self, temperature: float, server: Server) -> Group:
         prompt = self._source.codec.render([Message("user", TRIAL)])
         samples = self.sampler.draw(server, Request(prompt, 4, 16, temperature, seed=0))
-        rollouts = (Rollout(s.tokens, np.ones(len(s.tokens), bool), s.logprobs, s.entropy) for s in samples)
-        return Group(Problem("", (), ""), prompt, tuple(rollouts))
+        return Group(Problem("", (), ""), prompt, tuple(map(Rollout.of, samples)))
 
     def _check(self, server: Server) -> int:
         """Returns its context."""

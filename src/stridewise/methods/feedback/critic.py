@@ -4,8 +4,6 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
-import numpy as np
-
 from stridewise.methods.feedback.critiques import parse_critique
 from stridewise.methods.feedback.prompts import verifier_prompt
 from stridewise.methods.feedback.settings import FeedbackPrompts
@@ -61,18 +59,8 @@ class Critic:
             text = self.codec.decode(drawn.tokens)
             found = parse_critique(text, len(review.steps))
             skipped["skipped_no_such_step"] += found.phantom
-            return Rollout(
-                drawn.tokens,
-                np.ones(len(drawn.tokens), bool),
-                drawn.logprobs,
-                drawn.entropy,
-                drawn.cut_off,
-                text,
-                found.judged(review.right),
-                review=replace(
-                    review, critique=text, analyses=found.analyses, verdicts=found.verdicts, final=found.final
-                ),
-            )
+            review = replace(review, critique=text, analyses=found.analyses, verdicts=found.verdicts, final=found.final)
+            return replace(Rollout.of(drawn), text=text, verdict=found.judged(review.right), review=review)
 
         groups: list[Group | None] = [None] * len(solutions)
         for (place, request), samples in zip(requests.items(), sample(list(requests.values())), strict=True):

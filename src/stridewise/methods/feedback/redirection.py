@@ -64,26 +64,18 @@ class Redirector:
             Request(p, count, min(self.limit - len(a.kept), codec.context - len(p)), temperature, seed, codec.stop_ids)
             for a, p, seed in zip(anchors, prompts, seeds, strict=True)
         ]
-        drawn = [
-            [Rollout(s.tokens, np.ones(len(s.tokens), bool), s.logprobs, s.entropy, s.cut_off) for s in samples]
-            for samples in sample(requests)
-        ]
+        drawn = [[Rollout.of(one) for one in samples] for samples in sample(requests)]
         attempts = [
             Attempt((number, member), anchor.problem, anchor.asked, replace(whole, text=codec.decode(whole.tokens)))
             for number, (anchor, rollouts) in enumerate(zip(anchors, drawn, strict=True))
             for member, whole in enumerate(map(anchor.whole, rollouts))
         ]
         verdicts = iter(verdict for verdict in self.env.respond(attempts) if isinstance(verdict, Verdict))
-        return [
-            Group(
-                a.problem,
-                p,
-                tuple(
-                    replace(r, text=codec.decode(r.tokens), verdict=next(verdicts), review=a.review) for r in rollouts
-                ),
-            )
-            for a, p, rollouts in zip(anchors, prompts, drawn, strict=True)
+        judged = [
+            tuple(replace(r, text=codec.decode(r.tokens), verdict=next(verdicts), review=anchor.review) for r in own)
+            for anchor, own in zip(anchors, drawn, strict=True)
         ]
+        return [Group(a.problem, prompt, own) for a, prompt, own in zip(anchors, prompts, judged, strict=True)]
 
 
 @dataclass(frozen=True)

@@ -16,6 +16,7 @@ from multiprocessing.connection import Connection, wait
 from typing import Any
 
 from stridewise.errors import InputError, RunError
+from stridewise.machine import cores
 from stridewise.tasks.envs.host import FORK, GRACE_SECONDS, KILL
 
 LOADING_SECONDS = 120.0
@@ -47,8 +48,7 @@ class Players:
         """The players that owe a reply, with their deadlines."""
         self._failed: list[int] = []
         self._numbers = count()
-        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-        self._most_busy = max(cores, 8)
+        self._most_busy = max(cores(), 8)
         self._control, far = socket.socketpair()
         module = [sys.executable, "-P", "-m", "stridewise.tasks.envs.host"]
         with far:

@@ -22,7 +22,6 @@ WON = 1 - 1e-9
 """An episode is won if its rewards add up to 1."""
 GIVE_UP = 16
 """After so many problems in a row with no judged episode, the world is broken and not just unlucky."""
-_MOST_WARNINGS = 20
 
 
 @dataclass
@@ -39,7 +38,7 @@ class WorldEnv:
         self.at_once, self._max_turns = settings.world_episodes, settings.max_turns
         self._players = Players(maker, settings.world_seconds)
         self._games: dict[Episode, _Game] = {}
-        self._warned: set[str] = set()
+        self._warnings = display.Warnings()
         self._losses = 0
         """Among the episodes that were begun last."""
         self._lost_problems = 0
@@ -118,9 +117,7 @@ class WorldEnv:
 
     def _lost(self, problem: Problem, cause: str) -> Verdict:
         cause, kind = cause.rstrip("."), re.sub(r"\d+", "", cause)
-        if kind not in self._warned and len(self._warned) < _MOST_WARNINGS:
-            self._warned.add(kind)
-            display.warn(f"{problem.id}: {cause}. Such episodes are counted and left out.")
+        self._warnings.once(kind, f"{problem.id}: {cause}. Such episodes are counted and left out.")
         self._losses += 1
         if self._losses == len(self._games):
             self._lost_problems += len({g for g, _ in self._games})

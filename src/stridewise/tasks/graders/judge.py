@@ -6,7 +6,7 @@ from dataclasses import replace
 from types import TracebackType
 from typing import Self
 
-from stridewise.display import warn
+from stridewise.display import Warnings
 from stridewise.records import Problem, Reason, Verdict
 from stridewise.tasks.graders.catalogue import GRADERS, Grader, name_for
 from stridewise.tasks.graders.markers import Reply, without_thinking
@@ -17,8 +17,6 @@ from stridewise.tasks.graders.work import Work
 
 __all__ = ["Judge", "Response"]
 
-_MOST_WARNINGS = 20
-
 
 class Judge:
     """Any thread may use it. Processes start when an answer first needs one, and end with the `with` block."""
@@ -27,7 +25,7 @@ class Judge:
         self._settings = settings
         self._rewards = Rewards(settings.reward)
         self._pool = Pool(settings)
-        self._warned: set[str] = set()
+        self._warnings = Warnings()
 
     def __enter__(self) -> Self:
         return self
@@ -120,6 +118,4 @@ class Judge:
 
     def _warn_once(self, problem: Problem, cause: str) -> None:
         kind = re.sub(r"\d+ values", "", cause.partition(": ")[0])
-        if kind not in self._warned and len(self._warned) < _MOST_WARNINGS:
-            self._warned.add(kind)
-            warn(f"{problem.id}: {cause}. Such responses get no reward and are not trained on.")
+        self._warnings.once(kind, f"{problem.id}: {cause}. Such responses get no reward and are not trained on.")

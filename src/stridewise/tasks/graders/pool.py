@@ -11,6 +11,7 @@ from collections import OrderedDict
 from collections.abc import Sequence
 from concurrent import futures
 
+from stridewise.machine import cores
 from stridewise.records import Reason, Verdict
 from stridewise.tasks.graders.child import Abandoned, Child, Ended
 from stridewise.tasks.graders.settings import GradingSettings
@@ -25,8 +26,7 @@ class Pool:
 
     def __init__(self, settings: GradingSettings) -> None:
         self._seconds, self._memory = settings.grading_seconds, int(settings.grading_memory_gb * 2**30)
-        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-        self._size = settings.grading_workers or min(cores, 8)
+        self._size = settings.grading_workers or min(cores(), 8)
         self._threads: futures.ThreadPoolExecutor | None = None
         self._idle: queue.SimpleQueue[Child] = queue.SimpleQueue()
         self._calls: set[threading.Event] = set()
