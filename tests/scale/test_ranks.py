@@ -118,5 +118,5 @@ def test_two_launchers_with_networks_of_their_own_train_as_two_machines(settings
             whole = alone(tmp_path / "whole", settings)
             launch.finish(processes)
     launch.assert_alike(tmp_path / "run", whole)
-    assert ["The model after 4 steps" in process.log.read_text() for process in processes] == [True, False]
+    assert ["The model of step 4" in process.log.read_text() for process in processes] == [True, False]
     assert ["step 4/4" in process.log.read_text() for process in processes] == [True, False]
