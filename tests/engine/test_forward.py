@@ -73,6 +73,22 @@ def test_bfloat16_gives_nearly_the_gradient_of_float32(tmp_path, kind, device):
         assert (exact - rounded).norm() < 0.03 * exact.norm()
 
 
+@pytest.mark.parametrize("kind", FAST)
+def test_a_bfloat16_sampler_gives_nearly_the_plain_logprobs(tmp_path, kind, device):
+    """Here the products of queries, keys and values are one, and so are those of the gate and the way up."""
+    folder, prompt = tiny.save_model(tmp_path, kind, **FAST[kind]), as_tokens([1, 7, 4, 11, 8])
+    plain = tiny.plain_model(folder)
+    for name, weight in plain.named_parameters():
+        if name.endswith("bias"):  # they start at zero
+            torch.nn.init.normal_(weight, std=0.3)
+    plain.save_pretrained(tmp_path / "biased")
+    (tmp_path / "biased/model.safetensors").replace(folder / "model.safetensors")
+    [samples] = sampler_for(tiny.network(folder, "bfloat16", device)).sample([Request(prompt, 4, 12, 1.0, 0)])
+    for sample in samples:
+        exact = tiny.plain_logprobs(plain, prompt, sample.tokens, 1.0).detach()[range(12), sample.tokens]
+        assert np.abs(sample.logprobs - exact.numpy()).mean() < 0.03
+
+
 @pytest.mark.parametrize("stretch", [0, 4])
 def test_sampler_gives_the_plain_logprobs_and_entropies(models, stretch, monkeypatch):
     network, plain = models
