@@ -5,7 +5,7 @@ import pytest
 import tiny
 import torch
 
-from stridewise.engine import attention, cache, spans
+from stridewise.engine import attention, spans
 from stridewise.engine.actors import sampler_for
 from stridewise.engine.logprobs import token_statistics
 from stridewise.engine.passes import micro_batches, run_pass
@@ -63,7 +63,6 @@ def test_learner_gives_the_plain_logprobs_entropies_and_gradients(models):
 
 @pytest.mark.parametrize("kind", FAST)
 def test_bfloat16_gives_nearly_the_gradient_of_float32(tmp_path, kind, device):
-    """On CUDA this is the kernel for spans of any lengths."""
     folder, groups = tiny.save_model(tmp_path, kind, **FAST[kind]), tiny.random_groups(0, longest=20)
     results = []
     for network in (tiny.network(folder), tiny.network(folder, "bfloat16", device)):
@@ -89,10 +88,8 @@ def test_a_bfloat16_sampler_gives_nearly_the_plain_logprobs(tmp_path, kind, devi
         assert np.abs(sample.logprobs - exact.numpy()).mean() < 0.03
 
 
-@pytest.mark.parametrize("stretch", [0, 4])
-def test_sampler_gives_the_plain_logprobs_and_entropies(models, stretch, monkeypatch):
+def test_sampler_gives_the_plain_logprobs_and_entropies(models):
     network, plain = models
-    monkeypatch.setattr(cache, "stretch", lambda _: stretch)
     prompts = [as_tokens(p) for p in ([1], [1, 7, 4, 11, 8, 8, 9, 3, 5], [1, 7, 3])]
     requests = [Request(p, 5, 14, 0.7, seed, frozenset({tiny.EOS})) for seed, p in enumerate(prompts)]
     for prompt, samples in zip(prompts, sampler_for(network).sample(requests), strict=True):

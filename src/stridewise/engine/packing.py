@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from stridewise.engine.spans import Padded, Ragged, Span
+from stridewise.engine.spans import Span, SpanAttention
 from stridewise.records import Tokens
 
 Tree = tuple[Tokens, Sequence[Tokens]]
@@ -40,8 +40,7 @@ class Packing:
         self.tokens = torch.from_numpy(np.concatenate(pieces))[None].to(device)
         positions = np.concatenate([np.arange(len(span.keys) - span.own, len(span.keys)) for span in spans])
         self.positions = torch.from_numpy(positions)[None].to(device)
-        self._spans = [span for span in spans if span.own]
-        self._kernel: Padded | Ragged | None = None
+        self._attention = SpanAttention([span for span in spans if span.own], device)
 
     def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None) -> Tensor:
         on_cpu = query.device.type == "cpu"
@@ -49,6 +48,5 @@ class Packing:
         query, key, value = (part[0].transpose(0, 1).to(dtype) for part in (query, key, value))
         if not on_cpu:  # not every kernel there takes grouped heads
             key, value = (part.repeat_interleave(query.shape[1] // part.shape[1], dim=1) for part in (key, value))
-        self._kernel = self._kernel or (Ragged if Ragged.serves(value) else Padded)(self._spans, query.device)
         with torch.autocast(query.device.type, enabled=False):
-            return self._kernel(query, key, value, scale, window)[None]
+            return self._attention(query, key, value, scale, window)[None]

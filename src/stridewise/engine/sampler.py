@@ -74,7 +74,7 @@ class FastSampler:
 
     def _score(self, wave: Wave) -> list[Sample]:
         """One pass over the suffixes, which end in the given tokens."""
-        cache, feed = self._open([start for start, _ in wave], np.ones(len(wave), np.int64), more_tokens=0)
+        cache, feed = self._open([start for start, _ in wave], most_rows=len(wave), more_tokens=0)
         hidden, requests = cache.forward(self._network, feed), [start.request for start, _ in wave]
         ends = [states[-len(r.given) :] for states, r in zip(hidden, requests, strict=True) if r.given is not None]
         samples: list[Sample] = []
@@ -88,8 +88,8 @@ class FastSampler:
     def _decode(self, wave: Wave) -> list[Sample]:
         first_rows = {start: row for row, start in enumerate(dict.fromkeys(start for start, _ in wave))}
         longest = max(start.request.max_new_tokens for start in first_rows)
+        cache, feed = self._open(list(first_rows), most_rows=len(wave), more_tokens=longest)
         draws, rows = Draws([member for _, member in wave]), as_tokens([first_rows[start] for start, _ in wave])
-        cache, feed = self._open(list(first_rows), np.bincount(rows), more_tokens=longest)
         while True:
             members, hidden = draws.live, cache.forward(self._network, feed)[:, -1]
             tokens, going = draws.advance(hidden, partial(self._logits, hidden), rows)
@@ -101,13 +101,13 @@ class FastSampler:
                 return [draws.samples[member] for member in range(len(wave))]
             # A child is a row and the token drawn in it: members who drew the same one stay together.
             children, child_of = np.unique(rows[going] << 32 | tokens[going], return_inverse=True)
-            child_rows = cache.branch(children >> 32, np.bincount(child_of))
+            child_rows = cache.branch(children >> 32)
             rows, feed = child_rows[child_of], (children & 0xFFFFFFFF)[np.argsort(child_rows), None]
 
     def _logits(self, hidden: Tensor, rows: slice) -> Tensor:
         return self._network.head(hidden[rows])
 
-    def _open(self, starts: Sequence[Start], members: Tokens, more_tokens: int) -> tuple[DecodeCache, Tokens]:
+    def _open(self, starts: Sequence[Start], most_rows: int, more_tokens: int) -> tuple[DecodeCache, Tokens]:
         """A cache with a row for each start, and the suffixes to feed it."""
         lanes = {start.key: start.lane for start in starts}
         numbers = {key: number for number, key in enumerate(lanes)}
@@ -119,7 +119,7 @@ class FastSampler:
             as_tokens([start.cut for start in starts]),
             padding,
             as_tokens([self._shift(start) for start in starts]),
-            members,
+            most_rows,
             width + more_tokens,
         )
         return cache, np.stack([np.pad(start.suffix, (pad, 0)) for start, pad in zip(starts, padding, strict=True)])

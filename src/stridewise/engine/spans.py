@@ -6,7 +6,6 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.attention.varlen import varlen_attn
 from torch.nn.functional import scaled_dot_product_attention
 
 from stridewise.records import Tokens
@@ -55,8 +54,8 @@ class _Block:
         return self._biases[window]
 
 
-class Padded:
-    """For any device: spans of about one size go in one padded batch."""
+class SpanAttention:
+    """Spans of about one size go in one padded batch."""
 
     def __init__(self, spans: Sequence[Span], device: torch.device) -> None:
         self._blocks: list[_Block] = []
@@ -82,30 +81,6 @@ class Padded:
             )
             outputs.append(output.transpose(1, 2).flatten(0, 1))
         return torch.cat(outputs).index_select(0, self._sources)
-
-
-class Ragged:
-    """For bfloat16 on CUDA: one flash kernel, whose causal mask ends at each span's last key, as ours does."""
-
-    def __init__(self, spans: Sequence[Span], device: torch.device) -> None:
-        self._keys = torch.from_numpy(np.concatenate([span.keys for span in spans])).to(device)
-        lengths = np.array([(0, 0), *((span.own, len(span.keys)) for span in spans)]).T
-        starts = [torch.from_numpy(each.cumsum(dtype=np.int32)).to(device) for each in lengths]
-        self._bounds = starts[0], starts[1], int(lengths[0].max()), int(lengths[1].max())
-
-    def __call__(self, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None) -> Tensor:
-        key, value = key.index_select(0, self._keys), value.index_select(0, self._keys)
-        reach = (window - 1 if window else -1, 0)
-        output = varlen_attn(query, key, value, *self._bounds, scale=scale, window_size=reach)
-        assert isinstance(output, Tensor)
-        return output
-
-    @staticmethod
-    def serves(value: Tensor) -> bool:
-        if not (value.is_cuda and value.dtype == torch.bfloat16 and value.shape[-1] in range(8, 257, 8)):
-            return False
-        ampere = torch.cuda.get_device_capability(value.device)[0] >= 8
-        return ampere and torch.backends.cuda.is_flash_attention_available()
 
 
 def _by_size(spans: Sequence[Span]) -> Iterator[list[Span]]:
