@@ -26,7 +26,7 @@ def transfer(data):
     folders = {name: Path("runs/transfer", data.partition("=")[0], name) for name in models}
     for name, model in models.items():
         [result] = stridewise.evaluate(
-            model=model, data=data, limit=200, max_new_tokens=256, temperature=0.8, out=folders[name]
+            model=model, data=data, limit=200, max_new_tokens=128, temperature=0.8, out=folders[name]
         )
         print(f"{result.data} {name}: {result.accuracy:.1%}, {result.tokens:.0f} tokens, {result.cut_off:.0%} cut off")
     for standing in stridewise.compare(*folders.values()).equal_steps[1:]:
