@@ -24,6 +24,11 @@ def test_one_sample_a_problem_gives_wilsons_interval(right):
     assert share_interval([1] * right + [0] * (30 - right)) == pytest.approx(tuple(expected))
 
 
+def test_the_interval_reaches_a_score_of_none_or_all():
+    for count in range(1, 300):
+        assert (share_interval([0] * count)[0], share_interval([1] * count)[1]) == (0, 1)
+
+
 @pytest.mark.parametrize("alike", [0.3, 5])
 def test_the_interval_covers_when_samples_of_a_problem_are_alike(alike):
     rng = np.random.default_rng(0)

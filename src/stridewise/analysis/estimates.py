@@ -27,7 +27,7 @@ def share_interval(shares: Sequence[float], samples: int = 1) -> Interval:
     trials = count * (min(max(mean * (1 - mean) / variance, 1), samples) if variance else 1)
     centre = (mean + Z**2 / (2 * trials)) / (1 + Z**2 / trials)
     half = Z * math.sqrt(mean * (1 - mean) / trials + Z**2 / (4 * trials**2)) / (1 + Z**2 / trials)
-    return max(0.0, centre - half), min(1.0, centre + half)
+    return max(0.0, min(centre - half, mean)), min(1.0, max(centre + half, mean))  # despite rounding
 
 
 def mean_interval(values: Sequence[float]) -> Interval | None:
