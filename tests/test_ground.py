@@ -102,7 +102,8 @@ def test_a_ground_is_ordinary_files_that_every_recipe_trains_on(cli, tmp_path, m
             assert all(
                 getattr(recipe.feedback, key) == words for key, words in PROMPTS.model_dump(exclude_unset=True).items()
             )
-        small = {"eval_data": "none"} | ({"ctrl_r.fit_tokens": 500} if recipe.ctrl_r.guide else {})
+        small = {"eval_data": "none", "grading_workers": 1}
+        small |= {"ctrl_r.fit_tokens": 500} if recipe.ctrl_r.guide else {}
         assert stridewise.train(RECIPES / f"{method}.toml", steps=1, prompts=2, settings=small).steps == 1
     example = f"{ROOT}/examples/credit.py:by_entropy"
     assert cli("train", RECIPES / "grpo.toml", "--method", example, "--out", "runs/own", "--steps", 1)[0] == 0

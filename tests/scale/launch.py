@@ -1,50 +1,105 @@
 """Starting ranks, and reading what they left."""
 
 import json
+import multiprocessing
 import os
+import signal
 import subprocess
 import sys
 import time
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from secrets import token_hex
 
 import numpy as np
+import psutil
 import pyarrow.parquet as pq
 import pytest
 import torch
 from runs_helpers import metrics
+from scale import ranked
 
 LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
+FORKS = sys.platform == "linux" and not torch.cuda.is_available()
+PRELOADED = [
+    "stridewise.jobs.training",
+    "stridewise.engine.actors",
+    "stridewise.engine.shards",
+    "torch.distributed.fsdp",
+    "transformers.models.llama.modeling_llama",
+    "peft",
+]
+
+
+class Rank:
+    """A process with as much of Popen as the tests use."""
+
+    def __init__(self, context, log, *arguments):
+        self._process = context.Process(target=_logged, args=(log, *arguments))
+        self._process.start()
+        self.pid = self._process.pid
+
+    def poll(self):
+        return self._process.exitcode
+
+    def wait(self, seconds=None):
+        self._process.join(seconds)
+        assert self.poll() is not None, f"it has not ended in {seconds} s"
+        return self.poll()
+
+    def send_signal(self, number):
+        os.kill(self.pid, number)
+
+
+def _logged(log, store, rank, count, jobs):
+    with log.open("a") as stream:
+        os.dup2(stream.fileno(), 1)
+        os.dup2(stream.fileno(), 2)
+    os.environ.update(LOOPBACK, LOCAL_RANK=str(rank))
+    ranked.run_as_rank(store, rank, count, jobs)
 
 
 @contextmanager
-def started(commands, folder, environment=LOOPBACK):
+def _running(starters, folder):
     """Processes, with their logs in `log`. None outlives the block."""
     processes = []
     try:
-        for rank, command in enumerate(commands):
+        for start in starters:
             log = folder / f"{token_hex(4)}.log"
-            with log.open("w") as stream:
-                env = os.environ | {"LOCAL_RANK": str(rank)} | environment
-                processes.append(subprocess.Popen(list(map(str, command)), env=env, stdout=stream, stderr=stream))
+            log.touch()
+            processes.append(start(log))
             processes[-1].log = log
         yield processes
     finally:
-        import psutil
-
         for process in processes:
             if process.poll() is None:
                 for each in [*psutil.Process(process.pid).children(recursive=True), process]:
-                    each.kill()
+                    each.send_signal(signal.SIGKILL)
                 process.wait()
 
 
-def ranks(jobs, folder, count=2):
-    file, store = folder / f"{token_hex(4)}.json", folder / token_hex(4)
-    file.write_text(json.dumps(jobs, default=str))
-    script = Path(__file__).with_name("ranked.py")
-    return started([[sys.executable, script, store, rank, count, file] for rank in range(count)], folder)
+def started(commands, folder, environment=LOOPBACK):
+    def start(command, log):
+        with log.open("w") as stream:
+            return subprocess.Popen(list(map(str, command)), env=os.environ | environment, stdout=stream, stderr=stream)
+
+    return _running([partial(start, command) for command in commands], folder)
+
+
+def ranks(jobs, folder, count=2, fresh=False):
+    """Ranks are forked from a server that has done their imports, which take longer than most of these runs.
+
+    Forked ranks hash strings alike, and real ones do not: `fresh` gives each an interpreter of its own.
+    """
+    store = folder / token_hex(4)
+    context = multiprocessing.get_context("forkserver" if FORKS and not fresh else "spawn")
+    context.set_forkserver_preload(PRELOADED)
+
+    def start(rank, log):
+        return Rank(context, log, store, rank, count, jobs)
+
+    return _running([partial(start, rank) for rank in range(count)], folder)
 
 
 def finish(processes):

@@ -1,10 +1,6 @@
-"""One of several ranks, which meet through a file: python ranked.py STORE RANK COUNT JOBS.json
-
-It runs each job, and notes how it ended in OUT.rank-N.json.
-"""
+"""Jobs on one of several ranks, which meet through a file. How each ended is noted in OUT.RANK.json."""
 
 import json
-import sys
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -31,7 +27,7 @@ def gradients():
 
 def run(job, name):
     """`{rank}` in a setting differs from rank to rank."""
-    job = json.loads(json.dumps(job).replace("{rank}", name))
+    job = json.loads(json.dumps(job, default=str).replace("{rank}", name))
     with gradients() as seen:
         try:
             getattr(stridewise, job.get("command", "train"))(out=job["out"], settings=job["settings"])
@@ -42,10 +38,9 @@ def run(job, name):
     torch.save(seen, f"{job['out']}.{name}.pt")
 
 
-if __name__ == "__main__":
-    store, rank, count, jobs = sys.argv[1:]
+def run_as_rank(store, rank, count, jobs):
     backend = "cpu:gloo,cuda:nccl" if torch.cuda.is_available() else "gloo"
-    torch.distributed.init_process_group(backend, f"file://{store}", rank=int(rank), world_size=int(count))
-    for job in json.loads(Path(jobs).read_text()):
-        run(job, rank)
+    torch.distributed.init_process_group(backend, f"file://{store}", rank=rank, world_size=count)
+    for job in jobs:
+        run(job, str(rank))
     torch.distributed.destroy_process_group()

@@ -87,21 +87,27 @@ class StandIn:
             (body["model"], body["cache_salt"]), self.adapters.get(body["model"], self.model)
         )
         stops = {*sampling["stop_token_ids"], *([] if sampling["ignore_eos"] else [tiny.EOS])}
-        for index in range(sampling["n"]):
-            rng, tokens, places = np.random.default_rng(sampling["seed"] + index), [], []
-            while True:
-                logits = self._last_logits(model, prompt + tokens, **pixels)
+        choices = live = [(index, [], []) for index in range(sampling["n"])]
+        rngs = [np.random.default_rng(sampling["seed"] + index) for index, _, _ in choices]
+        while live:
+            rows = [prompt + tokens for _, tokens, _ in live]
+            for (index, tokens, places), logits in zip(live, self._last_logits(model, rows, **pixels), strict=True):
+                rng = rngs[index]
                 logits += self.noise * torch.from_numpy(rng.normal(size=len(logits)))
                 logprobs = (logits / (sampling["temperature"] or 1)).log_softmax(-1)
                 token = int(rng.choice(len(logits), p=logprobs.exp()) if sampling["temperature"] else logits.argmax())
                 shown = logprobs if self.processed else logits.log_softmax(-1)
                 tokens.append(token)
                 places.append({t: float(shown[t]) for t in [token, *sampling.get("logprob_token_ids", [])]})
-                if token in stops or len(tokens) == sampling["max_tokens"]:
-                    break
-            yield index, tokens, places
+            live = [one for one in live if one[1][-1] not in stops and len(one[1]) < sampling["max_tokens"]]
+        return choices
 
-    def _last_logits(self, model, tokens, shown=0, **pixels):
+    def _last_logits(self, model, rows, **pixels):
+        if pixels:
+            return [self._after_images(model, tokens, **pixels) for tokens in rows]
+        return model(input_ids=torch.tensor(rows), use_cache=False).logits[:, -1].double()
+
+    def _after_images(self, model, tokens, shown, **pixels):
         """Past the first `shown` tokens, a placeholder goes in as its embedding and stands for no image."""
         table, ids = model.get_input_embeddings(), tokens[:shown] + [tiny.UNKNOWN] * (len(tokens) - shown)
         embedded = table(torch.tensor([tokens]))

@@ -60,7 +60,7 @@ def runs(request, tmp_path_factory, tiny_model, tiny_data):
         return {"command": command, "out": str(folder / f"{case}-{kind}"), "settings": base | size | own | more}
 
     jobs = [job(case, kind, shard=kind == "sharded") for case in CASES for kind in ("replicated", "sharded")]
-    with launch.ranks(jobs, folder) as processes:
+    with launch.ranks(jobs, folder, fresh=True) as processes:
         for case in CASES:
             ranked.run(job(case, "alone"), "0")
         launch.finish(processes)

@@ -68,7 +68,7 @@ def test_a_rank_that_dies_or_freezes_ends_the_run_and_the_same_command_resumes(s
     impatient = [{"out": out, "settings": settings | {"steps": 10_000, "patience_seconds": 8}}]
     with launch.ranks(endless, tmp_path) as (first, second):
         launch.wait_for_step([first, second], out, 3)
-        first.kill()
+        first.send_signal(signal.SIGKILL)
         second.wait(60)
         assert "Another rank has ended or cannot be reached" in launch.error_of(out, 1)
     with launch.ranks(impatient, tmp_path) as (first, second):
@@ -78,7 +78,7 @@ def test_a_rank_that_dies_or_freezes_ends_the_run_and_the_same_command_resumes(s
         assert "Rank 1 has given no sign of life for patience_seconds=8" in first.log.read_text()
     with launch.ranks(endless, tmp_path) as (first, second):
         launch.wait_for_step([first, second], out, len(metrics(out)) + 1)
-        second.terminate()  # one rank's signal stops both, with a checkpoint
+        second.send_signal(signal.SIGTERM)  # one rank's signal stops both, with a checkpoint
         first.wait(60)
         steps = len(metrics(out))
         assert f"Stopped after step {steps}, with nothing lost" in first.log.read_text()
