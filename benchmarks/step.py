@@ -100,6 +100,7 @@ def ours(options, folder):
         lr=LR,
         lora=options.lora,
         keep_uniform=True,
+        settings={"micro_batch_tokens": options.micro_batch_tokens} if options.micro_batch_tokens else {},
     )
     steps = [json.loads(line) for line in (run.folder / "metrics.jsonl").read_text().splitlines()][1:]
     assert all(step["sampled_tokens"] == step["trained_tokens"] for step in steps)
@@ -177,7 +178,8 @@ def main():
     parser.add_argument("--tokens", type=int, default=96)
     parser.add_argument("--temperature", type=float, default=0.8)
     parser.add_argument("--lora", type=int, default=0)
-    parser.add_argument("--trl-micro-batch", type=int, nargs="*", default=[8])
+    parser.add_argument("--micro-batch-tokens", type=int, help="ours; less of it saves memory")
+    parser.add_argument("--trl-micro-batch", type=int, nargs="*", default=[4, 8])
     parser.add_argument("--side", choices=["stridewise", "trl"], help=argparse.SUPPRESS)
     options = parser.parse_args()
     if options.side:
