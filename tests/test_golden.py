@@ -1,0 +1,37 @@
+"""Every method still samples, credits and learns as it did in the first release."""
+
+import json
+import shutil
+
+import numpy as np
+import pytest
+from released import golden_runs
+
+import stridewise
+
+
+@pytest.fixture(params=golden_runs.RUNS)
+def name(request, tmp_path, monkeypatch):
+    golden_runs.copy_inputs(tmp_path)
+    monkeypatch.chdir(tmp_path)
+    return request.param
+
+
+def assert_golden(run):
+    golden, found = json.loads((golden_runs.FOLDER / f"{run.name}.json").read_text()), golden_runs.summary(run)
+    assert found["tokens"] == golden["tokens"]
+    np.testing.assert_allclose(np.concatenate(found["advantages"]), np.concatenate(golden["advantages"]), atol=1e-3)
+    assert found["weights"].keys() == golden["weights"].keys()
+    for model, digest in golden["weights"].items():
+        assert np.linalg.norm(np.subtract(found["weights"][model], digest)) < 0.003 * np.linalg.norm(digest)
+
+
+def test_a_new_run_equals_the_golden_one(name):
+    assert_golden(golden_runs.train(name, 3))
+
+
+def test_a_run_begun_by_the_first_release_reports_exports_and_goes_on_as_it_would_have(name):
+    shutil.copytree(golden_runs.FOLDER / name, name)
+    assert "say 1 ?" in stridewise.report(name).read_text()
+    assert any(golden_runs.digest(stridewise.export(name, "exported") / "model.safetensors"))
+    assert_golden(golden_runs.train(name, 3))
