@@ -9,8 +9,8 @@ import time
 
 from math_verify import parse, verify
 
-from stridewise.records import Problem
-from stridewise.tasks.graders.judge import Judge, Response
+from stridewise.core.types import Problem
+from stridewise.tasks.graders.manager import Judge, Response
 from stridewise.tasks.graders.settings import GradingSettings
 
 ENDINGS = ["So the total is $\\boxed{%s}$.", "#### %s", "The answer is %s.", "That makes %s in all."]

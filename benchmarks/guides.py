@@ -12,15 +12,15 @@ from dataclasses import replace
 
 import numpy as np
 
-from stridewise.engine.source import ModelSource
-from stridewise.jobs.assembly import build_setup, extras_for, library_for
-from stridewise.jobs.guiding import guide_for
-from stridewise.recipe import TrainRecipe
-from stridewise.records import Request, Rollout
-from stridewise.resolving import resolve
-from stridewise.tasks.graders.judge import Judge
-from stridewise.tasks.problems import load_problems
-from stridewise.tasks.question import QuestionEnv
+from stridewise.config.recipes import TrainRecipe
+from stridewise.config.resolve import resolve
+from stridewise.core.types import Request, Rollout
+from stridewise.engine.model.source import ModelSource
+from stridewise.session.build import build_setup, extras_for, library_for
+from stridewise.session.guiding import guide_for
+from stridewise.tasks.data.problems import load_problems
+from stridewise.tasks.envs.question import QuestionEnv
+from stridewise.tasks.graders.manager import Judge
 
 
 def main():

@@ -112,13 +112,13 @@ def measured(folder, case, ranks):
     import numpy as np
     import torch
 
-    from stridewise.engine.learner import TorchLearner
-    from stridewise.engine.network import load_network
+    from stridewise.core.protocols import Loss
+    from stridewise.core.types import Group, Problem, Reason, Rollout, Verdict
+    from stridewise.engine.learner.learner import TorchLearner
+    from stridewise.engine.learner.sharding import sharded
+    from stridewise.engine.model.model import load_network
+    from stridewise.engine.model.source import ModelSource
     from stridewise.engine.settings import LearnerSettings, ModelSettings
-    from stridewise.engine.sharding import sharded
-    from stridewise.engine.source import ModelSource
-    from stridewise.records import Group, Problem, Reason, Rollout, Verdict
-    from stridewise.seams import Loss
 
     gc.collect()
     cuda = torch.cuda.is_available()
@@ -147,7 +147,7 @@ def measured(folder, case, ranks):
 def one_rank(folder, rank, count):
     import torch
 
-    from stridewise.engine.cluster import TorchRanks
+    from stridewise.engine.distributed import TorchRanks
 
     if cuda := torch.cuda.is_available():
         torch.cuda.set_device(rank)

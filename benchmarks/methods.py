@@ -10,15 +10,15 @@ and seed. The HMM's fit is not timed.
 import argparse
 from dataclasses import replace
 
-from stridewise.engine.memory import keeping_freed_memory
-from stridewise.engine.source import ModelSource
-from stridewise.jobs.assembly import build_setup
-from stridewise.loop import run_step
-from stridewise.recipe import TrainRecipe
-from stridewise.resolving import resolve
-from stridewise.tasks.arithmetic import problems
-from stridewise.tasks.graders.judge import Judge
-from stridewise.tasks.question import QuestionEnv
+from stridewise.config.recipes import TrainRecipe
+from stridewise.config.resolve import resolve
+from stridewise.engine.cpu.memory import keeping_freed_memory
+from stridewise.engine.model.source import ModelSource
+from stridewise.session.build import build_setup
+from stridewise.tasks.envs.question import QuestionEnv
+from stridewise.tasks.graders.manager import Judge
+from stridewise.tasks.synthetic.arithmetic import problems
+from stridewise.trainer.step import run_step
 
 METHODS = (
     "grpo",

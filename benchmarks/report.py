@@ -18,12 +18,12 @@ from pathlib import Path
 import numpy as np
 
 from stridewise.analysis.evaluation import Answered, Reply
-from stridewise.recipe import TrainRecipe
-from stridewise.records import Group, Message, Problem, Reason, Rollout, Verdict
-from stridewise.runs import files
+from stridewise.config.recipes import TrainRecipe
+from stridewise.core.types import Group, Message, Problem, Reason, Rollout, Verdict
 from stridewise.runs.folder import RunFolder
 from stridewise.runs.manifest import FORMAT, versions
 from stridewise.runs.rollouts import write_rollouts
+from stridewise.utils import files
 
 STEPS, PROMPTS, GROUP, TOKENS, VOCABULARY, DISTINCT = 1000, 32, 8, 1000, 150_000, 8
 CASES = {"default": [], "--step": ["--step", "500"], "--problem": ["--problem", "line 7"]}

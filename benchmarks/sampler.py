@@ -12,12 +12,12 @@ import time
 from urllib.request import Request as Post
 from urllib.request import urlopen
 
+from stridewise.core.types import Request
 from stridewise.engine.actors import sampler_for
-from stridewise.engine.network import load_network
+from stridewise.engine.model.model import load_network
+from stridewise.engine.model.source import ModelSource
 from stridewise.engine.settings import ModelSettings
-from stridewise.engine.source import ModelSource
-from stridewise.records import Request
-from stridewise.tasks.arithmetic import problems
+from stridewise.tasks.synthetic.arithmetic import problems
 
 PROMPTS, GROUP, TOKENS, TEMPERATURE = 4, 8, 96, 0.8
 

@@ -33,7 +33,7 @@ def coin(completions, **_):
 
 
 def questions(options):
-    from stridewise.tasks.arithmetic import problems
+    from stridewise.tasks.synthetic.arithmetic import problems
 
     filler = FILLER * (max(options.prompt_tokens - 56, 0) // 6)
     return [f"{p.question} {filler}".strip() for p in problems(held_out=False)[: options.prompts * (options.steps + 1)]]

@@ -2,10 +2,10 @@
 
 import json
 
-from stridewise.jobs.study_plan import StudySettings
-from stridewise.methods.presets import PRESETS
-from stridewise.recipe import AuditRecipe, EvalRecipe, SftRecipe, TrainRecipe, VerifyRecipe
-from stridewise.resolving import fields_of
+from stridewise.config.recipes import AuditRecipe, EvalRecipe, SftRecipe, TrainRecipe, VerifyRecipe
+from stridewise.config.resolve import fields_of
+from stridewise.methods.registry import PRESETS
+from stridewise.session.study_plan import StudySettings
 
 INTRODUCTION = """\
 # Settings

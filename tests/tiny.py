@@ -4,7 +4,7 @@ import json
 
 import numpy as np
 
-from stridewise.records import Group, Message, Problem, Reason, Rollout, Verdict, as_tokens
+from stridewise.core.types import Group, Message, Problem, Reason, Rollout, Verdict, as_tokens
 
 WORDS = ["<unk>", "<s>", "</s>", "0", "1", "2", "3", "say", "now", "so", "and", "?"]
 UNKNOWN, BOS, EOS = 0, 1, 2
@@ -74,9 +74,9 @@ def save_problems(file, count=10):
 
 
 def network(folder, dtype="float32", device="cpu", **training):
-    from stridewise.engine.network import load_network
+    from stridewise.engine.model.model import load_network
+    from stridewise.engine.model.source import ModelSource
     from stridewise.engine.settings import LearnerSettings, ModelSettings
-    from stridewise.engine.source import ModelSource
 
     settings = ModelSettings(model=str(folder), dtype=dtype, device=device)
     loaded = load_network(ModelSource(settings), settings, LearnerSettings(**training))

@@ -11,8 +11,8 @@ import numpy as np
 import stridewise
 from stridewise.analysis.differences import difference
 from stridewise.analysis.evaluation import Answered
-from stridewise.runs import files
 from stridewise.runs.folder import EvalFolder
+from stridewise.utils import files
 
 HERE, OUT = Path(__file__).parent, Path("runs/babyai-experiment")
 RECIPE = HERE / "train.toml"

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from stridewise.tasks.ground.grammar import END, prefix_values
+from stridewise.tasks.synthetic.ground.grammar import END, prefix_values
 
 
 def reward(group):

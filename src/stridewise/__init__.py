@@ -10,56 +10,56 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from stridewise.analysis.comparison import Comparison as Comparison
     from stridewise.analysis.evaluation import Evaluation as Evaluation
-    from stridewise.errors import InputError as InputError
-    from stridewise.errors import RunError as RunError
-    from stridewise.jobs.auditing import Audit as Audit
-    from stridewise.jobs.auditing import audit as audit
-    from stridewise.jobs.checking import CheckReport as CheckReport
-    from stridewise.jobs.checking import check as check
-    from stridewise.jobs.comparing import compare as compare
-    from stridewise.jobs.evaluation import evaluate as evaluate
-    from stridewise.jobs.exporting import export as export
-    from stridewise.jobs.grading import grade as grade
-    from stridewise.jobs.grounding import ground as ground
-    from stridewise.jobs.imitating import sft as sft
-    from stridewise.jobs.replaying import Credited as Credited
-    from stridewise.jobs.replaying import credit as credit
-    from stridewise.jobs.reporting import report as report
-    from stridewise.jobs.running import Run as Run
-    from stridewise.jobs.studying import Study as Study
-    from stridewise.jobs.studying import study as study
-    from stridewise.jobs.training import train as train
-    from stridewise.jobs.verifying import VerifierScore as VerifierScore
-    from stridewise.jobs.verifying import verify as verify
+    from stridewise.commands.audit import Audit as Audit
+    from stridewise.commands.audit import audit as audit
+    from stridewise.commands.check import CheckReport as CheckReport
+    from stridewise.commands.check import check as check
+    from stridewise.commands.compare import compare as compare
+    from stridewise.commands.credit import Credited as Credited
+    from stridewise.commands.credit import credit as credit
+    from stridewise.commands.evaluate import evaluate as evaluate
+    from stridewise.commands.export import export as export
+    from stridewise.commands.grade import grade as grade
+    from stridewise.commands.ground import ground as ground
+    from stridewise.commands.report import report as report
+    from stridewise.commands.sft import sft as sft
+    from stridewise.commands.study import Study as Study
+    from stridewise.commands.study import study as study
+    from stridewise.commands.train import train as train
+    from stridewise.commands.verify import VerifierScore as VerifierScore
+    from stridewise.commands.verify import verify as verify
+    from stridewise.core.types import Verdict as Verdict
     from stridewise.methods.custom import Response as Response
-    from stridewise.records import Verdict as Verdict
+    from stridewise.session.run import Run as Run
+    from stridewise.utils.errors import InputError as InputError
+    from stridewise.utils.errors import RunError as RunError
 
 _HOMES = {
-    "Audit": "jobs.auditing",
-    "CheckReport": "jobs.checking",
+    "Audit": "commands.audit",
+    "CheckReport": "commands.check",
     "Comparison": "analysis.comparison",
-    "Credited": "jobs.replaying",
+    "Credited": "commands.credit",
     "Evaluation": "analysis.evaluation",
-    "InputError": "errors",
+    "InputError": "utils.errors",
     "Response": "methods.custom",
-    "Run": "jobs.running",
-    "RunError": "errors",
-    "Study": "jobs.studying",
-    "Verdict": "records",
-    "VerifierScore": "jobs.verifying",
-    "audit": "jobs.auditing",
-    "check": "jobs.checking",
-    "compare": "jobs.comparing",
-    "credit": "jobs.replaying",
-    "evaluate": "jobs.evaluation",
-    "export": "jobs.exporting",
-    "grade": "jobs.grading",
-    "ground": "jobs.grounding",
-    "report": "jobs.reporting",
-    "sft": "jobs.imitating",
-    "study": "jobs.studying",
-    "train": "jobs.training",
-    "verify": "jobs.verifying",
+    "Run": "session.run",
+    "RunError": "utils.errors",
+    "Study": "commands.study",
+    "Verdict": "core.types",
+    "VerifierScore": "commands.verify",
+    "audit": "commands.audit",
+    "check": "commands.check",
+    "compare": "commands.compare",
+    "credit": "commands.credit",
+    "evaluate": "commands.evaluate",
+    "export": "commands.export",
+    "grade": "commands.grade",
+    "ground": "commands.ground",
+    "report": "commands.report",
+    "sft": "commands.sft",
+    "study": "commands.study",
+    "train": "commands.train",
+    "verify": "commands.verify",
 }
 __all__ = list(_HOMES)
 

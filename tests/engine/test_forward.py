@@ -5,11 +5,11 @@ import pytest
 import tiny
 import torch
 
-from stridewise.engine import attention, spans
+from stridewise.core.types import Request, as_tokens
 from stridewise.engine.actors import sampler_for
-from stridewise.engine.logprobs import token_statistics
-from stridewise.engine.passes import micro_batches, run_pass
-from stridewise.records import Request, as_tokens
+from stridewise.engine.learner.passes import micro_batches, run_pass
+from stridewise.engine.model import attention, spans
+from stridewise.engine.model.logprobs import token_statistics
 
 WINDOW = {"sliding_window": 5}
 MIXED = {"layer_types": ["sliding_attention", "full_attention"], **WINDOW}

@@ -6,12 +6,12 @@ import tiny
 import torch
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from stridewise.crediting import with_credit
+from stridewise.core.protocols import Loss, Phase
+from stridewise.core.types import Request, as_tokens, rollouts_of
 from stridewise.engine.actors import actor_for
 from stridewise.engine.settings import LearnerSettings
 from stridewise.methods.grpo import GrpoCredit, GrpoSettings
-from stridewise.records import Request, as_tokens, rollouts_of
-from stridewise.seams import Loss, Phase
+from stridewise.trainer.advantages import with_credit
 
 LOSSES = {
     "token": Loss(),

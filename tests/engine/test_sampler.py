@@ -8,12 +8,12 @@ import tiny
 import torch
 from scipy.stats import chisquare
 
+from stridewise.core.types import Message, Reason, Request, Verdict, as_tokens
 from stridewise.engine.actors import sampler_for
+from stridewise.engine.model.source import ModelSource
 from stridewise.engine.settings import ModelSettings
-from stridewise.engine.source import ModelSource
-from stridewise.episodes import Sampling, roll_out
-from stridewise.errors import RunError
-from stridewise.records import Message, Reason, Request, Verdict, as_tokens
+from stridewise.trainer.rollout import Sampling, roll_out
+from stridewise.utils.errors import RunError
 
 PROMPT = as_tokens([1, 7, 4, 11])
 STOP = frozenset({tiny.EOS})

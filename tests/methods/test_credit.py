@@ -4,14 +4,14 @@ import numpy as np
 import pytest
 import tiny
 
-from stridewise.crediting import with_credit
-from stridewise.methods import patterns
+from stridewise.core.protocols import Loss, Phase
+from stridewise.core.types import as_tokens, rollouts_of
 from stridewise.methods.dapo import OverlongPenalty, Refill
 from stridewise.methods.grpo import GrpoCredit, GrpoSettings, group_advantages
-from stridewise.methods.ngram import NgramCredit, NgramSettings
-from stridewise.methods.patterns import PatternTable
-from stridewise.records import as_tokens, rollouts_of
-from stridewise.seams import Loss, Phase
+from stridewise.methods.ngram import table as patterns
+from stridewise.methods.ngram.credit import NgramCredit, NgramSettings
+from stridewise.methods.ngram.table import PatternTable
+from stridewise.trainer.advantages import with_credit
 
 
 def advantages(groups, credit):

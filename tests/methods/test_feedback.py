@@ -7,22 +7,22 @@ import numpy as np
 import pytest
 import tiny
 
-from stridewise.episodes import Sampling
-from stridewise.jobs.verifying import score
-from stridewise.loop import Setup, run_step
-from stridewise.methods.feedback.critic import Critic
+from stridewise.commands.verify import score
+from stridewise.config.resolve import resolve
+from stridewise.core.protocols import Actor
+from stridewise.core.types import Message, Problem, Reason, Review, Sample, Verdict, as_tokens, rollouts_of
+from stridewise.methods.feedback.client import Critic
 from stridewise.methods.feedback.critiques import parse_critique, write_critique
 from stridewise.methods.feedback.redirection import Redirector
 from stridewise.methods.feedback.schedule import Cast
 from stridewise.methods.feedback.steps import split_steps, split_text
 from stridewise.methods.feedback.tango import step_advantages, step_weight
 from stridewise.methods.feedback.warmup import Worked
-from stridewise.methods.presets import MethodSettings, build_method
-from stridewise.order import Order
-from stridewise.records import Message, Problem, Reason, Review, Sample, Verdict, as_tokens, rollouts_of
-from stridewise.resolving import resolve
-from stridewise.seams import Actor
-from stridewise.stage import Scene
+from stridewise.methods.registry import MethodSettings, build_method
+from stridewise.trainer.context import Scene
+from stridewise.trainer.data_order import Order
+from stridewise.trainer.rollout import Sampling
+from stridewise.trainer.step import Setup, run_step
 
 STOP, AB = 256, 257
 GOLD = "31337"

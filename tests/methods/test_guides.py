@@ -10,12 +10,14 @@ import pytest
 import tiny
 import torch
 
-from stridewise.crediting import with_credit
+from stridewise.core.guidance import Guidance
+from stridewise.core.protocols import Loss, Phase
+from stridewise.core.seeds import derive
+from stridewise.core.types import Assignment, Request, as_tokens, rollouts_of
 from stridewise.engine.actors import actor_for, sampler_for
-from stridewise.engine.plain import PlainSampler
+from stridewise.engine.model.source import ModelSource
+from stridewise.engine.sampler.plain import PlainSampler
 from stridewise.engine.settings import LearnerSettings, ModelSettings
-from stridewise.engine.source import ModelSource
-from stridewise.guidance import Guidance
 from stridewise.methods.ctrl_r import chances
 from stridewise.methods.ctrl_r.automaton import compile_library
 from stridewise.methods.ctrl_r.hmm import Hmm, fit_hmm
@@ -24,9 +26,7 @@ from stridewise.methods.ctrl_r.library import FOR_TEXT, usual_tokens
 from stridewise.methods.ctrl_r.settings import CtrlRSettings
 from stridewise.methods.ctrl_r.tractable import HmmGuide
 from stridewise.methods.ctrl_r.weights import ImportanceWeighted, scaled_weights
-from stridewise.records import Assignment, Request, as_tokens, rollouts_of
-from stridewise.seams import Loss, Phase
-from stridewise.seeds import derive
+from stridewise.trainer.advantages import with_credit
 
 V, LIMIT, PROMPT = len(tiny.WORDS), 3, as_tokens([tiny.BOS, 7, 4])
 LIBRARY = {"p": ("so and", "now")}

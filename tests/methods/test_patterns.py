@@ -8,12 +8,12 @@ import numpy as np
 import pytest
 import tiny
 
-from stridewise.engine.pieces import token_pieces
-from stridewise.errors import InputError
-from stridewise.jobs.libraries import read_library
+from stridewise.core.types import Phrase
+from stridewise.engine.model.token_bytes import token_pieces
 from stridewise.methods.ctrl_r.automaton import compile_library
 from stridewise.methods.ctrl_r.library import BUILT_IN, PhraseFinder
-from stridewise.records import Phrase
+from stridewise.session.libraries import read_library
+from stridewise.utils.errors import InputError
 
 
 def both_say(library, pieces):

@@ -6,18 +6,18 @@ import numpy as np
 import pytest
 import tiny
 
+from stridewise.core.types import Message, Problem, as_tokens
 from stridewise.engine.actors import sampler_for
+from stridewise.engine.model.source import ModelSource
 from stridewise.engine.settings import ModelSettings
-from stridewise.engine.source import ModelSource
-from stridewise.episodes import Sampling
-from stridewise.methods.potentials import PotentialProber
-from stridewise.methods.shape import ShapeSettings
-from stridewise.records import Message, Problem, as_tokens
-from stridewise.stage import Scene, StepStage
-from stridewise.tasks.forcing import AnswerForcer
-from stridewise.tasks.graders.judge import Judge
+from stridewise.methods.shape.credit import ShapeSettings
+from stridewise.methods.shape.potentials import PotentialProber
+from stridewise.tasks.envs.question import QuestionEnv
+from stridewise.tasks.graders.manager import Judge
+from stridewise.tasks.graders.probes import AnswerForcer
 from stridewise.tasks.graders.settings import GradingSettings
-from stridewise.tasks.question import QuestionEnv
+from stridewise.trainer.context import Scene, StepStage
+from stridewise.trainer.rollout import Sampling
 
 WORDS = [*tiny.WORDS[:8], "}", "<think>", "</think>", "\\boxed{"]
 

@@ -6,11 +6,11 @@ import tiny
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
-from stridewise.crediting import with_credit
-from stridewise.methods.presets import MethodSettings, build_method
-from stridewise.methods.segments import cut
-from stridewise.methods.shape import ShapeSettings
-from stridewise.records import rollouts_of
+from stridewise.core.types import rollouts_of
+from stridewise.methods.registry import MethodSettings, build_method
+from stridewise.methods.shape.credit import ShapeSettings
+from stridewise.methods.shape.segments import cut
+from stridewise.trainer.advantages import with_credit
 
 quick = settings(max_examples=150, derandomize=True, deadline=None)
 

@@ -18,9 +18,9 @@ from pathlib import Path
 
 import stridewise
 from stridewise.cli.main import application
-from stridewise.methods.presets import CREDITS, PRESETS
-from stridewise.recipe import AuditRecipe, EvalRecipe, SftRecipe, VerifyRecipe
-from stridewise.resolving import fields_of
+from stridewise.config.recipes import AuditRecipe, EvalRecipe, SftRecipe, VerifyRecipe
+from stridewise.config.resolve import fields_of
+from stridewise.methods.registry import CREDITS, PRESETS
 from stridewise.runs.manifest import FORMAT
 
 HERE = Path(__file__).resolve().parent

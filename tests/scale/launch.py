@@ -23,9 +23,9 @@ from scale import ranked
 LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
 FORKS = sys.platform == "linux" and not torch.cuda.is_available()
 PRELOADED = [
-    "stridewise.jobs.training",
+    "stridewise.commands.train",
     "stridewise.engine.actors",
-    "stridewise.engine.shards",
+    "stridewise.engine.learner.shards",
     "torch.distributed.fsdp",
     "transformers.models.llama.modeling_llama",
     "peft",

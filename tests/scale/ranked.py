@@ -8,7 +8,7 @@ import torch
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 import stridewise
-from stridewise.engine.weights import gathered, is_sharded
+from stridewise.engine.learner.checkpoint import gathered, is_sharded
 
 
 @contextmanager

@@ -16,12 +16,12 @@ from runs_helpers import metrics
 from scale.standin import serving
 
 import stridewise
+from stridewise.core.types import Message, Request, as_tokens
+from stridewise.engine.model.source import ModelSource
 from stridewise.engine.settings import ModelSettings
-from stridewise.engine.source import ModelSource
 from stridewise.engine.vllm.client import Server
-from stridewise.engine.vllm.publishing import base_card
 from stridewise.engine.vllm.sampler import ServerSampler
-from stridewise.records import Message, Request, as_tokens
+from stridewise.engine.vllm.weight_sync import base_card
 
 REAL = os.environ.get("STRIDEWISE_TEST_VLLM")
 KINDS = ["stand-in", pytest.param("vllm", marks=pytest.mark.skipif(not REAL, reason="STRIDEWISE_TEST_VLLM is not set"))]

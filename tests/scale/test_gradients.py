@@ -7,7 +7,7 @@ from critics import PROMPTS, warmed_up
 from scale import launch, ranked
 from vision import seeing
 
-from stridewise.methods.presets import PRESETS
+from stridewise.methods.registry import PRESETS
 
 GUIDED = {"patterns": "{folder}/library.toml", "ctrl_r.fit_tokens": 300, "ctrl_r.states": 4}
 CRITIQUED = {"model": "{critic}", "feedback.generator_steps": 1, "feedback.rounds": 1, "steps": 3, **PROMPTS}

@@ -5,9 +5,9 @@ from pathlib import Path
 import pytest
 
 import stridewise
-from stridewise.jobs.running import run_recipe
-from stridewise.recipe import SftRecipe, TrainRecipe
-from stridewise.tasks.benchmarks import BENCHMARKS
+from stridewise.config.recipes import SftRecipe, TrainRecipe
+from stridewise.session.run import run_recipe
+from stridewise.tasks.data.benchmarks import BENCHMARKS
 
 RECIPES = sorted((Path(__file__).parents[2] / "recipes" / "papers").glob("*.toml"))
 

@@ -16,11 +16,11 @@ from scale.standin import Refusal, serving
 from vision import seeing
 
 import stridewise
-from stridewise.engine.learner import Correction, TorchLearner
+from stridewise.core.protocols import Loss
+from stridewise.core.types import as_tokens
+from stridewise.engine.learner.learner import Correction, TorchLearner
 from stridewise.engine.settings import LearnerSettings
 from stridewise.engine.vllm import client
-from stridewise.records import as_tokens
-from stridewise.seams import Loss
 
 SMALL = {"steps": 3, "prompts": 4, "group_size": 4, "max_new_tokens": 8, "lr": 3e-3, "loss.entropy": 0.1}
 KEY = "k3y-th4t-must-st4y-s3cr3t"

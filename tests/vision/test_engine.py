@@ -10,16 +10,17 @@ import torch
 from vision import seeing
 from vision.seeing import noise
 
-from stridewise.engine import eyes, sight
+from stridewise.core.protocols import Loss
+from stridewise.core.types import Group, Message, Problem, Request, as_tokens
 from stridewise.engine.actors import actor_for, sampler_for
-from stridewise.engine.network import load_network
-from stridewise.engine.passes import micro_batches, run_pass
+from stridewise.engine.learner.passes import micro_batches, run_pass
+from stridewise.engine.model import image_processor as eyes
+from stridewise.engine.model import vision as sight
+from stridewise.engine.model.model import load_network
+from stridewise.engine.model.source import ModelSource
 from stridewise.engine.settings import LearnerSettings, ModelSettings
-from stridewise.engine.source import ModelSource
-from stridewise.errors import InputError
-from stridewise.methods.ngram import NgramSettings, find_patterns
-from stridewise.records import Group, Message, Problem, Request, as_tokens
-from stridewise.seams import Loss
+from stridewise.methods.ngram.credit import NgramSettings, find_patterns
+from stridewise.utils.errors import InputError
 
 
 def problem(text, *images):

@@ -10,8 +10,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from stridewise.analysis.estimates import Interval
-from stridewise.records import Floats, Tokens
-from stridewise.seeds import generator
+from stridewise.core.seeds import generator
+from stridewise.core.types import Floats, Tokens
 
 RESAMPLES = 2000
 

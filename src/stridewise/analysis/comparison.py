@@ -8,8 +8,8 @@ import numpy as np
 
 from stridewise.analysis.differences import Difference, difference
 from stridewise.analysis.evaluation import Answered, pattern_use
-from stridewise.errors import InputError
-from stridewise.records import Floats
+from stridewise.core.types import Floats
+from stridewise.utils.errors import InputError
 
 NEAR = 0.25
 """A run is read between two evaluations only if one of them lies within this share of the token budget."""

@@ -17,7 +17,7 @@ from typing import Literal
 import numpy as np
 from scipy.special import stdtrit
 
-from stridewise.records import Floats
+from stridewise.core.types import Floats
 
 Verdict = Literal["better", "worse", "cannot tell"]
 MOST_SEEDS = 1000

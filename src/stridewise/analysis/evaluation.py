@@ -10,12 +10,12 @@ from typing import Any, Self
 import numpy as np
 
 from stridewise.analysis.estimates import Interval, mean_interval, pass_at_k, share_interval
-from stridewise.episodes import Sampling, roll_out
-from stridewise.outcomes import mean
-from stridewise.ranks import ALONE, Ranks
-from stridewise.records import Group, Problem, Reason, Rollout
-from stridewise.seams import Codec, Env, Finder, Sampler
-from stridewise.seeds import derive
+from stridewise.core.protocols import Codec, Env, Finder, Sampler
+from stridewise.core.ranks import ALONE, Ranks
+from stridewise.core.seeds import derive
+from stridewise.core.types import Group, Problem, Reason, Rollout
+from stridewise.trainer.metrics import mean
+from stridewise.trainer.rollout import Sampling, roll_out
 
 RESPONSES_AT_ONCE = 256
 

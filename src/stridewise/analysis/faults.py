@@ -4,8 +4,8 @@ import re
 import unicodedata
 from collections.abc import Iterable
 
-from stridewise.records import Problem
-from stridewise.tasks.benchmarks import BENCHMARKS
+from stridewise.core.types import Problem
+from stridewise.tasks.data.benchmarks import BENCHMARKS
 
 _INSTRUCTIONS = frozenset(benchmark.instruction for benchmark in BENCHMARKS)
 _STEP_BY_STEP = re.compile(r" (?:let's think|please reason) step by step\b.{0,80}$")

@@ -8,13 +8,13 @@ import numpy as np
 
 from stridewise.analysis.estimates import mean_interval, share_interval
 from stridewise.analysis.evaluation import RESPONSES_AT_ONCE, Examiner, Retrial, majority_vote
-from stridewise.episodes import roll_out
-from stridewise.methods.feedback.critic import Solution
+from stridewise.core.protocols import Sampler
+from stridewise.core.seeds import derive
+from stridewise.core.types import Problem, Rollout
+from stridewise.methods.feedback.client import Solution
 from stridewise.methods.feedback.schedule import Cast
 from stridewise.methods.feedback.verifying import can_redirect
-from stridewise.records import Problem, Rollout
-from stridewise.seams import Sampler
-from stridewise.seeds import derive
+from stridewise.trainer.rollout import roll_out
 
 
 @dataclass(frozen=True)

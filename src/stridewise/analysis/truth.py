@@ -8,11 +8,11 @@ from itertools import pairwise
 
 import numpy as np
 
-from stridewise.methods.segments import share_out
-from stridewise.outcomes import mean
-from stridewise.records import Floats, Group, Request, Rollout, Sample, Tokens, Verdict, as_tokens
-from stridewise.seams import Attempt, Stage
-from stridewise.stage import Scene
+from stridewise.core.protocols import Attempt, Stage
+from stridewise.core.types import Floats, Group, Request, Rollout, Sample, Tokens, Verdict, as_tokens
+from stridewise.methods.shape.segments import share_out
+from stridewise.trainer.context import Scene
+from stridewise.trainer.metrics import mean
 
 MOST_STEPS = 16
 _ENDS_A_STEP = re.compile(r"\n|[.!?。]\s*$")

@@ -3,11 +3,11 @@ from typing import TYPE_CHECKING, Any
 import stridewise
 from stridewise.cli import options as o
 from stridewise.cli.output import estimate, print_json, print_table
-from stridewise.jobs.options import AuditOptions
+from stridewise.commands.options import AuditOptions
 
 if TYPE_CHECKING:
     from stridewise.analysis.agreement import Estimate
-    from stridewise.jobs.auditing import Audit
+    from stridewise.commands.audit import Audit
 
 
 @o.taking(

@@ -1,14 +1,14 @@
 from typing import TYPE_CHECKING, Any
 
 import stridewise
-from stridewise import display
 from stridewise.cli import options as o
 from stridewise.cli.output import print_json, print_table
-from stridewise.errors import InputError
-from stridewise.jobs.options import TrainOptions
+from stridewise.commands.options import TrainOptions
+from stridewise.utils import console
+from stridewise.utils.errors import InputError
 
 if TYPE_CHECKING:
-    from stridewise.jobs.checking import CheckReport
+    from stridewise.commands.check import CheckReport
 
 
 @o.taking(*TrainOptions.__annotations__, "out", out=o.flag(str, "Ignored, so that any command of train will do."))
@@ -20,7 +20,7 @@ def check(recipe: o.Recipe = None, as_json: o.Json = False, **flags: Any) -> Non
     else:
         _print_report(report)
     for warning in report.warnings:
-        display.warn(warning)
+        console.warn(warning)
     if not report.ok:
         mend = " Mend the records, or leave them out with --set skip_bad_rows=true." if report.problems else ""
         raise InputError(f"Training would refuse this data. {report.faults[0]}{mend}")
@@ -43,14 +43,14 @@ def _print_report(report: "CheckReport") -> None:
             ["stop tokens", " ".join(report.stop_tokens or ["none"])],
             ["groups with signal", f"{report.groups_with_signal} of {report.groups}"],
             ["mean reward", "-" if report.reward is None else f"{report.reward:.3f}"],
-            ["a step takes", f"about {display.duration(max(report.step_seconds, 1))}, less when groups are skipped"],
+            ["a step takes", f"about {console.duration(max(report.step_seconds, 1))}, less when groups are skipped"],
         ]
     print_table(rows)
     if report.prompt is not None:
         prompt = report.prompt if len(report.prompt) < 3000 else f"{report.prompt[:1500]}\n...\n{report.prompt[-1000:]}"
         answer = f"\nIts gold answer: {report.answer}" if report.answer else ""
-        print(display.printable(f"\nThe first prompt:\n{prompt}\n{answer}".rstrip()))
+        print(console.printable(f"\nThe first prompt:\n{prompt}\n{answer}".rstrip()))
     if report.faults:
-        print(display.printable("\n".join(["", *report.faults])))
+        print(console.printable("\n".join(["", *report.faults])))
         if (more := report.unreadable + report.ungradable + (report.too_long or 0) - len(report.faults)) > 0:
             print(f"... and {more:,} more")

@@ -3,7 +3,7 @@ from typing import Any
 import stridewise
 from stridewise.cli import options as o
 from stridewise.cli.output import print_evaluations, print_json
-from stridewise.jobs.options import EvalOptions
+from stridewise.commands.options import EvalOptions
 
 
 @o.taking(

@@ -4,9 +4,9 @@ from typing import Annotated, Any
 from typer import Argument
 
 import stridewise
-from stridewise import display
 from stridewise.cli import options as o
 from stridewise.cli.output import print_json
+from stridewise.utils import console
 
 
 @o.taking("grader", "strict", "reward")
@@ -24,4 +24,4 @@ def grade(
     counts = ", ".join(f"{count:,} {reason}" for reason, count in reasons.most_common())
     rewards = [verdict.reward for verdict in verdicts if verdict.reward is not None]
     mean = f" Mean reward {sum(rewards) / len(rewards):.4g}." if rewards else ""
-    display.note(f"{len(verdicts):,} graded: {counts}.{mean}")
+    console.note(f"{len(verdicts):,} graded: {counts}.{mean}")

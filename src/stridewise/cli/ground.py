@@ -5,7 +5,7 @@ from typer import Argument, Option
 import stridewise
 from stridewise.cli import options as o
 from stridewise.cli.output import print_evaluations, print_json
-from stridewise.display import printable
+from stridewise.utils.console import printable
 
 
 def ground(

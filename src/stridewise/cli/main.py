@@ -9,7 +9,6 @@ from typing import Annotated, Any
 
 import typer
 
-from stridewise import display
 from stridewise.cli.audit import audit
 from stridewise.cli.check import check
 from stridewise.cli.compare import compare
@@ -23,7 +22,8 @@ from stridewise.cli.sft import sft
 from stridewise.cli.study import study
 from stridewise.cli.train import train
 from stridewise.cli.verify import verify
-from stridewise.errors import InputError, RunError
+from stridewise.utils import console
+from stridewise.utils.errors import InputError, RunError
 
 COMMANDS: dict[str, Callable[..., None]] = {
     "train": train,
@@ -50,7 +50,7 @@ def _reporting(command: Callable[..., None]) -> Callable[..., None]:
         except BrokenPipeError:  # the reader has what it wanted, as with `| head`
             os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         except (InputError, RunError, OSError) as error:
-            display.note(f"error: {error}")
+            console.note(f"error: {error}")
             sys.exit(2 if isinstance(error, InputError) else 1)
         except KeyboardInterrupt as interrupt:
             sys.exit(getattr(interrupt, "exit_code", 130))

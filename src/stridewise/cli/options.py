@@ -6,7 +6,7 @@ from typing import Annotated, Any, TypeVar
 
 from typer import Argument, Option
 
-from stridewise.errors import InputError
+from stridewise.utils.errors import InputError
 
 Command = TypeVar("Command", bound=Callable[..., None])
 

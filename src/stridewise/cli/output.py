@@ -6,11 +6,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 from typing import TYPE_CHECKING, Any
 
-from stridewise.display import printable
+from stridewise.utils.console import printable
 
 if TYPE_CHECKING:
     from stridewise.analysis.evaluation import Evaluation, Retrial
-    from stridewise.jobs.running import Run
+    from stridewise.session.run import Run
 
 _SKIPPED = {
     "skipped_no_steps": "solutions with no steps",
@@ -106,9 +106,9 @@ def _retrial(r: "Retrial") -> list[str]:
 
 
 def print_run(run: "Run", as_json: bool) -> None:
-    from stridewise.jobs.launching import launched
-    from stridewise.runs import files
     from stridewise.runs.folder import RunFolder
+    from stridewise.session.launch import launched
+    from stridewise.utils import files
 
     if launched()[0]:
         return

@@ -7,8 +7,8 @@ from typer import Argument, Option
 import stridewise
 from stridewise.cli import options as o
 from stridewise.cli.output import print_json
-from stridewise.display import printable
-from stridewise.errors import InputError
+from stridewise.utils.console import printable
+from stridewise.utils.errors import InputError
 
 
 def report(

@@ -3,7 +3,7 @@ from typing import Any
 import stridewise
 from stridewise.cli import options as o
 from stridewise.cli.output import print_run
-from stridewise.jobs.options import SftOptions
+from stridewise.commands.options import SftOptions
 
 
 @o.taking(

@@ -6,7 +6,7 @@ import stridewise
 from stridewise.cli import options as o
 from stridewise.cli.output import print_json
 from stridewise.cli.verdicts import print_comparison
-from stridewise.errors import RunError
+from stridewise.utils.errors import RunError
 
 
 @o.taking("out")

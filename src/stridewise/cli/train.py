@@ -3,7 +3,7 @@ from typing import Any
 import stridewise
 from stridewise.cli import options as o
 from stridewise.cli.output import print_run
-from stridewise.jobs.options import TrainOptions
+from stridewise.commands.options import TrainOptions
 
 
 @o.taking(*TrainOptions.__annotations__, "out")

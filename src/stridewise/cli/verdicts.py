@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from stridewise.cli.output import estimate, print_table
-from stridewise.display import printable
+from stridewise.utils.console import printable
 
 if TYPE_CHECKING:
     from stridewise.analysis.comparison import Comparison, Standing

@@ -3,7 +3,7 @@ from typing import Any
 import stridewise
 from stridewise.cli import options as o
 from stridewise.cli.output import estimate, print_json, print_table
-from stridewise.jobs.options import VerifyOptions
+from stridewise.commands.options import VerifyOptions
 
 
 @o.taking(

@@ -7,16 +7,16 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor, nn
 
-from stridewise.engine.learner import TorchLearner
-from stridewise.engine.memory import if_memory_ends
-from stridewise.engine.network import Network
-from stridewise.engine.plain import PlainSampler
-from stridewise.engine.sampler import FastSampler
+from stridewise.core.protocols import Actor, Sampler
+from stridewise.core.ranks import ALONE, Ranks
+from stridewise.core.types import Request, Sample
+from stridewise.engine.cpu.memory import if_memory_ends
+from stridewise.engine.learner.checkpoint import gathered
+from stridewise.engine.learner.learner import TorchLearner
+from stridewise.engine.model.model import Network
+from stridewise.engine.sampler.fast import FastSampler
+from stridewise.engine.sampler.plain import PlainSampler
 from stridewise.engine.settings import LearnerSettings
-from stridewise.engine.weights import gathered
-from stridewise.ranks import ALONE, Ranks
-from stridewise.records import Request, Sample
-from stridewise.seams import Actor, Sampler
 
 if TYPE_CHECKING:
     from stridewise.engine.vllm.service import Service
@@ -66,7 +66,7 @@ def actor_for(
 
 def _placed(network: Network, shard: bool) -> Network:
     if shard:
-        from stridewise.engine.sharding import sharded
+        from stridewise.engine.learner.sharding import sharded
 
         return sharded(network)
     network.model.to(network.device)

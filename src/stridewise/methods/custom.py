@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from stridewise.errors import InputError, brief
+from stridewise.core.types import Assignment, Floats, Group, Mask, Tokens
 from stridewise.methods.grpo import GrpoSettings, group_advantages
-from stridewise.records import Assignment, Floats, Group, Mask, Tokens
+from stridewise.utils.errors import InputError, brief
 
 
 @dataclass(frozen=True, eq=False)

@@ -11,11 +11,11 @@ from dataclasses import dataclass, field
 
 from pydantic import Field
 
-from stridewise import display
-from stridewise.outcomes import why_no_signal
-from stridewise.records import Group, Metrics, Rollout
-from stridewise.seams import Stage
-from stridewise.settings import Settings
+from stridewise.core.protocols import Stage
+from stridewise.core.settings import Settings
+from stridewise.core.types import Group, Metrics, Rollout
+from stridewise.trainer.metrics import why_no_signal
+from stridewise.utils import console
 
 
 class DapoSettings(Settings):
@@ -30,7 +30,7 @@ class DapoSettings(Settings):
 @dataclass(frozen=True)
 class Refill:
     tries: int
-    _warnings: display.Warnings = field(default_factory=display.Warnings)
+    _warnings: console.Warnings = field(default_factory=console.Warnings)
 
     def explore(self, groups: Sequence[Group], stage: Stage) -> tuple[list[Group], Metrics]:
         """Groups that are still uniform after the last try stay in the step, so that its size never changes."""

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from stridewise.records import Assignment, Floats, Group
-from stridewise.settings import Settings
+from stridewise.core.settings import Settings
+from stridewise.core.types import Assignment, Floats, Group
 
 
 class GrpoSettings(Settings):

@@ -9,9 +9,9 @@ from dataclasses import dataclass
 import numpy as np
 from pydantic import Field
 
+from stridewise.core.settings import Settings
+from stridewise.core.types import Assignment, Group, rollouts_of
 from stridewise.methods.grpo import GrpoCredit, GrpoSettings
-from stridewise.records import Assignment, Group, rollouts_of
-from stridewise.settings import Settings
 
 
 class HetSettings(Settings):

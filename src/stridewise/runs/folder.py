@@ -5,11 +5,11 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from stridewise.errors import InputError
-from stridewise.ranks import Ranks
-from stridewise.runs import files
+from stridewise.core.protocols import Stateful
+from stridewise.core.ranks import Ranks
 from stridewise.runs.manifest import read_manifest
-from stridewise.seams import Stateful
+from stridewise.utils import files
+from stridewise.utils.errors import InputError
 
 
 class RunFolder:

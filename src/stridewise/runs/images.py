@@ -3,8 +3,8 @@
 import hashlib
 from pathlib import Path
 
-from stridewise.pictures import upright
-from stridewise.runs import files
+from stridewise.utils import files
+from stridewise.utils.images import upright
 
 LONGEST_SIDE = 384
 

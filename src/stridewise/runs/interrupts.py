@@ -8,7 +8,7 @@ import threading
 from types import FrameType, TracebackType
 from typing import Any, Self
 
-from stridewise.ranks import ALONE, Ranks
+from stridewise.core.ranks import ALONE, Ranks
 
 
 class Interrupted(KeyboardInterrupt):

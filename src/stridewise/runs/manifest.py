@@ -10,8 +10,8 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
-from stridewise.errors import InputError
-from stridewise.runs import files
+from stridewise.utils import files
+from stridewise.utils.errors import InputError
 
 FORMAT = 1
 """The version of everything that is stored in an output folder."""

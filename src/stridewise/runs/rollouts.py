@@ -8,10 +8,10 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from stridewise.records import Floats, Group
-from stridewise.runs import files
+from stridewise.core.protocols import POLICY
+from stridewise.core.types import Floats, Group
 from stridewise.runs.images import image_name
-from stridewise.seams import POLICY
+from stridewise.utils import files
 
 _IDS, _VALUES = pa.list_(pa.int32()), pa.list_(pa.float32())
 _PHRASE = pa.struct({"pattern": pa.string(), "start": pa.int32(), "stop": pa.int32()})

@@ -6,8 +6,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from stridewise.errors import InputError, brief, import_extra
-from stridewise.seeds import derive
+from stridewise.core.seeds import derive
+from stridewise.utils.errors import InputError, brief, import_extra
 
 Track = Callable[[int, Mapping[str, Any]], None]
 

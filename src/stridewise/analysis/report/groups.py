@@ -9,8 +9,8 @@ import numpy as np
 
 from stridewise.analysis.report.ngrams import Ngrams
 from stridewise.analysis.report.spelling import Pieces, spell, spell_prompt
+from stridewise.core.types import Floats
 from stridewise.methods.grpo import GrpoSettings, group_advantages
-from stridewise.records import Floats
 
 Row = Mapping[str, Any]
 """Of a step's Parquet file. An older run lacks some columns."""

@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from stridewise.analysis.report.spelling import Pieces, spell
-from stridewise.methods.patterns import Pattern
+from stridewise.methods.ngram.table import Pattern
 
 EACH_END = 40
 

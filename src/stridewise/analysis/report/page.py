@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from stridewise.display import printable
+from stridewise.utils.console import printable
 
 STYLES = ("vendor/uPlot.min.css", "report.css")
 SCRIPTS = (

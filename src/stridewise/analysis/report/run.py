@@ -9,8 +9,8 @@ from stridewise.analysis.evaluation import Answered, Evaluation
 from stridewise.analysis.report.curves import Curve, Line, known, metric_curves, steps_per_point
 from stridewise.analysis.report.sample import Sample
 from stridewise.analysis.report.symptoms import Symptom, find_symptoms
-from stridewise.errors import InputError
-from stridewise.methods.patterns import Pattern
+from stridewise.methods.ngram.table import Pattern
+from stridewise.utils.errors import InputError
 
 MOST_POINTS = 1000
 

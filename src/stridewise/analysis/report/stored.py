@@ -8,7 +8,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from stridewise.analysis.report.spelling import Pieces
-from stridewise.errors import InputError, brief
+from stridewise.utils.errors import InputError, brief
 
 LARGEST_IMAGE = 500_000
 

@@ -13,7 +13,7 @@ from threading import Thread
 from typing import Any, TypeVar
 from urllib.parse import urlsplit
 
-from stridewise.errors import InputError, RunError, brief
+from stridewise.utils.errors import InputError, RunError, brief
 
 T = TypeVar("T")
 

@@ -11,10 +11,10 @@ from typing import Any
 
 import numpy as np
 
-from stridewise.engine.source import ModelSource
+from stridewise.core.types import Request, Sample, Tokens, as_tokens
+from stridewise.engine.model.source import ModelSource
 from stridewise.engine.vllm.client import Server, ServerError, run_calls
-from stridewise.pictures import upright
-from stridewise.records import Request, Sample, Tokens, as_tokens
+from stridewise.utils.images import upright
 
 PLAIN = {
     "top_p": 1.0,

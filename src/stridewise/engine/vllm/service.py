@@ -7,17 +7,17 @@ from pathlib import Path
 from secrets import token_hex
 from typing import Any
 
-from stridewise.engine.learner import Correction, TorchLearner
-from stridewise.engine.network import Network
+from stridewise.core.ranks import Ranks
+from stridewise.core.seeds import derive
+from stridewise.core.types import Group, Message, Problem, Request, Rollout, as_tokens
+from stridewise.engine.learner.learner import Correction, TorchLearner
+from stridewise.engine.model.model import Network
+from stridewise.engine.model.source import ModelSource
 from stridewise.engine.settings import ServerSettings
-from stridewise.engine.source import ModelSource
 from stridewise.engine.vllm.client import Server, ServerError, run_calls
-from stridewise.engine.vllm.publishing import Outbox, Publisher, base_card
 from stridewise.engine.vllm.sampler import ServerSampler
-from stridewise.errors import InputError
-from stridewise.ranks import Ranks
-from stridewise.records import Group, Message, Problem, Request, Rollout, as_tokens
-from stridewise.seeds import derive
+from stridewise.engine.vllm.weight_sync import Outbox, Publisher, base_card
+from stridewise.utils.errors import InputError
 
 TRIAL = "What is 17 × 23? Say so in words, 日本語 too."
 

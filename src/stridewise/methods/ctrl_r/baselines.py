@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+from stridewise.core.seeds import generator
+from stridewise.core.types import Problem, Rollout
 from stridewise.methods.ctrl_r.library import Library
 from stridewise.methods.ctrl_r.settings import CtrlRSettings
-from stridewise.records import Problem, Rollout
-from stridewise.seeds import generator
 
 
 @dataclass(frozen=True)

@@ -12,9 +12,9 @@ from functools import lru_cache
 import numpy as np
 from scipy import sparse
 
+from stridewise.core.types import Floats, Tokens
 from stridewise.methods.ctrl_r.automaton import Automaton
 from stridewise.methods.ctrl_r.hmm import Hmm
-from stridewise.records import Floats, Tokens
 
 BLOCK, KEPT_BYTES = 64, 2**28
 

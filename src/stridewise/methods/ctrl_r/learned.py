@@ -22,10 +22,10 @@ import torch
 from safetensors.torch import load, save
 from torch import Tensor, nn
 
-from stridewise.guidance import Guidance, Tilt
+from stridewise.core.guidance import Guidance, Tilt
+from stridewise.core.types import Floats, Group, Metrics, Rollout, Tokens, rollouts_of
 from stridewise.methods.ctrl_r.automaton import HELD, Automaton
 from stridewise.methods.ctrl_r.settings import CtrlRSettings
-from stridewise.records import Floats, Group, Metrics, Rollout, Tokens, rollouts_of
 
 _ENDS_A_STEP = re.compile(rb"\n|(?:[.!?]|\xe3\x80\x82)\s*$")
 

@@ -10,8 +10,8 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from stridewise.records import Phrase, Rollout, Tokens
-from stridewise.seams import Codec
+from stridewise.core.protocols import Codec
+from stridewise.core.types import Phrase, Rollout, Tokens
 
 Library = Mapping[str, tuple[str, ...]]
 

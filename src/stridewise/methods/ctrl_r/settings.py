@@ -4,7 +4,7 @@ from typing import Any, Literal
 
 from pydantic import Field, field_validator
 
-from stridewise.settings import Settings
+from stridewise.core.settings import Settings
 
 
 class PatternSettings(Settings):

@@ -15,11 +15,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from stridewise.guidance import Guidance, Tilt
+from stridewise.core.guidance import Guidance, Tilt
+from stridewise.core.types import Floats, Group, Metrics, Tokens
 from stridewise.methods.ctrl_r.automaton import DEAD, HELD, Automaton
 from stridewise.methods.ctrl_r.chances import Chances
 from stridewise.methods.ctrl_r.hmm import Hmm
-from stridewise.records import Floats, Group, Metrics, Tokens
 
 MEMBERS_AT_ONCE = 16
 

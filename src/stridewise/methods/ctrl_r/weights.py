@@ -9,9 +9,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from stridewise.core.protocols import Credit
+from stridewise.core.types import Assignment, Floats, Group, Metrics, rollouts_of
 from stridewise.methods.ctrl_r.settings import CtrlRSettings
-from stridewise.records import Assignment, Floats, Group, Metrics, rollouts_of
-from stridewise.seams import Credit
 
 
 def scaled_weights(log_weights: Floats, settings: CtrlRSettings) -> Floats:

@@ -12,7 +12,7 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from stridewise.records import Reason, Verdict
+from stridewise.core.types import Reason, Verdict
 
 _MARK = re.compile(
     r"(?P<step>\bstep\s*(?P<number>\d{1,6})\s*\**\s*:\**)"

@@ -3,9 +3,9 @@
 import re
 from collections.abc import Sequence
 
+from stridewise.core.types import Review
 from stridewise.methods.feedback.critiques import remark
 from stridewise.methods.feedback.settings import FeedbackPrompts
-from stridewise.records import Review
 
 
 def verifier_prompt(prompts: FeedbackPrompts, question: str, steps: Sequence[str], tail: str = "") -> str:

@@ -10,13 +10,13 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from stridewise.methods.feedback.critic import Sampling
+from stridewise.core.protocols import Attempt, Codec, Env, Stage
+from stridewise.core.types import Group, Metrics, Problem, Request, Review, Rollout, Tokens, Verdict, as_tokens
+from stridewise.methods.feedback.client import Sampling
 from stridewise.methods.feedback.prompts import kept_steps, redirect_prompt
 from stridewise.methods.feedback.settings import FeedbackPrompts, FeedbackSettings
 from stridewise.methods.feedback.verifying import Casebook, can_redirect
-from stridewise.outcomes import describe, mean
-from stridewise.records import Group, Metrics, Problem, Request, Review, Rollout, Tokens, Verdict, as_tokens
-from stridewise.seams import Attempt, Codec, Env, Stage
+from stridewise.trainer.metrics import describe, mean
 
 
 @dataclass(frozen=True, eq=False)

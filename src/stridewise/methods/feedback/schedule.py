@@ -6,15 +6,15 @@ The place in the cycle follows from the step's number, so a checkpoint needs not
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from stridewise.methods.feedback.critic import VERIFIER, Critic, Solution
+from stridewise.core.protocols import Codec, Explorer, Loss, Method, Phase, Stage
+from stridewise.core.types import Group, Metrics
+from stridewise.methods.feedback.client import VERIFIER, Critic, Solution
 from stridewise.methods.feedback.redirection import Redirection, Redirector
 from stridewise.methods.feedback.settings import FeedbackSettings
 from stridewise.methods.feedback.tango import Annotating, TangoCredit, step_weight
 from stridewise.methods.feedback.verifying import Casebook, Critiquing, Reviewing, VerifierCredit
 from stridewise.methods.grpo import GrpoCredit
-from stridewise.outcomes import mean
-from stridewise.records import Group, Metrics
-from stridewise.seams import Codec, Explorer, Loss, Method, Phase, Stage
+from stridewise.trainer.metrics import mean
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ from typing import Literal, Self
 
 from pydantic import Field, ValidationInfo, field_validator, model_validator
 
-from stridewise.settings import Settings
+from stridewise.core.settings import Settings
 
 _PLACES = {"verifier_prompt": ("problem", "steps"), "redirect_prompt": ("problem", "review", "instruction")}
 CARRIED = ("verifier_prompt", "redirect_prompt", "mend", "branch", "analyses", "critique_tokens")

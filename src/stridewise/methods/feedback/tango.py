@@ -11,11 +11,11 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from stridewise.core.protocols import Credit, Explorer, Stage
+from stridewise.core.types import Assignment, Floats, Group, Metrics
 from stridewise.methods.feedback.settings import FeedbackSettings
 from stridewise.methods.feedback.verifying import Reviewing
 from stridewise.methods.grpo import GrpoSettings, group_advantages
-from stridewise.records import Assignment, Floats, Group, Metrics
-from stridewise.seams import Credit, Explorer, Stage
 
 
 def step_weight(settings: FeedbackSettings, step: int) -> float:

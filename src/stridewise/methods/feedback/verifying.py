@@ -14,11 +14,11 @@ from pathlib import Path
 
 import numpy as np
 
-from stridewise.methods.feedback.critic import VERIFIER, Critic, Solution
+from stridewise.core.protocols import Codec, Stage
+from stridewise.core.types import Assignment, Group, Metrics, Review, rollouts_of
+from stridewise.methods.feedback.client import VERIFIER, Critic, Solution
 from stridewise.methods.grpo import GrpoCredit
-from stridewise.outcomes import mean
-from stridewise.records import Assignment, Group, Metrics, Review, rollouts_of
-from stridewise.seams import Codec, Stage
+from stridewise.trainer.metrics import mean
 
 DECAY = 0.8
 

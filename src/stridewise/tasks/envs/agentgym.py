@@ -13,8 +13,8 @@ from http.client import HTTPConnection, HTTPException, HTTPSConnection
 from typing import Any
 from urllib.parse import urlsplit
 
-from stridewise.errors import InputError, brief, suggest
 from stridewise.tasks.envs.actions import action_in
+from stridewise.utils.errors import InputError, brief, suggest
 
 TRIES_WHEN_BUSY = 5
 

@@ -3,8 +3,8 @@
 from collections import Counter
 from collections.abc import Iterable
 
-from stridewise.errors import import_extra
 from stridewise.tasks.envs.actions import command_in
+from stridewise.utils.errors import import_extra
 
 import_extra("fast_downward", "alfworld", "ALFWorld")
 pddl = import_extra("textworld.envs.pddl", "alfworld", "ALFWorld")

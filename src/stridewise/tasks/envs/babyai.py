@@ -5,8 +5,8 @@ import io
 import os
 from typing import Any
 
-from stridewise.errors import InputError, import_extra, suggest
 from stridewise.tasks.envs.actions import command_in
+from stridewise.utils.errors import InputError, import_extra, suggest
 
 os.environ.setdefault("PYGAME_HIDE_SUPPORT_PROMPT", "1")
 constants = import_extra("minigrid.core.constants", "babyai", "BabyAI")

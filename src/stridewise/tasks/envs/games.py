@@ -4,10 +4,10 @@ import json
 from dataclasses import dataclass
 from pathlib import Path
 
-from stridewise import display
-from stridewise.errors import InputError, brief
-from stridewise.tasks.readers.cells import Reading
-from stridewise.tasks.readers.splits import choose_split, split_of
+from stridewise.tasks.data.readers.cells import Reading
+from stridewise.tasks.data.readers.splits import choose_split, split_of
+from stridewise.utils import console
+from stridewise.utils.errors import InputError, brief
 
 SUFFIX = ".tw-pddl"
 
@@ -48,7 +48,7 @@ def games_in(path: Path, reading: Reading) -> list[Game]:
     if not games:
         raise InputError(f"All games in {path} are marked as unsolvable. Give others.")
     if len(games) < len(files):
-        display.note(f"{path}: left out {len(files) - len(games):,} games that are marked as unsolvable.")
+        console.note(f"{path}: left out {len(files) - len(games):,} games that are marked as unsolvable.")
     return games
 
 

@@ -21,8 +21,8 @@ from typing import Any
 
 import numpy as np
 
-from stridewise.errors import InputError, brief
-from stridewise.functions import load_function
+from stridewise.utils.errors import InputError, brief
+from stridewise.utils.user_code import load_function
 
 FORK, KILL = 0, 1
 GRACE_SECONDS = 5.0

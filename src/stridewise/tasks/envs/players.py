@@ -15,9 +15,9 @@ from itertools import count
 from multiprocessing.connection import Connection, wait
 from typing import Any
 
-from stridewise.errors import InputError, RunError
-from stridewise.machine import cores
 from stridewise.tasks.envs.host import FORK, GRACE_SECONDS, KILL
+from stridewise.utils.errors import InputError, RunError
+from stridewise.utils.machine import cores
 
 LOADING_SECONDS = 120.0
 """A world's file has at least this long for its imports."""

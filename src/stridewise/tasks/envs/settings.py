@@ -2,7 +2,7 @@
 
 from pydantic import Field
 
-from stridewise.settings import Settings
+from stridewise.core.settings import Settings
 
 
 class WorldSettings(Settings):

@@ -9,13 +9,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from stridewise.errors import InputError
-from stridewise.records import Message, Problem
+from stridewise.core.types import Message, Problem
+from stridewise.tasks.data.problems import ProblemSet
+from stridewise.tasks.data.readers.cells import Reading
 from stridewise.tasks.envs.agentgym import dialect_named
 from stridewise.tasks.envs.games import games_in, holds_games
 from stridewise.tasks.envs.players import Failure, Maker, Players
-from stridewise.tasks.problems import ProblemSet
-from stridewise.tasks.readers.cells import Reading
+from stridewise.utils.errors import InputError
 
 LEVEL = "GoToLocal"
 TRAINING_SEEDS, HELD_OUT_SEEDS = range(20_000), range(1_000_000, 1_000_500)

@@ -5,9 +5,9 @@ from functools import cached_property
 
 import numpy as np
 
-from stridewise.errors import InputError
-from stridewise.records import Message, Tokens, common_length
-from stridewise.seams import Codec
+from stridewise.core.protocols import Codec
+from stridewise.core.types import Message, Tokens, common_length
+from stridewise.utils.errors import InputError
 
 _MARKER = re.compile(r"<[^\s<>]+>|\[[^\s\[\]]*\w[^\s\[\]]*\]")
 

@@ -3,9 +3,12 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from stridewise.records import Problem
-from stridewise.tasks.graders import code, maths, prose, table, words
+from stridewise.core.types import Problem
+from stridewise.tasks.graders import table, words
+from stridewise.tasks.graders.code import grader as code
 from stridewise.tasks.graders.markers import Reply
+from stridewise.tasks.graders.maths import grader as maths
+from stridewise.tasks.graders.maths import prose
 from stridewise.tasks.graders.settings import grader_name
 from stridewise.tasks.graders.work import Work
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from stridewise.records import Problem
+from stridewise.core.types import Problem
 from stridewise.tasks.graders.catalogue import name_for
 from stridewise.tasks.graders.markers import closing_brace
 

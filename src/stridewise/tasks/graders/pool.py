@@ -11,12 +11,12 @@ from collections import OrderedDict
 from collections.abc import Sequence
 from concurrent import futures
 
-from stridewise.machine import cores
-from stridewise.records import Reason, Verdict
+from stridewise.core.types import Reason, Verdict
 from stridewise.tasks.graders.child import Abandoned, Child, Ended
+from stridewise.tasks.graders.code.trials import run_trial
 from stridewise.tasks.graders.settings import GradingSettings
-from stridewise.tasks.graders.trials import run_trial
 from stridewise.tasks.graders.work import Comparison, Work
+from stridewise.utils.machine import cores
 
 REMEMBERED = 50_000
 
@@ -118,7 +118,14 @@ class Pool:
         return Verdict.of(Reason.RIGHT if reply["equal"] else Reason.WRONG)
 
     def _start_worker(self) -> Child:
-        command = [sys.executable, "-P", "-m", "stridewise.tasks.graders.worker", str(self._seconds), str(self._memory)]
+        command = [
+            sys.executable,
+            "-P",
+            "-m",
+            "stridewise.tasks.graders.maths.worker",
+            str(self._seconds),
+            str(self._memory),
+        ]
         return Child(command, {**os.environ, "PYTHONHASHSEED": "0", "OPENBLAS_NUM_THREADS": "1"})
 
 

@@ -10,9 +10,9 @@ from collections.abc import Awaitable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from stridewise.errors import InputError, brief
-from stridewise.functions import load_function
-from stridewise.records import Problem, Reason, Tokens, Verdict
+from stridewise.core.types import Problem, Reason, Tokens, Verdict
+from stridewise.utils.errors import InputError, brief
+from stridewise.utils.user_code import load_function
 
 _VERL_ARGUMENTS = ("data_source", "solution_str", "ground_truth", "extra_info")
 

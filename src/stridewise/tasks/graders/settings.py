@@ -2,8 +2,8 @@
 
 from pydantic import Field, field_validator
 
-from stridewise.errors import InputError, suggest
-from stridewise.settings import Settings
+from stridewise.core.settings import Settings
+from stridewise.utils.errors import InputError, suggest
 
 GRADER_NAMES = ("math", "choice", "text", "table", "code", "code-output", "code-input")
 

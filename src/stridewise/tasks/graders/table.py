@@ -3,10 +3,10 @@
 import re
 from fractions import Fraction
 
-from stridewise.records import Problem
+from stridewise.core.types import Problem
 from stridewise.tasks.graders.markers import LONGEST_ANSWER
-from stridewise.tasks.graders.notation import tidy
-from stridewise.tasks.graders.quantities import read_quantity
+from stridewise.tasks.graders.maths.notation import tidy
+from stridewise.tasks.graders.maths.quantities import read_quantity
 from stridewise.tasks.graders.words import normal, plain, text_fault
 
 _ESTIMATES = ("CorrelationAnalysis", "TrendForecasting", "StatisticalAnalysis")

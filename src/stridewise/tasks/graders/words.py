@@ -4,10 +4,10 @@ import re
 import unicodedata
 from collections.abc import Sequence
 
-from stridewise.records import Problem
+from stridewise.core.types import Problem
 from stridewise.tasks.graders.markers import LONGEST_ANSWER, Reply, marked_answer
-from stridewise.tasks.graders.notation import tidy
-from stridewise.tasks.graders.quantities import read_quantity
+from stridewise.tasks.graders.maths.notation import tidy
+from stridewise.tasks.graders.maths.quantities import read_quantity
 
 _STYLE = re.compile(r"\\(?:text[a-z]{0,6}|math[a-z]{2}|mbox|boxed)\b|\\[()\[\] ,;!]|[{}$*`\\]")
 _PREAMBLE = re.compile(

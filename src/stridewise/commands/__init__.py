@@ -1,0 +1,1 @@
+"""The Python calls, each in a file named after its command."""

@@ -1,0 +1,191 @@
+"""`audit`: does a method put credit where it belongs?"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Unpack
+
+import numpy as np
+
+from stridewise.analysis.agreement import Estimate, correlations, estimate, overlap, step_means
+from stridewise.analysis.truth import Truth, estimate_truth
+from stridewise.commands.options import AuditOptions, MoreSettings
+from stridewise.config.recipes import AuditRecipe
+from stridewise.config.resolve import recipe_values, resolve
+from stridewise.core.protocols import POLICY, Phase, Sampler
+from stridewise.core.types import Floats, Group, Problem, rollouts_of
+from stridewise.methods.grpo import GrpoSettings, token_advantages
+from stridewise.methods.registry import PRESETS, build_method
+from stridewise.session.data import fitting_problems, forcer_for, gradable_problems, is_world
+from stridewise.tasks.envs.question import QuestionEnv
+from stridewise.tasks.graders.manager import Judge
+from stridewise.trainer.advantages import with_credit
+from stridewise.trainer.context import Scene, StepStage
+from stridewise.trainer.data_order import Order
+from stridewise.trainer.metrics import why_no_signal
+from stridewise.trainer.rollout import Sampling
+from stridewise.utils import console
+from stridewise.utils.errors import InputError, RunError
+from stridewise.utils.paths import PathLike
+
+CONTROL = "grpo x entropy"
+METHODS = ("stride-ngram", "shape", "mrt", "het")
+
+
+@dataclass(frozen=True)
+class Entropies:
+    """Of the tokens of right and of wrong responses."""
+
+    right: float
+    wrong: float
+    token_overlap: float
+    """1 if no threshold on a token's entropy tells the two apart, 0 if one does so perfectly."""
+    response_overlap: float
+    """The same for a response's mean entropy."""
+
+
+@dataclass(frozen=True)
+class Audit:
+    """Agreement is a correlation over steps, inside responses. Intervals are 95%, over problems."""
+
+    problems: int
+    responses: int
+    """Those with two steps or more."""
+    steps: int
+    sampled_tokens: int
+    ceiling: Estimate
+    """The agreement of two independent estimates of the truth."""
+    agreement: Mapping[str, Estimate]
+    """With the mean of both estimates: for each method, and for the control `grpo x entropy`."""
+    over_control: Mapping[str, Estimate]
+    """Each method's agreement less the control's."""
+    entropy: Entropies | None
+
+
+def audit(
+    recipe: PathLike | None = None,
+    *,
+    methods: Sequence[str] = METHODS,
+    settings: MoreSettings = None,
+    **options: Unpack[AuditOptions],
+) -> Audit:
+    """Compare each method's credit with the true advantage of each step, on the same rollouts of a model.
+
+    A method may carry settings of its own, as in `"shape,shape.segments=4"`.
+    """
+    values = recipe_values(recipe) if recipe else {}
+    values.pop("out", None)
+    base = resolve(AuditRecipe, values, settings or {}, options, origin=recipe)
+    arms = {
+        name: resolve(AuditRecipe, values, settings or {}, options, _arm(name))
+        for name in ([methods] if isinstance(methods, str) else methods)
+    }
+    for name, arm in arms.items():
+        if arm.method in PRESETS and PRESETS[arm.method].keys() & {"ctrl_r.guide", "feedback.use"}:
+            raise InputError(
+                f"An audit compares credits on the same plain rollouts, and {name} needs its own. Leave it out."
+            )
+    if is_world(base.data):
+        raise InputError(
+            f"An audit continues one response from each of its steps, and {base.data} has many turns. Give questions."
+        )
+    with Judge(base) as judge:
+        found = gradable_problems(base.data, base, judge, held_out=True, limit=base.limit)
+
+        from stridewise.engine.actors import sampler_for
+        from stridewise.engine.model.model import load_network
+        from stridewise.engine.model.source import ModelSource
+
+        source = ModelSource(base)
+        env = QuestionEnv(source.codec, judge, base.system_prompt)
+        problems = fitting_problems(found, base, env).problems
+        phases = {
+            name: build_method(arm, base.max_new_tokens, forcer_for(arm, env, problems)).plan(1)
+            for name, arm in arms.items()
+        }
+        sampling = Sampling(base.group_size, base.max_new_tokens, base.temperature, keep=True)
+        scene = Scene(env, env.codec, Order(problems, base.prompts, base.seed), sampling, base.seed)
+        return _audit(base, scene, sampler_for(load_network(source, base), base.cache_gb), problems, phases)
+
+
+def _arm(name: str) -> dict[str, str]:
+    method, *assignments = name.split(",")
+    if not all("=" in assignment for assignment in assignments):
+        raise InputError(
+            f"'{name}' is not one method. Repeat --method, and give a method's own settings as NAME,KEY=VALUE."
+        )
+    return {"method": method, **dict(assignment.split("=", 1) for assignment in assignments)}
+
+
+def _audit(
+    recipe: AuditRecipe, scene: Scene, sampler: Sampler, problems: Sequence[Problem], phases: Mapping[str, Phase]
+) -> Audit:
+    """Problems go in batches the size of a training step, since some credits look across a step."""
+    seen: list[Group] = []
+    truths: list[Truth | None] = []
+    credits: dict[str, list[Floats]] = {name: [] for name in (*phases, CONTROL)}
+    sampled = 0
+    with console.Progress("problem", len(problems), log_every=10) as progress:
+        for step, start in enumerate(range(0, len(problems), recipe.prompts), 1):
+            stage = StepStage(scene, {POLICY: sampler}, step)
+            groups = stage.roll_out(problems[start : start + recipe.prompts], "rollout")
+            probed = {
+                prober: prober.probe(groups, stage)[0]
+                for prober in dict.fromkeys(p.prober for p in phases.values())
+                if prober
+            }
+            for name, phase in phases.items():
+                credited, _ = with_credit(probed[phase.prober] if phase.prober else groups, phase)
+                credits[name] += [
+                    r.advantage * (1 if r.weight is None else r.weight)
+                    for r in rollouts_of(credited)
+                    if r.advantage is not None
+                ]
+            credits[CONTROL] += [
+                a * r.entropy
+                for g in groups
+                for a, r in zip(token_advantages(g, GrpoSettings()), g.rollouts, strict=True)
+            ]
+            truths += estimate_truth(groups, scene, stage, recipe.continuations)
+            seen += groups
+            sampled += stage.sampled_tokens
+            progress.update(len(seen), f"{sampled:,} tokens sampled")
+    return _summary(seen, truths, credits, sampled)
+
+
+def _summary(
+    groups: Sequence[Group], truths: Sequence[Truth | None], credits: Mapping[str, Sequence[Floats]], sampled: int
+) -> Audit:
+    known = {place: truth for place, truth in enumerate(truths) if truth}
+    if not known:
+        raise RunError("No response has two steps, so there is nothing to agree on. A step is a line or a sentence.")
+    if not any(truth.advantages.any() for truth in known.values()):
+        raise RunError(f"Every continuation earned the same, so no step has an advantage. {why_no_signal(groups)}")
+    owners = [number for number, group in enumerate(groups) for _ in group.rollouts]
+    problems = [owners[place] for place in known]
+    first, second = ([truth.advantages[half] for truth in known.values()] for half in (0, 1))
+    both = [truth.advantages.mean(axis=0) for truth in known.values()]
+    agreement = {
+        name: correlations([step_means(values[place], truth.cuts) for place, truth in known.items()], both, problems)
+        for name, values in credits.items()
+    }
+    return Audit(
+        problems=len(groups),
+        responses=len(known),
+        steps=sum(len(truth.cuts) for truth in known.values()),
+        sampled_tokens=sampled,
+        ceiling=estimate(correlations(first, second, problems)),
+        agreement={name: estimate(values) for name, values in agreement.items()},
+        over_control={
+            name: estimate(values - agreement[CONTROL]) for name, values in agreement.items() if name != CONTROL
+        },
+        entropy=_entropies(groups),
+    )
+
+
+def _entropies(groups: Sequence[Group]) -> Entropies | None:
+    right, wrong = ([r.entropy[r.mask] for r in rollouts_of(groups) if r.correct is side] for side in (True, False))
+    if not right or not wrong:
+        return None
+    tokens = [np.concatenate(side) for side in (right, wrong)]
+    means = [np.array([entropy.mean() for entropy in side]) for side in (right, wrong)]
+    return Entropies(float(tokens[0].mean()), float(tokens[1].mean()), overlap(*tokens), overlap(*means))

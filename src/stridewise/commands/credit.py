@@ -1,0 +1,98 @@
+"""`credit`: replay a credit over stored rollouts, with no model."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import pyarrow.parquet as pq
+
+from stridewise.commands.options import MoreSettings
+from stridewise.config.recipes import ReplayRecipe
+from stridewise.config.resolve import flatten, resolve
+from stridewise.core.protocols import Phase
+from stridewise.core.types import Floats, Group, as_tokens
+from stridewise.methods.registry import CREDITS, build_method
+from stridewise.runs.folder import RunFolder
+from stridewise.session.stored_rollouts import StoredRollout, stored_rollout
+from stridewise.tasks.data.readers.cells import Row
+from stridewise.tasks.data.readers.rows import read_rows
+from stridewise.trainer.advantages import with_credit
+from stridewise.utils import console
+from stridewise.utils.errors import InputError
+from stridewise.utils.paths import PathLike
+
+
+@dataclass(frozen=True, eq=False)
+class Credited:
+    """One rollout's credit, with a value for each of its tokens."""
+
+    group: Any
+    advantage: Floats
+    weight: Floats | None
+    """Scales each token's loss. None is 1 throughout."""
+
+
+def credit(
+    source: PathLike, *, method: str | None = None, max_new_tokens: int | None = None, settings: MoreSettings = None
+) -> Iterator[Credited]:
+    """The credit of each rollout of a run, or of a file from any trainer, in their order.
+
+    A run's own settings are the defaults. Rows with the same `step` are credited together, as in training.
+    """
+    path = Path(source).expanduser()
+    run = next((run for run in map(RunFolder, [path, *path.absolute().parents[:2]]) if run.begun), None)
+    recipe = resolve(
+        ReplayRecipe, _inherited(run, method), settings or {}, {"method": method, "max_new_tokens": max_new_tokens}
+    )
+    for warning in recipe.warnings():
+        console.warn(warning)
+    plan = build_method(recipe, recipe.max_new_tokens).plan
+    own_schedule = run and recipe.feedback.use and recipe.feedback.use == _inherited(run, None).get("feedback.use")
+
+    def phase(step: Any) -> Phase:
+        """Only a run's own rollouts follow the method's schedule. Any others are the policy's solutions."""
+        return plan(step if own_schedule and isinstance(step, int) else recipe.feedback.warmup + 1)
+
+    whole_run = run and path.is_dir() and path.absolute() in (run.path.absolute(), run.rollouts(1).parent.absolute())
+    files = (
+        [f for f in map(run.rollouts, run.steps("rollouts")) if pq.read_metadata(f).num_rows]
+        if run and whole_run
+        else [path]
+    )
+    if not files:
+        raise InputError(f"{source} has no rollouts. Give a run of `train` that has made a step.")
+    return (credited for file in files for credited in _replay(file, list(read_rows(str(file))), phase, recipe))
+
+
+def _inherited(run: RunFolder | None, method: str | None) -> Mapping[str, Any]:
+    """Another method brings its own preset, and keeps the run's other tables."""
+    stored = run.manifest()["settings"] if run else {}
+    own = {key: value for key, value in stored.items() if key in ReplayRecipe.model_fields}
+    if method is None or method == own.get("method") or not own.get("credit"):
+        return {key: "none" if value is None else value for key, value in flatten(own)}  # None would be the default
+    tables = resolve(ReplayRecipe, {"method": method}).credit_kind.tables
+    return {key: value for key, value in own.items() if key in (*tables, "max_new_tokens")}
+
+
+def _replay(file: Path, rows: Sequence[Row], phase: Callable[[Any], Phase], recipe: ReplayRecipe) -> list[Credited]:
+    if not rows:
+        raise InputError(f"{file} has no rollouts. Each needs 'group', 'tokens' and 'reward'.")
+    stored = [stored_rollout(row, recipe.credit_kind.needs, recipe.credit) for row in rows]
+    absent = ", ".join(sorted({name for one in stored for name in one.absent}))
+    if absent and recipe.credit not in CREDITS:
+        console.warn(f"{file} lacks: {absent}. Your credit gets a NaN or an empty text in their place.")
+    steps: dict[str, dict[str, list[StoredRollout]]] = {}
+    for one in stored:
+        steps.setdefault(str(one.step), {}).setdefault(str(one.group), []).append(one)
+    results = {}
+    for step in steps.values():
+        groups = [
+            Group(members[0].problem, as_tokens([]), tuple(m.rollout for m in members)) for members in step.values()
+        ]
+        credited, _ = with_credit(groups, phase(next(iter(step.values()))[0].step))
+        for members, group in zip(step.values(), credited, strict=True):
+            for one, rollout in zip(members, group.rollouts, strict=True):
+                assert rollout.advantage is not None
+                results[one] = Credited(one.group, rollout.advantage, rollout.weight)
+    return [results[one] for one in stored]

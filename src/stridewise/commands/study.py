@@ -1,0 +1,138 @@
+"""`study`: arms by seeds, and then their comparison."""
+
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import closing
+from dataclasses import dataclass
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+from stridewise.analysis.comparison import Comparison
+from stridewise.analysis.faults import count_overlap
+from stridewise.commands.compare import compare
+from stridewise.commands.options import MoreSettings
+from stridewise.config.recipes import TrainRecipe
+from stridewise.config.resolve import resolve
+from stridewise.runs.folder import RunFolder, StudyFolder
+from stridewise.runs.interrupts import Interrupts
+from stridewise.runs.manifest import FORMAT, claim, read_manifest
+from stridewise.session.data import gradable_problems
+from stridewise.session.driver import stored_evaluation
+from stridewise.session.run import refuse_other_settings
+from stridewise.session.servers import servers_for
+from stridewise.session.study_plan import StudyPlan, read_plan
+from stridewise.session.study_workers import Trial, Workers
+from stridewise.tasks.graders.manager import Judge
+from stridewise.utils import console, files
+from stridewise.utils.errors import InputError, RunError
+from stridewise.utils.paths import PathLike
+
+TUNING_SEED = 1_000_003
+"""Not among a study's seeds, or the luck that chose a rate would count as its merit."""
+
+
+@dataclass(frozen=True)
+class Study:
+    folder: Path
+    comparison: Comparison
+    learning_rates: Mapping[str, float]
+    """Those that were chosen, by arm."""
+    failures: Mapping[str, str]
+    """Why each failed run failed. The same call tries them again."""
+
+
+def study(file: PathLike, *, out: PathLike | None = None, settings: MoreSettings = None) -> Study:
+    """Run every arm of a study's TOML file with every seed, and compare the arms. The same call again resumes."""
+    plan = read_plan(file, {**(settings or {}), "out": out})
+    folder = StudyFolder(Path(plan.settings.out).expanduser())
+    first = resolve(TrainRecipe, next(iter(plan.arms.values())))
+    _check_inputs(plan, first)
+    arms = [resolve(TrainRecipe, settings) for settings in plan.arms.values()]
+    if any(servers_for(arm) and not arm.lora for arm in arms) and plan.settings.workers != 1:
+        raise InputError(f"{file}: a server holds the full weights of one run at a time. Set workers = 1.")
+    failures: dict[str, str] = {}
+    workers = Workers(plan.settings.workers, len(plan.arms) * len(plan.seeds), first.device)
+    with claim(folder.path, StudyFolder.MANIFEST), Interrupts(), closing(workers):
+        manifest = folder.path / StudyFolder.MANIFEST
+        stored = read_manifest(manifest) if manifest.exists() else {}
+        record = {"format": FORMAT, "arms": list(plan.arms), "seeds": plan.seeds}
+        rates = _tune(plan, folder, lambda trials: _run(workers, trials, failures, manifest, stored | record))
+        trials = [
+            Trial(folder.run(arm, seed).path, {**changes, "seed": seed, **({"lr": rates[arm]} if arm in rates else {})})
+            for seed in plan.seeds
+            for arm, changes in plan.arms.items()
+            if arm in rates or arm not in plan.tuned
+        ]
+        _run(workers, trials, failures, manifest, record | {"learning_rates": rates})
+    try:
+        return Study(folder.path, compare(folder.path), rates, failures)
+    except InputError:
+        if not failures:
+            raise
+        raise RunError(
+            f"{len(failures)} runs failed, which leaves nothing to compare. Mend that, and run the same command."
+        ) from None
+
+
+def _check_inputs(plan: StudyPlan, first: TrainRecipe) -> None:
+    """Faults that would fail every run are found once, here."""
+    from stridewise.engine.model.source import ModelSource
+
+    with Judge(first) as judge:
+        gradable_problems(first.data, first, judge, held_out=False)
+        final = gradable_problems(first.eval_data or "", first, judge, held_out=True)
+        source = plan.settings.validation_data
+        if source and (shared := count_overlap(final.problems, gradable_problems(source, first, judge, True).problems)):
+            raise InputError(
+                f"{shared:,} problems of validation_data are in eval_data too. Choose learning rates on others."
+            )
+    ModelSource(first)
+
+
+def _tune(plan: StudyPlan, folder: StudyFolder, run: Callable[[Sequence[Trial]], set[Path]]) -> dict[str, float]:
+    """Each arm's best rate; of equals, the first. A rate with a run that fails is not chosen."""
+    apart = {"eval_data": plan.settings.validation_data, "eval_every": 0}
+    trials = {
+        (arm, rate): [
+            Trial(folder.tuning(arm, rate, n).path, {**plan.arms[arm], **apart, "lr": rate, "seed": TUNING_SEED + n})
+            for n in range(plan.settings.tuning_seeds)
+        ]
+        for arm in plan.tuned
+        for rate in plan.settings.learning_rates
+    }
+    finished = run([trial for tries in trials.values() for trial in tries])
+    scores: dict[str, dict[float, float]] = {}
+    for (arm, rate), tries in trials.items():
+        if all(trial.out in finished for trial in tries):
+            scores.setdefault(arm, {})[rate] = fmean(map(_score, tries))
+    chosen = {arm: max(tried, key=tried.__getitem__) for arm, tried in scores.items()}
+    for arm, tried in scores.items():
+        console.note(
+            f"{arm}: lr {chosen[arm]:g}, of " + ", ".join(f"{rate:g} ({score:.3f})" for rate, score in tried.items())
+        )
+    return chosen
+
+
+def _score(trial: Trial) -> float:
+    recipe = resolve(TrainRecipe, trial.settings)
+    result = stored_evaluation(RunFolder(trial.out), recipe, recipe.steps)
+    return (result.reward or 0.0) if result.accuracy is None else result.accuracy
+
+
+def _run(
+    workers: Workers, trials: Sequence[Trial], failures: dict[str, str], manifest: Path, record: Mapping[str, Any]
+) -> set[Path]:
+    """Returns the runs that finished. Changed settings are refused before anything is written."""
+    for trial in trials:
+        refuse_other_settings(RunFolder(trial.out), "train", resolve(TrainRecipe, trial.settings))
+    files.write_json(manifest, record)
+    finished = set()
+    with console.Progress("run", len(trials)) as progress:
+        for done, (trial, failure) in enumerate(workers.run(trials), 1):
+            if failure:
+                failures[str(trial.out)] = failure
+                console.warn(f"{trial.out} failed: {failure.rstrip('.')}. See {trial.log}.")
+            else:
+                finished.add(trial.out)
+            progress.update(done, str(trial.out))
+    return finished

@@ -1,0 +1,129 @@
+"""`verify`: score a verifier on solutions whose first wrong step is known, as ProcessBench does."""
+
+import json
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Unpack
+
+from stridewise.analysis.estimates import Interval, share_interval
+from stridewise.commands.options import MoreSettings, VerifyOptions
+from stridewise.config.recipes import VerifyRecipe
+from stridewise.config.resolve import resolve
+from stridewise.core.seeds import derive
+from stridewise.core.types import Message, Problem, Review
+from stridewise.methods.feedback.client import Critic, Solution
+from stridewise.tasks.data.readers.cells import Row, RowError, cell_text, find_column
+from stridewise.tasks.data.readers.rows import read_rows
+from stridewise.trainer.metrics import mean
+from stridewise.utils import console, files
+from stridewise.utils.errors import InputError
+
+AT_ONCE = 64
+
+
+@dataclass(frozen=True)
+class VerifierScore:
+    """Shares run from 0 to 1, and are None where the data has no such solution. Intervals are 95%."""
+
+    data: str
+    solutions: int
+    f1: float | None
+    """ProcessBench's: the harmonic mean of `errors_placed` and `flawless_passed`."""
+    errors_placed: float | None
+    """Of the solutions with an error: the first step that it marks wrong is the labelled one."""
+    errors_placed_interval: Interval | None
+    flawless_passed: float | None
+    """Of the others: it marks no step wrong."""
+    flawless_passed_interval: Interval | None
+    accuracy_right: float | None
+    """Of its final verdicts on solutions with a right answer."""
+    accuracy_wrong: float | None
+    malformed: float
+    """Critiques without one verdict for each step. They count as misses."""
+    skipped: int
+    """Solutions that were too long for the verifier. They count as misses too."""
+
+
+def verify(*, settings: MoreSettings = None, **options: Unpack[VerifyOptions]) -> VerifierScore:
+    """Have the verifier `model` critique each solution of `data`, and compare its first wrong step with the label."""
+    recipe = resolve(VerifyRecipe, carried_prompts(options.get("model")), settings or {}, options)
+    labelled = [_labelled(row) for row in read_rows(recipe.data, recipe.reading(held_out=True))]
+    if not labelled:
+        raise InputError(f"{recipe.data} has no solutions. Each needs 'problem', 'steps' and 'label'.")
+    count = min(recipe.limit or len(labelled), len(labelled))
+    # Sets come sorted by label, so their first records would not stand for them.
+    chosen = sorted(sorted(range(len(labelled)), key=derive)[:count])
+    solutions, labels = zip(*(labelled[place] for place in chosen), strict=True)
+
+    from stridewise.engine.actors import sampler_for
+    from stridewise.engine.model.model import load_network
+    from stridewise.engine.model.source import ModelSource
+
+    source = ModelSource(recipe)
+    sampler = sampler_for(load_network(source, recipe), recipe.cache_gb)
+    critic, reviews = Critic(recipe.feedback, source.codec, recipe.max_new_tokens), []
+    with console.Progress("solution", count, log_every=10) as progress:
+        for start in range(0, count, AT_ONCE):
+            batch = solutions[start : start + AT_ONCE]
+            seeds = [derive(recipe.seed, place) for place in chosen[start : start + AT_ONCE]]
+            groups, _ = critic.critique(batch, 1, sampler.sample, recipe.temperature, seeds)
+            reviews += [group.rollouts[0].review if group else None for group in groups]
+            progress.update(len(reviews))
+    return score(recipe.data, [s.review.right for s in solutions], labels, reviews)
+
+
+def score(
+    data: str, outcomes: Sequence[bool], labels: Sequence[int | None], reviews: Sequence[Review | None]
+) -> VerifierScore:
+    hits = [bool(r and r.verdicts and r.first_error == label) for r, label in zip(reviews, labels, strict=True)]
+    placed, passed = (
+        [h for h, label in zip(hits, labels, strict=True) if bool(label) == side] for side in (True, False)
+    )
+    finals = [(right, bool(r and r.final is right)) for r, right in zip(reviews, outcomes, strict=True)]
+    a, b = mean(placed), mean(passed)
+    return VerifierScore(
+        data=data,
+        solutions=len(reviews),
+        f1=None if a is None or b is None else 2 * a * b / (a + b) if a + b else 0.0,
+        errors_placed=a,
+        errors_placed_interval=share_interval(placed) if placed else None,
+        flawless_passed=b,
+        flawless_passed_interval=share_interval(passed) if passed else None,
+        accuracy_right=mean(hit for right, hit in finals if right),
+        accuracy_wrong=mean(hit for right, hit in finals if not right),
+        malformed=sum(bool(r and not r.verdicts) for r in reviews) / len(reviews),
+        skipped=sum(r is None for r in reviews),
+    )
+
+
+def carried_prompts(verifier: Any) -> Mapping[str, Any]:
+    """The settings that a verifier's folder carries from its training."""
+    stamp = Path(str(verifier)).expanduser() / "stridewise.json"
+    return {"feedback": files.read_json(stamp).get("feedback", {})} if verifier and stamp.is_file() else {}
+
+
+def _labelled(row: Row) -> tuple[Solution, int | None]:
+    """With its first wrong step, counting from 1."""
+
+    def get(*names: str) -> Any:
+        if not (column := find_column(row.columns, *names)):
+            raise RowError(row.where, f"it has no '{names[0]}'. Each record needs 'problem', 'steps' and 'label'.")
+        return row.columns[column]
+
+    question, steps, label = cell_text(get("problem", "question")), get("steps"), cell_text(get("label"))
+    if isinstance(steps, str):
+        text, steps = steps, [line for line in steps.splitlines() if line.strip()]
+        with suppress(ValueError, RecursionError):
+            steps = json.loads(text) if text.lstrip().startswith("[") else steps
+    if not question or not isinstance(steps, list) or not steps or not all(isinstance(step, str) for step in steps):
+        raise RowError(row.where, "it needs a problem, and 'steps' as a list of texts or as a step on each line.")
+    if label not in map(str, range(-1, len(steps))):
+        raise RowError(
+            row.where, f"'label' must be the first wrong step, from 0 to {len(steps) - 1}, or -1 if none is."
+        )
+    stated = cell_text(row.columns.get(find_column(row.columns, "final_answer_correct") or "")).lower()
+    right = stated in ("true", "1") if stated else label == "-1"
+    problem = Problem(row.where, (Message("user", question),), "")
+    return Solution(problem, Review(row.where, tuple(steps), (), right)), int(label) + 1 or None

@@ -1,0 +1,1 @@
+"""Recipes put the parts' settings together, and are resolved from files and flags."""

@@ -1,0 +1,163 @@
+"""From a TOML recipe and flags to checked settings. Flags beat the recipe, and the recipe beats a method's preset."""
+
+import os
+import re
+import tomllib
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any, TypeVar, get_args, get_origin
+
+from pydantic import ValidationError
+from pydantic.fields import FieldInfo
+
+from stridewise.core.settings import Settings
+from stridewise.utils.errors import InputError, suggest
+from stridewise.utils.paths import PathLike
+from stridewise.utils.text import read_text
+
+S = TypeVar("S", bound=Settings)
+
+_ELSEWHERE = {
+    "learning_rate": "lr",
+    "num_generations": "group_size",
+    "max_completion_length": "max_new_tokens",
+    "max_steps": "steps",
+    "batch_size": "prompts",
+    "beta": "loss.kl",
+    "epsilon": "loss.clip_low",
+    "epsilon_high": "loss.clip_high",
+    "num_iterations": "loss.updates",
+    "lora_rank": "lora",
+}
+"""What other trainers call our settings."""
+_SHORT = {"verifier": "feedback.verifier"}
+"""Flags of settings that are in a table."""
+_TRUNCATIONS = ("top_k", "top_p", "min_p", "repetition_penalty")
+_PATH_IN_VALUE = re.compile(r"(?P<name>[\w-]+=)?(?P<path>.+?)(?P<function>(?<=\.py):\w+(=.*)?)?")
+_PATHS = (
+    "model",
+    "data",
+    "eval_data",
+    "reward",
+    "recipe",
+    "validation_data",
+    "patterns",
+    "ctrl_r.hmm",
+    "verifier",
+    "feedback.verifier",
+)
+
+
+def resolve(kind: type[S], *layers: Mapping[str, Any], origin: PathLike | None = None) -> S:
+    """Later layers win, and a value of None is one that was not given. `origin` is the file of the first layer."""
+    given = {_SHORT.get(key, key): value for layer in layers for key, value in flatten(layer) if value is not None}
+    fields = dict(fields_of(kind))
+    nested: dict[str, Any] = {}
+    for key, value in (kind.implied(given) | given).items():
+        place = nested
+        *tables, name = key.split(".")
+        value = _typed(value, _field(key, fields, f"{origin}: " if origin and key in layers[0] else ""))
+        for table in tables:
+            place = place.setdefault(table, {})
+        place[name] = value
+    try:
+        return kind.model_validate(nested)
+    except ValidationError as error:
+        raise InputError("\n".join(_complaint(fault) for fault in error.errors())) from None
+
+
+def read_toml(file: PathLike) -> dict[str, Any]:
+    try:
+        return tomllib.loads(read_text(Path(file).expanduser()))
+    except (tomllib.TOMLDecodeError, RecursionError) as error:
+        raise InputError(
+            f"{file} is not valid TOML: {error}. Write key = value, with text in straight quotes, "
+            "and a Windows path in single ones."
+        ) from None
+
+
+def recipe_values(file: PathLike) -> dict[str, Any]:
+    return beside(Path(file).expanduser().parent, dict(flatten(read_toml(file))))
+
+
+def beside(folder: Path, values: Mapping[str, Any]) -> dict[str, Any]:
+    """A path that does not exist from the working directory is looked for beside the file that names it."""
+
+    def found(value: Any) -> Any:
+        if isinstance(value, list):
+            return [found(item) for item in value]
+        if not (parts := _PATH_IN_VALUE.fullmatch(str(value))) or os.path.exists(parts["path"]):  # noqa: PTH110
+            return value
+        moved = folder / parts["path"]
+        return f"{parts['name'] or ''}{moved}{parts['function'] or ''}" if os.path.exists(moved) else value  # noqa: PTH110
+
+    return {
+        key: found(value) if key in _PATHS or (key in ("method", "credit") and ".py:" in str(value)) else value
+        for key, value in values.items()
+    }
+
+
+def flatten(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """Dotted keys. Case and hyphens do not matter, except in the template's own arguments."""
+    for key, value in values.items():
+        head, dot, rest = f"{prefix}{key}".strip().partition(".")
+        head = head.lower().replace("-", "_")
+        key = head + dot + (rest if head == "chat_template_kwargs" else rest.lower().replace("-", "_"))
+        if isinstance(value, Mapping):
+            yield from flatten(value, f"{key}.")
+        else:
+            yield key, value
+
+
+def fields_of(kind: type[Settings], prefix: str = "") -> Iterator[tuple[str, FieldInfo]]:
+    for name, field in kind.model_fields.items():
+        if isinstance(field.default, Settings):
+            yield from fields_of(type(field.default), f"{prefix}{name}.")
+        else:
+            yield f"{prefix}{name}", field
+
+
+def _field(key: str, fields: Mapping[str, FieldInfo], where: str) -> FieldInfo:
+    table = key.partition(".")[0]
+    if key in fields or (table in fields and get_origin(fields[table].annotation) is dict):
+        return fields.get(key) or fields[table]
+    last = key.rpartition(".")[2]
+    if last in _TRUNCATIONS:
+        raise InputError(
+            f"{where}'{key}' is not offered: it would sample from another distribution than the one that is trained. "
+            "Lower the temperature instead."
+        )
+    alike = [
+        name
+        for name in fields
+        if last in (name.rpartition(".")[2], name.partition(".")[0]) or name == _ELSEWHERE.get(last)
+    ]
+    raise InputError(
+        f"{where}There is no setting '{key}'. " + (f"Did you mean '{alike[0]}'?" if alike else suggest(key, fields))
+    )
+
+
+def _typed(value: Any, field: FieldInfo) -> Any:
+    """Text from the command line, as its setting wants it. Pydantic reads numbers and switches itself."""
+    if isinstance(value, list | tuple):
+        return [os.fspath(item) if isinstance(item, os.PathLike) else item for item in value]
+    if not isinstance(value, str):
+        return os.fspath(value) if isinstance(value, os.PathLike) else value
+    kinds, origin = get_args(field.annotation), get_origin(field.annotation)
+    if value.lower() == "none" and type(None) in kinds:
+        return None
+    if origin is dict or (tuple in (origin, *map(get_origin, kinds)) and value.startswith("[")):
+        try:
+            return tomllib.loads(f"value = {value.lower() if value in ('True', 'False') else value}")["value"]
+        except tomllib.TOMLDecodeError:
+            pass
+    return value
+
+
+def _complaint(fault: Any) -> str:
+    key = ".".join(part for part in fault["loc"] if isinstance(part, str))
+    message = fault["msg"].removeprefix("Value error, ").removeprefix("Input ").rstrip(".")
+    if fault["type"] == "missing":
+        return f"The setting '{key}' is missing. Give --{key.replace('_', '-')}, or put it in the recipe."
+    message += "" if message.endswith("?") else "."
+    return f"Setting {key} = {fault['input']!r}: {message}" if key else message

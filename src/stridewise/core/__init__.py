@@ -1,0 +1,1 @@
+"""The types, protocols and settings that every part shares."""

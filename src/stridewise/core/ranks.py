@@ -1,0 +1,77 @@
+"""The processes of one run.
+
+Every rank runs the whole loop on the whole step. Only what is slow, or might come out otherwise on another rank, is
+split among them and then exchanged: sampling, grading, the learner's passes and the writing of files. So all ranks hold
+the same groups, and a method needs to know nothing of ranks.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from typing import TypeVar
+
+from stridewise.utils.errors import InputError, RunError
+
+T = TypeVar("T")
+U = TypeVar("U")
+
+
+class Ranks:
+    """By itself, one process that is alone. All ranks must call these methods in the same order."""
+
+    index, count = 0, 1
+
+    def gather(self, value: T) -> list[T]:
+        """Every rank's value."""
+        return [value]
+
+    def each(self, work: Callable[[], T]) -> list[T]:
+        """Every rank's result. If one fails, all raise its error, so that none is left waiting."""
+        if self.count == 1:
+            return [work()]
+        result: T | Exception
+        try:
+            result = work()
+        except (InputError, RunError, OSError) as error:
+            result = error
+        results = []
+        for theirs in self.gather(result):
+            if isinstance(theirs, Exception):
+                raise theirs
+            results.append(theirs)
+        return results
+
+    def lead(self, work: Callable[[], T]) -> T:
+        """The first rank does the work, and all get its result."""
+        return self.each(lambda: [] if self.index else [work()])[0][0]
+
+    @contextmanager
+    def leading(self, context: Callable[[], AbstractContextManager[T]]) -> Iterator[T]:
+        """The first rank enters a context, and leaves it once all are through."""
+        with ExitStack() as stack:
+            yield self.lead(lambda: stack.enter_context(context()))
+            self.gather(None)
+            self.lead(stack.close)
+
+    def own(self, items: Sequence[T]) -> Sequence[T]:
+        """This rank's share, when they are dealt in turn."""
+        return items[self.index :: self.count]
+
+    def collect(self, work: Callable[[], Sequence[T]], owners: Sequence[int]) -> list[T]:
+        """A result for each item, in order. `work` gives those of the items that this rank owns."""
+        streams = [iter(results) for results in self.each(work)]
+        return [next(streams[owner]) for owner in owners]
+
+    def in_turn(self, count: int) -> list[int]:
+        """The owners of so many items, as `own` deals them."""
+        return [place % self.count for place in range(count)]
+
+    def spread(
+        self, items: Sequence[T], work: Callable[[Sequence[T]], Sequence[U]], owners: Sequence[int] | None = None
+    ) -> list[U]:
+        """`work(items)`, with each rank doing its share."""
+        owners = self.in_turn(len(items)) if owners is None else owners
+        mine = [item for item, owner in zip(items, owners, strict=True) if owner == self.index]
+        return self.collect(lambda: work(mine) if mine else [], owners)
+
+
+ALONE = Ranks()

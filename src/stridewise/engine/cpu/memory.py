@@ -1,0 +1,42 @@
+"""Holding on to memory, and running out of it."""
+
+import ctypes
+import platform
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from stridewise.utils.errors import RunError
+
+_TRIM_THRESHOLD, _MMAP_THRESHOLD, _MMAP_MAX = -1, -3, -4
+
+
+@contextmanager
+def keeping_freed_memory() -> Iterator[None]:
+    """Otherwise glibc returns large blocks at once, and a learner on a CPU spends its time on page faults.
+
+    Afterwards the memory is given back, and the thresholds are those that glibc reaches by itself with large tensors.
+    """
+    if platform.libc_ver()[0] != "glibc":
+        yield
+        return
+    libc = ctypes.CDLL(None)
+    libc.mallopt(_MMAP_MAX, 0)
+    libc.mallopt(_TRIM_THRESHOLD, -1)
+    try:
+        yield
+    finally:
+        libc.mallopt(_MMAP_MAX, 2**16)
+        libc.mallopt(_MMAP_THRESHOLD, 2**25)
+        libc.mallopt(_TRIM_THRESHOLD, 2**26)
+        libc.malloc_trim(0)
+
+
+@contextmanager
+def if_memory_ends(activity: str, mend: str) -> Iterator[None]:
+    try:
+        yield
+    except (MemoryError, RuntimeError) as error:
+        said = any(words in str(error) for words in ("out of memory", "can't allocate memory"))
+        if isinstance(error, RunError) or not (said or isinstance(error, MemoryError)):
+            raise
+        raise RunError(f"There is not enough memory to {activity}. {mend}") from None

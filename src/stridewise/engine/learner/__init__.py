@@ -1,0 +1,1 @@
+"""The learner, which turns credited rollouts into new weights."""

@@ -1,0 +1,123 @@
+"""Trained weights and AdamW's state on disk, as safetensors.
+
+One rank writes each as a file. Several write each as a folder of shards, through torch.distributed.checkpoint. Any
+number of ranks reads either.
+"""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
+from torch import Tensor
+
+from stridewise.core.ranks import Ranks
+from stridewise.utils.errors import InputError, RunError, brief
+
+WEIGHTS, OPTIMIZER = "weights", "optimizer"
+Shapes = dict[str, tuple[int, ...]]
+
+
+def is_sharded(tensor: Tensor) -> bool:
+    return hasattr(tensor, "full_tensor")  # importing DTensor would cost a single process a second
+
+
+def local(tensor: Any) -> Tensor:
+    return tensor.to_local() if is_sharded(tensor) else tensor
+
+
+def gathered(tensor: Any) -> Tensor:
+    """If it is sharded, all ranks must ask."""
+    return tensor.detach().full_tensor() if is_sharded(tensor) else tensor.detach()
+
+
+def save(folder: Path, weights: Mapping[str, Tensor], optimizer: torch.optim.Optimizer, ranks: Ranks) -> None:
+    if not all(ranks.gather(all(local(weight).isfinite().all() for weight in weights.values()))):
+        raise RunError("The weights are no longer finite, so they were not saved. Try a lower --lr.")
+    state = {
+        f"{name}/{kind}": value for name, w in weights.items() for kind, value in optimizer.state.get(w, {}).items()
+    }
+    for part, tensors in ((WEIGHTS, weights), (OPTIMIZER, state)):
+        tensors = {name: tensor.detach().contiguous() for name, tensor in tensors.items()}
+        if ranks.count > 1:
+            from stridewise.engine.learner import shards
+
+            shards.write(folder / part, tensors)
+            continue
+        with writing():
+            save_file(tensors, _file(folder, part))
+
+
+@contextmanager
+def writing() -> Iterator[None]:
+    """safetensors reports a full disk by an error of its own."""
+    try:
+        yield
+    except SafetensorError as error:
+        raise OSError(brief(error)) from None
+
+
+def load_weights(folder: Path, weights: Mapping[str, Tensor]) -> None:
+    if _shapes(folder, WEIGHTS) != {name: tuple(weight.shape) for name, weight in weights.items()}:
+        raise InputError(f"{folder} holds the weights of another model. Give the model with which the run began.")
+    _fill(folder, WEIGHTS, {name: weight.detach() for name, weight in weights.items()})
+
+
+def stored_names(folder: Path) -> list[str]:
+    return list(_shapes(folder, WEIGHTS))
+
+
+def load_optimizer(folder: Path, weights: Mapping[str, Tensor], optimizer: torch.optim.Optimizer) -> None:
+    tensors = {}
+    for key, shape in _shapes(folder, OPTIMIZER).items():
+        name, _, kind = key.rpartition("/")
+        weight = weights[name]
+        value = torch.zeros_like(weight) if shape else torch.zeros((), device=weight.device)
+        tensors[key] = optimizer.state[weight][kind] = value
+    if tensors and len(tensors) != 3 * len(weights):  # a count of steps and two moments
+        raise InputError(f"{folder / OPTIMIZER} cannot be read: a shard is missing. Remove its checkpoint.")
+    _fill(folder, OPTIMIZER, tensors)
+
+
+def _shapes(folder: Path, part: str) -> Shapes:
+    with _reading(folder / part):
+        if (folder / part).is_dir():
+            from stridewise.engine.learner import shards
+
+            return shards.shapes(folder / part)
+        with safe_open(_file(folder, part), "pt") as stored:
+            return {name: tuple(stored.get_slice(name).get_shape()) for name in stored.keys()}  # noqa: SIM118
+
+
+def _fill(folder: Path, part: str, tensors: dict[str, Any]) -> None:
+    with _reading(folder / part):
+        if (folder / part).is_dir():
+            from stridewise.engine.learner import shards
+
+            return shards.read(folder / part, tensors)
+        with safe_open(_file(folder, part), "pt") as stored:
+            for name, tensor in tensors.items():
+                value = stored.get_tensor(name)
+                if is_sharded(tensor):
+                    from torch.distributed.tensor import distribute_tensor
+
+                    value = distribute_tensor(value, tensor.device_mesh, tensor.placements, src_data_rank=None)
+                tensor.copy_(value)
+    return None
+
+
+def _file(folder: Path, part: str) -> Path:
+    return folder / f"{part}.safetensors"
+
+
+@contextmanager
+def _reading(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, SafetensorError) as error:
+        raise InputError(
+            f"{path} cannot be read: {brief(error)}. Remove its checkpoint to use the one before."
+        ) from None

@@ -1,0 +1,51 @@
+"""AdamW over a network's trained weights, of which some may be sharded."""
+
+import math
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor
+
+from stridewise.core.ranks import Ranks
+from stridewise.engine.distributed import sum_over_ranks
+from stridewise.engine.learner.checkpoint import is_sharded, local
+from stridewise.engine.settings import LearnerSettings
+from stridewise.utils.errors import RunError
+
+
+class Optimizer:
+    def __init__(self, weights: Mapping[str, torch.nn.Parameter], settings: LearnerSettings, ranks: Ranks) -> None:
+        self._settings, self._ranks = settings, ranks
+        self._whole = [weight for weight in weights.values() if not is_sharded(weight)]
+        self._shards = [weight for weight in weights.values() if is_sharded(weight)]
+        kinds = [{"params": own} for own in (self._whole, self._shards) if own]
+        self.adam = torch.optim.AdamW(kinds, lr=settings.lr, weight_decay=settings.weight_decay, fused=True)
+
+    def rate(self, step: int) -> float:
+        return self._settings.lr * min(1.0, step / max(self._settings.warmup_steps, 1))
+
+    def apply(self, step: int) -> float:
+        """Step along the sum of all ranks' gradients. Returns its norm before clipping."""
+        whole, shards = _gradients(self._whole), _gradients(self._shards)
+        if self._ranks.count > 1:
+            sum_over_ranks(whole)  # FSDP has summed the others
+        own = [*shards, *([] if self._ranks.index else whole)]
+        norm = math.hypot(*self._ranks.gather(float(torch.nn.utils.get_total_norm(own))))
+        if not math.isfinite(norm):
+            raise RunError(f"The gradient of step {step} is not finite. Try a lower --lr, or dtype=float32.")
+        if 0 < self._settings.max_grad_norm < norm:
+            for gradient in (*whole, *shards):
+                gradient.mul_(self._settings.max_grad_norm / (norm + 1e-6))
+        for kind in self.adam.param_groups:
+            kind["lr"] = self.rate(step)
+        self.adam.step()
+        self.adam.zero_grad()
+        return norm
+
+
+def _gradients(weights: list[torch.nn.Parameter]) -> list[Tensor]:
+    """This rank's part of each."""
+    for weight in weights:
+        if weight.grad is None:  # as if the skipped responses had run: Adam's momentum goes on
+            weight.grad = torch.zeros_like(weight)
+    return [local(weight.grad) for weight in weights if weight.grad is not None]

@@ -1,0 +1,41 @@
+"""Which rank runs which of a step's groups through its learner."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from stridewise.core.ranks import Ranks
+from stridewise.core.types import Group, Problem, Rollout, as_tokens
+from stridewise.engine.learner.passes import micro_batches
+
+_ZERO = np.zeros(1, np.float32)
+FILLER = [
+    Group(
+        Problem("", (), ""),
+        as_tokens([0, 0]),
+        (Rollout(as_tokens([0]), np.ones(1, bool), _ZERO, _ZERO, advantage=_ZERO),),
+    )
+]
+"""A micro-batch that counts for nothing."""
+
+
+def deal(groups: Sequence[Group], ranks: Ranks) -> list[int]:
+    """Each group's rank. The largest go first, each to the rank that has the fewest tokens so far."""
+
+    def balanced() -> list[int]:
+        sizes = [sum(len(r.tokens) for r in g.rollouts) + len(g.prompt) * bool(g.rollouts) for g in groups]
+        loads, owners = np.zeros(ranks.count), [0] * len(groups)
+        for place in np.argsort(sizes, kind="stable")[::-1]:
+            owners[place] = int(loads.argmin())
+            loads[owners[place]] += sizes[place]
+        return owners
+
+    return ranks.lead(balanced)  # a user's credit may be random, and so skip other responses on each rank
+
+
+def own_batches(
+    groups: Sequence[Group], owners: Sequence[int], ranks: Ranks, budget: int, in_step: bool
+) -> list[list[Group]]:
+    """This rank's micro-batches. Ranks that must stay `in_step` get equally many, made up with FILLER."""
+    batches = list(micro_batches([g for g, owner in zip(groups, owners, strict=True) if owner == ranks.index], budget))
+    return batches + [FILLER] * (max(ranks.gather(len(batches))) - len(batches)) if in_step else batches

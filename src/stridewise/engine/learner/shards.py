@@ -1,0 +1,50 @@
+"""Tensors as a folder with a file for each rank, through torch.distributed.checkpoint.
+
+The files are safetensors, which say where in its tensor each piece belongs. torch's default format has pickles.
+"""
+
+import math
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from torch import Tensor
+from torch.distributed.checkpoint.api import CheckpointException
+from torch.distributed.checkpoint.hf_storage import HuggingFaceStorageReader, HuggingFaceStorageWriter
+from torch.distributed.checkpoint.metadata import TensorStorageMetadata
+from torch.distributed.checkpoint.state_dict_loader import load
+from torch.distributed.checkpoint.state_dict_saver import save
+
+from stridewise.utils.errors import brief
+
+
+def write(folder: Path, tensors: dict[str, Tensor]) -> None:
+    """All ranks call it. A tensor that all hold whole is written by one of them."""
+    with _plain_errors():
+        save(tensors, storage_writer=HuggingFaceStorageWriter(str(folder), save_distributed=True))
+
+
+def shapes(folder: Path) -> dict[str, tuple[int, ...]]:
+    found = {}
+    for name, stored in HuggingFaceStorageReader(str(folder)).read_metadata().state_dict_metadata.items():
+        assert isinstance(stored, TensorStorageMetadata)
+        if sum(math.prod(chunk.sizes) for chunk in stored.chunks) != math.prod(stored.size):
+            raise OSError(f"a shard of {name} is missing")
+        found[name] = tuple(stored.size)
+    return found
+
+
+def read(folder: Path, tensors: dict[str, Tensor]) -> None:
+    """In place. Each rank reads its own pieces, and waits for no other."""
+    with _plain_errors(), warnings.catch_warnings(action="ignore", category=UserWarning):
+        load(tensors, storage_reader=HuggingFaceStorageReader(str(folder)), no_dist=True)
+
+
+@contextmanager
+def _plain_errors() -> Iterator[None]:
+    try:
+        yield
+    except CheckpointException as error:
+        cause, _ = next(iter(error.failures.values()))
+        raise OSError(brief(cause)) from None

@@ -1,0 +1,1 @@
+"""A Hugging Face model, with its tokenizer and its vision encoder."""

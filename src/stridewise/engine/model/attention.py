@@ -1,0 +1,52 @@
+"""The fast path's hook into transformers: its own modules run, and a Layout decides what each token attends to."""
+
+from typing import Any, Protocol
+
+from torch import Tensor
+from transformers import AttentionInterface
+
+from stridewise.engine.model.image_processor import FAMILIES
+
+NAME = "stridewise"
+
+ARCHITECTURES = ("llama", "mistral", "qwen2", "qwen3", "gemma3_text", "gpt2", "olmo2", "phi3")
+"""A test compares each of these with a plain forward pass."""
+
+
+class Layout(Protocol):
+    def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None) -> Tensor:
+        """Takes [rows, heads, tokens, dim] and returns [rows, tokens, heads, dim]."""
+
+
+def obstacle(config: Any) -> str | None:
+    """What keeps the fast path from serving this model exactly, if anything does."""
+    if config.model_type in FAMILIES:
+        config = config.get_text_config()
+    if config.model_type not in (*ARCHITECTURES, "qwen2_5_vl_text"):
+        return f"the architecture '{config.model_type}'"
+    for option in ("attn_logit_softcapping", "final_logit_softcapping", "use_bidirectional_attention"):
+        if getattr(config, option, None):
+            return option
+    rope = getattr(config, "rope_parameters", None) or {}
+    for parameters in [rope, *(value for value in rope.values() if isinstance(value, dict))]:
+        if parameters.get("rope_type") in ("dynamic", "longrope"):
+            return "rotary positions that change with the length"
+    return None
+
+
+def _attend(
+    module: Any,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    _mask: Tensor | None,
+    *,
+    layout: Layout,
+    scaling: float,
+    sliding_window: int | None = None,
+    **_: Any,
+) -> tuple[Tensor, None]:
+    return layout.attend(module.layer_idx, query, key, value, scaling, sliding_window), None
+
+
+AttentionInterface.register(NAME, _attend)

@@ -1,0 +1,192 @@
+"""A model on its device, in the precision that it computes in."""
+
+import copy
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass, replace
+from itertools import chain
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from transformers.modeling_layers import GradientCheckpointingLayer
+
+from stridewise.core.seeds import derive
+from stridewise.engine.cpu.memory import if_memory_ends
+from stridewise.engine.model import attention
+from stridewise.engine.model.packing import Packing
+from stridewise.engine.model.source import ModelSource
+from stridewise.engine.model.vision import Images, Memory, Sight, tower_modules
+from stridewise.engine.settings import LearnerSettings, ModelSettings
+from stridewise.utils import console
+from stridewise.utils.errors import InputError
+
+
+@dataclass(frozen=True)
+class Network:
+    model: Any
+    """The transformers model, with any LoRA layers inside it."""
+    device: torch.device
+    dtype: torch.dtype
+    """Of the matrix products. Trained weights and the residual stream are float32."""
+    fast: bool
+    adapter: Any = None
+    """The PEFT model around `model`, if it has LoRA layers."""
+    sight: Sight | None = None
+    """Of a vision-language model."""
+    root: Any = None
+    """The FSDP module around `model`, if its weights are sharded."""
+
+    def forward(self, work: Callable[[], Tensor]) -> Tensor:
+        """A forward pass, which `work` makes. If the weights are sharded, all ranks must make one."""
+        with self.autocast():
+            return self.root(work) if self.root else work()
+
+    def end_pass(self) -> None:
+        if self.root:
+            self.root.reshard()
+
+    def autocast(self) -> AbstractContextManager[Any]:
+        return torch.autocast(self.device.type, torch.bfloat16, enabled=self.dtype == torch.bfloat16)
+
+    @contextmanager
+    def learning(self) -> Iterator[None]:
+        """A layer checkpoints only in training mode, in which it may also drop its cache: so only for this while.
+
+        Its children stay in evaluation mode, and so free of dropout.
+        """
+        layers = _checkpointed(self.model)
+        for layer in layers:
+            layer.training = True
+        try:
+            with torch.enable_grad():
+                yield
+        finally:
+            for layer in layers:
+                layer.training = False
+
+    def hidden(self, tokens: Tensor, positions: Tensor, layout: attention.Layout) -> Tensor:
+        """The last hidden states on the fast path: [rows, tokens] to [rows, tokens, width]."""
+        return self._body(self.model.get_input_embeddings()(tokens).float(), positions, layout)
+
+    def packed_hidden(self, packing: Packing, images: Sequence[Images]) -> Tensor:
+        """As `hidden`, with the images of each tree's stem in the places of their placeholders."""
+        if not any(images):
+            return self.hidden(packing.tokens, packing.positions, packing)
+        assert self.sight, "only a vision model's codec renders images"
+        places, positions = [], packing.positions
+        for (stem, tree), shown in zip(packing.trees, images, strict=True):
+            places.append(tree.start + self.sight.places(stem, shown))
+            if (moved := self.sight.displacement(stem, shown)) is not None:
+                positions = positions if positions.ndim == 3 else positions.repeat(3, 1, 1)
+                whole = moved[:, np.arange(tree.stop - tree.start).clip(max=len(stem))]
+                positions[:, 0, tree] += torch.from_numpy(whole).to(self.device)
+        with self.autocast():
+            features = self.sight.features(self.model, list(chain(*images)))
+        embedded = self.model.get_input_embeddings()(packing.tokens).float()
+        embedded = embedded.index_copy(1, torch.from_numpy(np.concatenate(places)).to(self.device), features[None])
+        return self._body(embedded, positions, packing)
+
+    def _body(self, embedded: Tensor, positions: Tensor, layout: attention.Layout) -> Tensor:
+        body = self.model.get_decoder() if self.sight else self.model.base_model
+        return body(inputs_embeds=embedded, position_ids=positions, use_cache=False, layout=layout).last_hidden_state
+
+    def head(self, hidden: Tensor) -> Tensor:
+        return self.model.get_output_embeddings()(hidden)
+
+    def trainable(self) -> dict[str, torch.nn.Parameter]:
+        return {name: weight for name, weight in self.model.named_parameters() if weight.requires_grad}
+
+    def twin(self) -> "Network":
+        """A copy that trains on its own and shares all that is frozen: with LoRA, a second adapter on the same base."""
+        return self.copied(lambda weight: copy.deepcopy(weight) if weight.requires_grad else weight)
+
+    def copied(self, convert: Callable[[Tensor], Tensor]) -> "Network":
+        """New modules, with what `convert` makes of each weight and buffer."""
+        converted = {id(tensor): convert(tensor) for tensor in chain(self.model.parameters(), self.model.buffers())}
+        model, adapter = copy.deepcopy((self.model, self.adapter), converted)
+        return replace(self, model=model, adapter=adapter)
+
+
+@if_memory_ends("load the model", "Choose a smaller one, or another device.")
+def load_network(
+    source: ModelSource, settings: ModelSettings, training: LearnerSettings | None = None, seed: int = 0
+) -> Network:
+    """Without `training`, nothing in it is trainable. With it, the weights stay on the host until `actor_for`."""
+    device = _device(settings.device)
+    dtype = _dtype(settings.dtype, device, source.config.get_text_config())
+    obstacle = attention.obstacle(source.config)
+    if obstacle and source.eyes:
+        raise InputError(f"{source.name} has {obstacle}, which is not served in a vision model. Choose another.")
+    if obstacle:
+        console.note(f"Taking the plain transformers path, which is slower: the fast one does not serve {obstacle}.")
+    full = training is not None and not training.lora
+    ours = {"text_config": attention.NAME} if source.eyes else attention.NAME
+    options = {} if obstacle else {"attn_implementation": ours}
+    model = source.load(torch.float32 if full else dtype, **options).requires_grad_(full)
+    for weight in model.parameters():
+        if weight.ndim == 1 and not obstacle:  # norms, which act on the float32 residual stream
+            weight.data = weight.data.float()
+    frozen = training is None or training.freeze_vision
+    adapter = choose_trained(model, training.lora, seed, bool(source.eyes) and frozen) if training else None
+    model.to("cpu" if training else device).eval()  # no dropout: the learner must see the distribution that was sampled
+    if training and training.gradient_checkpointing:
+        _checkpoint_layers(model)
+    sight = Sight(source.eyes, Memory() if frozen else None) if source.eyes else None
+    return Network(model, device, dtype, fast=not obstacle, adapter=adapter, sight=sight)
+
+
+def choose_trained(model: Any, lora: int, seed: int, freeze_tower: bool) -> Any:
+    """Leave only what trains with a gradient. Returns the PEFT model, if `lora` asks for one."""
+    frozen = dict(tower_modules(model)) if freeze_tower else {}
+    for module in frozen.values():
+        module.requires_grad_(False)
+    return add_lora(model, lora, seed, list(frozen)) if lora else None
+
+
+def add_lora(model: Any, rank: int, seed: int, spared: Sequence[str] = ()) -> Any:
+    from peft import LoraConfig, get_peft_model
+    from transformers.pytorch_utils import Conv1D
+
+    transposed = any(isinstance(module, Conv1D) for module in model.modules())
+    config = LoraConfig(r=rank, lora_alpha=2 * rank, target_modules="all-linear", fan_in_fan_out=transposed)
+    if spared:
+        config.exclude_modules = rf"({'|'.join(spared)})\..*"
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(derive(seed, "lora"))
+        return get_peft_model(model, config)
+
+
+def _checkpoint_layers(model: Any) -> None:
+    if not model.supports_gradient_checkpointing:
+        raise InputError(f"{type(model).__name__} has no gradient checkpointing. Set gradient_checkpointing=false.")
+    (getattr(model, "activation_checkpointing_enable", None) or model.gradient_checkpointing_enable)()  # renamed
+    for layer in _checkpointed(model):
+        if isinstance(getattr(layer, "dropout", None), float):
+            layer.dropout = 0.0
+
+
+def _checkpointed(model: Any) -> list[Any]:
+    return [m for m in model.modules() if isinstance(m, GradientCheckpointingLayer) and m.gradient_checkpointing]
+
+
+def _device(name: str) -> torch.device:
+    if name == "auto":
+        name = "cuda" if torch.cuda.is_available() else "mps" if torch.backends.mps.is_available() else "cpu"
+    device = torch.device(name)
+    present = {"cpu": 1, "cuda": torch.cuda.device_count(), "mps": int(torch.backends.mps.is_available())}
+    if (device.index or 0) >= present[device.type]:
+        raise InputError(f"torch {torch.__version__} finds no device '{name}' here. Set device=auto or device=cpu.")
+    return device
+
+
+def _dtype(name: str, device: torch.device, config: Any) -> torch.dtype:
+    if name != "auto":
+        return getattr(torch, name)
+    if device.type == "cuda":
+        native = torch.cuda.is_bf16_supported(including_emulation=False)
+    else:
+        native = device.type == "cpu" and bool(torch.cpu.get_capabilities().get("avx512_bf16"))
+    wide = getattr(config, "hidden_size", 256) >= 256  # in a narrower model the casts cost more than they save
+    return torch.bfloat16 if native and wide else torch.float32

@@ -1,0 +1,90 @@
+"""Find a model and read its small files, so that a wrong name or a bad prompt is found before the weights load."""
+
+import hashlib
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, AutoTokenizer, GenerationConfig
+from transformers.utils import cached_file, logging
+
+from stridewise.engine.model.image_processor import FAMILIES
+from stridewise.engine.model.tokenizer import TokenizerCodec
+from stridewise.engine.settings import ModelSettings
+from stridewise.utils.errors import InputError, brief
+
+
+@contextmanager
+def no_progress_bars() -> Iterator[None]:
+    """Transformers draws bars even into a log."""
+    enabled = logging.is_progress_bar_enabled()
+    logging.disable_progress_bar()
+    try:
+        yield
+    finally:
+        if enabled:
+            logging.enable_progress_bar()
+
+
+class ModelSource:
+    def __init__(self, settings: ModelSettings, commit: str | None = None) -> None:
+        """`commit` holds a hub model to the version with which a run began."""
+        self.name, path = settings.model, Path(settings.model)
+        if path.is_dir() and not (path / "config.json").is_file():
+            inner = f" Did you mean {path / 'model'}?" if (path / "model").is_dir() else ""
+            raise InputError(f"{path} is not a model: it has no config.json.{inner}")
+        if not path.is_dir() and not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", self.name):
+            raise InputError(f"The model {self.name} is no folder. Check the path, or give a Hugging Face id.")
+        with self._reading():
+            wanted = None if path.is_dir() else commit or settings.revision
+            folder = Path(cached_file(self.name, "config.json", revision=wanted)).parent
+            self.commit = None if path.is_dir() else folder.name
+            self._where = {"revision": wanted, "trust_remote_code": False}
+            self.config = AutoConfig.from_pretrained(self.name, **self._where)
+            tokenizer = AutoTokenizer.from_pretrained(self.name, **self._where)
+        if not tokenizer.encode("a 1", add_special_tokens=False):
+            raise InputError(f"The model {self.name} has no tokenizer. Save one beside it with save_pretrained.")
+        self.eyes = None
+        if family := FAMILIES.get(self.config.model_type):
+            with self._reading():
+                self.eyes = family(self.name, self._where, self.config, tokenizer, settings.image_size)
+            tokenizer.chat_template = self.eyes.template or tokenizer.chat_template
+        generation = None
+        with suppress(OSError):
+            generation = GenerationConfig.from_pretrained(self.name, revision=wanted)
+        self.codec = TokenizerCodec(tokenizer, self.config, generation, settings.chat_template_kwargs, self.eyes)
+
+    @property
+    def revision(self) -> str:
+        """What tells this model from another of the same name: a commit, or a hash of a folder's weights."""
+        if self.commit:
+            return self.commit
+        digest = hashlib.sha256()
+        for file in sorted(file for file in Path(self.name).iterdir() if file.suffix in (".safetensors", ".bin")):
+            size = file.stat().st_size
+            with file.open("rb") as stream:
+                for piece in range(256):  # evenly spread, so that a large model costs no more than a small one
+                    stream.seek(size * piece // 256)
+                    digest.update(stream.read(16384))
+        return f"sha256:{digest.hexdigest()}"
+
+    def load(self, dtype: torch.dtype, **options: Any) -> Any:
+        kind = AutoModelForImageTextToText if self.eyes else AutoModelForCausalLM
+        with self._reading(), no_progress_bars():
+            return kind.from_pretrained(self.name, dtype=dtype, **self._where, **options)
+
+    @contextmanager
+    def _reading(self) -> Iterator[None]:
+        try:
+            yield
+        except InputError:
+            raise
+        except (OSError, ValueError, SafetensorError) as error:
+            raise InputError(
+                f"The model {self.name} cannot be loaded: {brief(error)}\n"
+                "Give --model a folder that save_pretrained wrote, or the Hugging Face id of a causal language model."
+            ) from None

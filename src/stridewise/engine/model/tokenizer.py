@@ -1,0 +1,127 @@
+"""The Codec of a Hugging Face model."""
+
+import re
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from jinja2 import TemplateError
+
+from stridewise.core.types import Message, Tokens, as_tokens
+from stridewise.engine.model.image_processor import FAMILIES, Eyes
+from stridewise.engine.model.token_bytes import token_pieces
+from stridewise.utils.errors import InputError, brief
+from stridewise.utils.images import MARK
+
+UNLIMITED = 2**31
+
+
+class TokenizerCodec:
+    def __init__(
+        self,
+        tokenizer: Any,
+        config: Any,
+        generation_config: Any,
+        template_kwargs: Mapping[str, Any],
+        eyes: Eyes | None = None,
+    ) -> None:
+        self.tokenizer, self._template_kwargs, self._eyes = tokenizer, template_kwargs, eyes
+        self._model_type: str = config.model_type
+        config = config.get_text_config()
+        self.context: int = getattr(config, "max_position_embeddings", None) or UNLIMITED
+        self._size: int = config.vocab_size
+        stops = [*self._end_of_turn()]
+        for source in (tokenizer, config, generation_config):
+            ids = getattr(source, "eos_token_id", None)
+            stops += [] if ids is None else [ids] if isinstance(ids, int) else ids
+        self.stop_ids, self._ending = frozenset(stops), stops[:1]
+
+    @cached_property
+    def pieces(self) -> list[bytes]:
+        return token_pieces(self.tokenizer, self._size)
+
+    def render(self, messages: Sequence[Message], images: Sequence[bytes] = ()) -> Tokens:
+        """Through the chat template; a model without one gets the contents as they are, a blank line apart."""
+        if images:
+            return self.encode(self._illustrated(messages, images))
+        if self.tokenizer.chat_template:
+            return self.encode(self._chat(messages, add_generation_prompt=True))  # a template writes its own BOS
+        text = "\n\n".join(message.content for message in messages)
+        ids = self.tokenizer.encode(text, verbose=False)
+        if ids and ids[-1] == self.tokenizer.eos_token_id and not text.endswith(self.tokenizer.eos_token):
+            ids = ids[:-1]
+        if len(ids) > 1 and ids[0] == ids[1] == self.tokenizer.bos_token_id:
+            ids = ids[1:]
+        return as_tokens(ids)
+
+    def encode(self, text: str) -> Tokens:
+        return as_tokens(self.tokenizer.encode(text, add_special_tokens=False, verbose=False))
+
+    def complete(self, text: str) -> tuple[Tokens, Tokens]:
+        encoded = self.tokenizer(text, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
+        ids, spans = encoded["input_ids"], encoded["offset_mapping"]
+        ending = [] if ids and ids[-1] in self.stop_ids else self._ending
+        spans += [(len(text), len(text))] * len(ending)
+        return as_tokens(ids + ending), np.array(spans, np.int64).reshape(-1, 2)
+
+    def decode(self, tokens: Tokens) -> str:
+        ids = tokens.tolist()
+        if ids and ids[-1] in self.stop_ids:
+            ids.pop()
+        return self.tokenizer.decode(ids, clean_up_tokenization_spaces=False)
+
+    def _illustrated(self, messages: Sequence[Message], images: Sequence[bytes]) -> str:
+        eyes = self._eyes
+        if eyes is None:
+            raise InputError(
+                f"it has an image, which Stridewise cannot show to a model of the type '{self._model_type}'. "
+                f"Give a --model of one of the types {', '.join(FAMILIES)}."
+            )
+        unmarked = len(images) - sum(message.content.count(MARK) for message in messages)
+        first = next((place for place, message in enumerate(messages) if message.role == "user"), 0)
+        turns = [
+            {"role": message.role, "content": _parts(MARK * unmarked * (place == first) + message.content)}
+            for place, message in enumerate(messages)
+        ]
+        opening, *rest = (self._apply(turns, True) if self.tokenizer.chat_template else "").split(eyes.placeholder)
+        if len(rest) != len(images):
+            raise InputError(
+                f"its prompt has {len(rest)} of {eyes.placeholder} for {len(images)} images. Take that token out of "
+                "the text and --system-prompt, and check that the model has a chat template for images."
+            )
+        return opening + "".join(eyes.text(image) + text for image, text in zip(images, rest, strict=True))
+
+    def _chat(self, messages: Sequence[Message], add_generation_prompt: bool) -> str:
+        turns = [  # a vision model's template may take only lists of parts
+            {"role": m.role, "content": [{"type": "text", "text": m.content}] if self._eyes else m.content}
+            for m in messages
+        ]
+        return self._apply(turns, add_generation_prompt)
+
+    def _apply(self, turns: Sequence[Mapping[str, Any]], add_generation_prompt: bool) -> str:
+        try:
+            return self.tokenizer.apply_chat_template(
+                turns, tokenize=False, add_generation_prompt=add_generation_prompt, **self._template_kwargs
+            )
+        except (TemplateError, TypeError) as error:
+            raise InputError(
+                f"The model's chat template refuses a prompt: {brief(error)}. "
+                "Check the roles in the data, --system-prompt and chat_template_kwargs."
+            ) from None
+
+    def _end_of_turn(self) -> set[int]:
+        """The special token with which the template ends an answer. Many configs leave it out of their stop ids."""
+        if not self.tokenizer.chat_template:
+            return set()
+        mark = "stridewise"
+        ending = self._chat([Message("user", "?"), Message("assistant", mark)], False).rpartition(mark)
+        first = self.encode(ending[2].strip())[:1].tolist() if ending[1] else []
+        added = self.tokenizer.added_tokens_decoder
+        return {token for token in first if token in added and added[token].special} - {self.tokenizer.unk_token_id}
+
+
+def _parts(content: str) -> list[dict[str, str]]:
+    pieces = filter(None, re.split(f"({MARK})", content))
+    parts = [{"type": "image"} if piece == MARK else {"type": "text", "text": piece} for piece in pieces]
+    return parts or [{"type": "text", "text": ""}]

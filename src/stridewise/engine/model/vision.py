@@ -1,0 +1,91 @@
+"""Images inside the model: the tower's features, and where in a packed row they go.
+
+A sequence's first placeholders stand for its images, as many as those need. Any later one was sampled or typed, and is
+an ordinary token.
+"""
+
+from collections import OrderedDict
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from stridewise.core.types import Tokens
+from stridewise.engine.model.image_processor import Eyes
+from stridewise.utils.errors import RunError
+
+Images = tuple[bytes, ...]
+
+MEMORY_BYTES = 2**29
+
+
+class Memory:
+    """The features of the images that were used last, within MEMORY_BYTES."""
+
+    def __init__(self) -> None:
+        self._features: OrderedDict[bytes, Tensor] = OrderedDict()
+        self._bytes = 0
+
+    def recall(self, image: bytes, encode: Callable[[bytes], Tensor]) -> Tensor:
+        if image not in self._features:
+            self._features[image] = encode(image)
+            self._bytes += self._features[image].nbytes
+        self._features.move_to_end(image)
+        while self._bytes > MEMORY_BYTES and len(self._features) > 1:
+            self._bytes -= self._features.popitem(last=False)[1].nbytes
+        return self._features[image]
+
+    def clear(self) -> None:
+        self._features.clear()
+        self._bytes = 0
+
+
+@dataclass(frozen=True)
+class Sight:
+    eyes: Eyes
+    memory: Memory | None
+    """None while the tower learns, since its features then change and need a gradient."""
+
+    def features(self, model: Any, images: Sequence[bytes]) -> Tensor:
+        """[placeholders, width], end to end. Each image goes through the tower alone, whatever it is batched with."""
+
+        def encode(image: bytes) -> Tensor:
+            pixels = [part.to(model.device) for part in self.eyes.pixels(image)]
+            parts = model.base_model.get_image_features(*pixels, return_dict=True).pooler_output
+            return torch.cat([part.flatten(0, -2) for part in parts]).float()
+
+        found = {i: self.memory.recall(i, encode) if self.memory else encode(i) for i in dict.fromkeys(images)}
+        return torch.cat([found[image] for image in images])
+
+    def places(self, tokens: Tokens, images: Images) -> Tokens:
+        """Of the placeholders that stand for the images."""
+        count, places = sum(map(self.eyes.count, images)), np.flatnonzero(tokens == self.eyes.placeholder_id)
+        if len(places) < count:
+            raise RunError(f"A prompt has {len(places)} placeholders for images that need {count}.")
+        return places[:count]
+
+    def displacement(self, tokens: Tokens, images: Images) -> Tokens | None:
+        """[3, tokens + 1]: how far each token's position is from its index, and then that of all later tokens.
+
+        None where positions have one dimension and are the indices.
+        """
+        grids = [grid for image in images if (grid := self.eyes.offsets(image)) is not None]
+        if not grids:
+            return None
+        places, moved = self.places(tokens, images), np.zeros((3, len(tokens) + 1), np.int64)
+        for grid in grids:
+            count = grid.shape[1]
+            moved[:, places[:count]] += grid - np.arange(count)
+            moved[:, places[count - 1] + 1 :] += grid.max() + 1 - count
+            places = places[count:]
+        return moved
+
+
+def tower_modules(model: Any) -> Iterator[tuple[str, torch.nn.Module]]:
+    """The vision tower with its projection: all of a vision-language model's body but its language model."""
+    for name, module in model.base_model.named_children():
+        if module is not model.get_decoder():
+            yield f"{model.base_model_prefix}.{name}", module

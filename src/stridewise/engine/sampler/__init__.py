@@ -1,0 +1,1 @@
+"""The samplers that run in this process."""

@@ -1,0 +1,128 @@
+"""The sampler's view of the learner's model: the same modules and weights, with linear layers made for decoding."""
+
+import copy
+from collections.abc import Sequence
+from dataclasses import replace
+from itertools import chain
+from typing import Any
+from weakref import WeakValueDictionary
+
+import torch
+from torch import Tensor, nn
+from transformers.pytorch_utils import Conv1D
+
+from stridewise.engine.model.model import Network
+from stridewise.engine.model.vision import tower_modules
+
+SIBLINGS = ("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj")
+"""On the fast path, layers with these names have the same input."""
+
+
+class ServedLinear(nn.Module):
+    """Computes what autocast would, but casts its weights once per update and not once per token.
+
+    On a CPU it also packs them into oneDNN's own layout, which nearly halves the time of a product with few rows.
+    LoRA layers stay unmerged, since bfloat16 would round a small update away. Several layers make one product.
+    """
+
+    def __init__(self, *layers: Any) -> None:
+        super().__init__()
+        self.layers, self.weight = nn.ModuleList(layers), layers[0].weight  # PEFT looks at a base layer's weight
+        self._packed = self.weight.device.type == "cpu" and _can_pack()
+        self.refresh()
+
+    def refresh(self) -> None:
+        weight = _joined([layer.weight.T if isinstance(layer, Conv1D) else layer.weight for layer in self.layers])
+        self._weight = torch.ops.mkldnn._reorder_linear_weight(weight.contiguous(), 32) if self._packed else weight
+        self._bias = None if self.layers[0].bias is None else _joined([layer.bias for layer in self.layers])
+
+    def forward(self, x: Tensor) -> Tensor:
+        if self._packed:
+            return torch.ops.mkldnn._linear_pointwise(x.to(torch.bfloat16), self._weight, self._bias, "none", [], "")
+        return nn.functional.linear(x.to(torch.bfloat16), self._weight, self._bias)
+
+
+class Sibling(nn.Module):
+    """One of several layers with the same input. The first to be called makes the product for all."""
+
+    def __init__(self, whole: ServedLinear, index: int, waiting: dict[int, tuple[Tensor, Tensor]]) -> None:
+        super().__init__()
+        self.whole, self._index, self._waiting = whole, index, waiting
+        self._sizes = [layer.out_features for layer in whole.layers]
+
+    def forward(self, x: Tensor) -> Tensor:
+        if self._index not in self._waiting or self._waiting[self._index][0] is not x:
+            self._waiting.update(enumerate((x, part) for part in self.whole.forward(x).split(self._sizes, dim=-1)))
+        return self._waiting.pop(self._index)[1]
+
+
+class FewRowsLinear(nn.Module):
+    """Float32 on a CPU. For a few rows MKL computes W xᵀ twice as fast as x Wᵀ, for which it first copies W."""
+
+    def __init__(self, layer: nn.Module) -> None:
+        super().__init__()
+        self.weight, self.bias = layer.weight, layer.bias
+
+    def forward(self, x: Tensor) -> Tensor:
+        assert isinstance(self.weight, Tensor) and not isinstance(self.bias, nn.Module)
+        rows = x.reshape(-1, x.shape[-1])
+        if len(rows) not in range(4, 64):
+            return nn.functional.linear(x, self.weight, self.bias)
+        y = torch.mm(self.weight, rows.T).T.contiguous().view(*x.shape[:-1], -1)
+        return y if self.bias is None else y.add_(self.bias)
+
+
+def _joined(parts: Sequence[Any]) -> Tensor:
+    cast = [part.detach().to(torch.bfloat16) for part in parts]
+    return cast[0] if len(cast) == 1 else torch.cat(cast)
+
+
+def _can_pack() -> bool:
+    return torch.backends.mkldnn.is_available() and bool(torch.ops.mkldnn._is_mkldnn_bf16_supported())
+
+
+def served(network: Network) -> Network:
+    exact = network.dtype == torch.float32
+    if exact and not (network.device.type == "cpu" and torch.backends.mkl.is_available()):
+        return network
+    shared = {id(tensor): tensor for tensor in chain(network.model.parameters(), network.model.buffers())}
+    model = copy.deepcopy(network.model, shared)
+    tower = tuple(f"{name}." for name, _ in tower_modules(model)) if network.sight else ()
+    for place, parent in list(model.named_modules()):
+        if not exact and not f"{place}.".startswith(tower):
+            _join_siblings(parent)
+        for name, layer in list(parent.named_children()):
+            if type(layer) not in (nn.Linear, Conv1D) or f"{place}.{name}".startswith(tower):  # it does not decode
+                continue
+            if not exact:
+                parent.add_module(name, _served_linear(layer))
+            elif isinstance(layer, nn.Linear) and layer.weight.numel() >= 2**16:
+                parent.add_module(name, FewRowsLinear(layer))
+    return replace(network, model=model, adapter=None)
+
+
+def _join_siblings(parent: nn.Module) -> None:
+    """Only those that train, whose weights are copied in any case."""
+    for names in SIBLINGS:
+        layers = [getattr(parent, name, None) for name in names]
+        if all(type(layer) is nn.Linear and layer.weight.requires_grad for layer in layers):
+            whole, waiting = ServedLinear(*layers), dict[int, tuple[Tensor, Tensor]]()
+            for index, name in enumerate(names):
+                parent.add_module(name, Sibling(whole, index, waiting))
+
+
+_LAYERS: WeakValueDictionary[int, ServedLinear] = WeakValueDictionary()
+
+
+def _served_linear(layer: nn.Module) -> ServedLinear:
+    """One for each frozen weight, so that two adapters on one base share its packed copy."""
+    if layer.weight.requires_grad:
+        return ServedLinear(layer)
+    return _LAYERS.get(id(layer.weight)) or _LAYERS.setdefault(id(layer.weight), ServedLinear(layer))
+
+
+def refresh(network: Network) -> None:
+    """Take up the weights as they are now."""
+    for module in network.model.modules():
+        if isinstance(module, ServedLinear) and any(weight.requires_grad for weight in module.parameters()):
+            module.refresh()

@@ -1,0 +1,152 @@
+"""The in-process Sampler on the fast path.
+
+A prompt is prefilled once however many continue it. Continuations share one row for as long as they agree, and a row
+leaves the batch when they end.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from functools import cached_property, partial
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from stridewise.core.types import Request, Sample, Tokens, as_tokens
+from stridewise.engine.cpu.memory import if_memory_ends
+from stridewise.engine.model.model import Network
+from stridewise.engine.model.vision import Memory
+from stridewise.engine.sampler import decode_linear
+from stridewise.engine.sampler.kv_cache import DecodeCache, prefill
+from stridewise.engine.sampler.scheduler import LaneKey, Start, Wave, lane_key, plan_waves
+from stridewise.engine.sampler.token_sampling import Draws, scored
+
+PREFILL_TOKENS = 2048
+"""Prompts go through the model in batches of about this many tokens."""
+
+
+class FastSampler:
+    def __init__(self, network: Network, cache_gb: float | None) -> None:
+        self._network = decode_linear.served(network)
+        self._seen = Memory()
+        """The features of a tower that learns hold until the next update. A frozen one has a memory already."""
+        if network.sight and not network.sight.memory:
+            self._network = replace(self._network, sight=replace(network.sight, memory=self._seen))
+        on_cuda = network.device.type == "cuda"
+        default = torch.cuda.get_device_properties(network.device).total_memory / 4 if on_cuda else 2 * 2**30
+        self._bytes = cache_gb * 2**30 if cache_gb else default
+        self._kept: dict[LaneKey, Tensor] = {}
+        """Lanes of ended continuations, oldest first. They get as much memory again as a wave."""
+        self._kept_tokens = 0
+
+    def refresh(self) -> None:
+        """The weights have changed."""
+        decode_linear.refresh(self._network)
+        self._kept, self._kept_tokens = {}, 0
+        self._seen.clear()
+
+    @torch.inference_mode()
+    @if_memory_ends("sample", "Lower cache_gb or --max-new-tokens.")
+    def sample(self, requests: Sequence[Request]) -> list[list[Sample]]:
+        kinds = [(request.given is None, id(request.guide)) for request in requests]
+        streams = {
+            kind: self._run([request for request, its in zip(requests, kinds, strict=True) if its == kind])
+            for kind in set(kinds)
+        }
+        return [[next(streams[kind]) for _ in range(r.count)] for r, kind in zip(requests, kinds, strict=True)]
+
+    def _run(self, alike: Sequence[Request]) -> Iterator[Sample]:
+        for wave in plan_waves([self._rooted(request) for request in alike], self._capacity):
+            yield from self._decode(wave) if alike[0].given is None else self._score(wave)
+
+    def _rooted(self, request: Request) -> Request:
+        """Only a lane can hold images, so a parent is of no use unless it agrees with the prompt past them."""
+        sight = self._network.sight
+        if not (sight and request.images) or request.parent is None:
+            return request
+        end = sight.places(request.prompt, request.images)[-1] + 2
+        return request if np.array_equal(request.parent[:end], request.prompt[:end]) else replace(request, parent=None)
+
+    def _shift(self, start: Start) -> int:
+        sight = self._network.sight
+        moved = sight.displacement(start.lane, start.request.images) if sight else None
+        return 0 if moved is None else int(moved[0, -1])
+
+    def _score(self, wave: Wave) -> list[Sample]:
+        """One pass over the suffixes, which end in the given tokens."""
+        cache, feed = self._open([start for start, _ in wave], most_rows=len(wave), more_tokens=0)
+        hidden, requests = cache.forward(self._network, feed), [start.request for start, _ in wave]
+        ends = [states[-len(r.given) :] for states, r in zip(hidden, requests, strict=True) if r.given is not None]
+        samples: list[Sample] = []
+        for start in range(0, len(ends), 64):
+            logits = self._network.head(torch.cat(ends[start : start + 64])).split(
+                [len(end) for end in ends[start : start + 64]]
+            )
+            samples += map(scored, logits, requests[start : start + 64])
+        return samples
+
+    def _decode(self, wave: Wave) -> list[Sample]:
+        first_rows = {start: row for row, start in enumerate(dict.fromkeys(start for start, _ in wave))}
+        longest = max(start.request.max_new_tokens for start in first_rows)
+        cache, feed = self._open(list(first_rows), most_rows=len(wave), more_tokens=longest)
+        draws, rows = Draws([member for _, member in wave]), as_tokens([first_rows[start] for start, _ in wave])
+        while True:
+            members, hidden = draws.live, cache.forward(self._network, feed)[:, -1]
+            tokens, going = draws.advance(hidden, partial(self._logits, hidden), rows)
+            for member, row in zip(members[~going].tolist(), rows[~going].tolist(), strict=True):
+                if (request := wave[member][0].request).keep:
+                    whole = np.concatenate([request.prompt, draws.samples[member].tokens[:-1]])
+                    self._keep(lane_key(whole, request.images), cache.sequence(row))
+            if not going.any():
+                return [draws.samples[member] for member in range(len(wave))]
+            # A child is a row and the token drawn in it: members who drew the same one stay together.
+            children, child_of = np.unique(rows[going] << 32 | tokens[going], return_inverse=True)
+            child_rows = cache.branch(children >> 32)
+            rows, feed = child_rows[child_of], (children & 0xFFFFFFFF)[np.argsort(child_rows), None]
+
+    def _logits(self, hidden: Tensor, rows: slice) -> Tensor:
+        return self._network.head(hidden[rows])
+
+    def _open(self, starts: Sequence[Start], most_rows: int, more_tokens: int) -> tuple[DecodeCache, Tokens]:
+        """A cache with a row for each start, and the suffixes to feed it."""
+        lanes = {start.key: start.lane for start in starts}
+        numbers = {key: number for number, key in enumerate(lanes)}
+        width = max(len(start.suffix) for start in starts)
+        padding = as_tokens([width - len(start.suffix) for start in starts])
+        cache = DecodeCache(
+            self._lanes(lanes),
+            as_tokens([numbers[start.key] for start in starts]),
+            as_tokens([start.cut for start in starts]),
+            padding,
+            as_tokens([self._shift(start) for start in starts]),
+            most_rows,
+            width + more_tokens,
+        )
+        return cache, np.stack([np.pad(start.suffix, (pad, 0)) for start, pad in zip(starts, padding, strict=True)])
+
+    def _lanes(self, wanted: dict[LaneKey, Tokens]) -> list[Tensor]:
+        found = {key: self._kept[key] for key in wanted if key in self._kept}
+        found[b"", ()] = self._one_token[:, :, :, :0]
+        missing = [key for key in wanted if key not in found]
+        batches = np.cumsum([len(wanted[key]) for key in missing]) // PREFILL_TOKENS
+        for batch in np.unique(batches):
+            keys = [missing[place] for place in np.flatnonzero(batches == batch)]
+            filled = prefill(self._network, [wanted[key] for key in keys], [images for _, images in keys])
+            found.update(zip(keys, filled, strict=True))
+        return [found[key] for key in wanted]
+
+    def _keep(self, key: LaneKey, lane: Tensor) -> None:
+        if key not in self._kept:
+            self._kept[key] = lane
+            self._kept_tokens += lane.shape[3]
+        while self._kept_tokens > self._capacity:
+            self._kept_tokens -= self._kept.pop(next(iter(self._kept))).shape[3]
+
+    @cached_property
+    def _one_token(self) -> Tensor:
+        """Shows the shape of this model's cache."""
+        return prefill(self._network, [as_tokens([0])])[0]
+
+    @property
+    def _capacity(self) -> int:
+        return int(self._bytes // self._one_token.nbytes)

@@ -1,0 +1,151 @@
+"""Drawing tokens, and keeping count of continuations under way. Both of the sampler's paths share it."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from stridewise.core.guidance import Tilt
+from stridewise.core.seeds import derive
+from stridewise.core.types import Mask, Request, Sample, Tokens
+from stridewise.engine.model.logprobs import distribution, rows_at_once, token_statistics
+from stridewise.utils.errors import RunError
+
+
+@dataclass(frozen=True, eq=False)
+class Member:
+    """One of a request's continuations. Its random numbers are its own, whatever it is batched with."""
+
+    request: Request
+    index: int
+
+
+def places_within(rows: Tokens) -> Tokens:
+    """For each entry, how many entries before it have the same value."""
+    order = np.argsort(rows, kind="stable")
+    places = np.empty_like(rows)
+    places[order] = np.arange(len(rows)) - np.searchsorted(rows[order], rows[order])
+    return places
+
+
+def scored(logits: Tensor, request: Request) -> Sample:
+    """A request's given continuation, from the logits that predict its tokens."""
+    assert request.given is not None
+    targets = torch.from_numpy(request.given).to(logits.device)
+    logprobs, entropy = token_statistics(logits, targets, request.temperature or 1.0)
+    return Sample(request.given, logprobs.cpu().numpy(), entropy.cpu().numpy(), cut_off=False)
+
+
+class Draws:
+    """Continuations that advance together, one token a turn. They all have the same guide, or none."""
+
+    def __init__(self, members: Sequence[Member]) -> None:
+        self._requests = [member.request for member in members]
+        self._limits = np.array([request.max_new_tokens for request in self._requests])
+        self._temperatures = np.array([request.temperature for request in self._requests], np.float32)
+        shape = len(members), int(self._limits.max())
+        self._uniforms = np.stack(
+            [np.random.default_rng([m.request.seed, m.index]).random(shape[1], np.float32) for m in members]
+        )
+        self._tokens = np.zeros(shape, np.int64)
+        self._logprobs, self._entropy, self._logratios = (np.zeros(shape, np.float32) for _ in range(3))
+        guide = self._requests[0].guide
+        self._steering = (
+            guide.begin([derive(m.request.seed, m.index) for m in members], self._limits) if guide else None
+        )
+        self._turn = 0
+        self.live = np.arange(len(members))
+        self.samples: dict[int, Sample] = {}
+
+    def advance(self, hidden: Tensor, logits_of: Callable[[slice], Tensor], rows: Tokens) -> tuple[Tokens, Mask]:
+        """Draw a token for each live member from the logits of its row of `hidden`, which members may share.
+
+        Returns the tokens, and which of the members go on.
+        """
+        live, turn, device = self.live, self._turn, hidden.device
+        places = places_within(rows)
+        uniforms = np.zeros((len(hidden), places.max() + 1), np.float32)
+        uniforms[rows, places] = self._uniforms[live, turn]
+        temperatures = np.ones((len(hidden), 1), np.float32)
+        temperatures[rows, 0] = self._temperatures[live]
+        all_uniforms, all_temperatures = (torch.from_numpy(values).to(device) for values in (uniforms, temperatures))
+        tilt = self._steering.tilt(live, hidden[torch.from_numpy(rows).to(device)]) if self._steering else None
+
+        drawn = []
+        for start in range(0, len(hidden), 256):
+            logits = logits_of(slice(start, start + 256))
+            size = rows_at_once(logits)
+            for offset, part in zip(range(start, start + len(logits), size), logits.split(size), strict=True):
+                chosen = slice(offset, offset + len(part))
+                steered = _Steered.among(tilt, rows - offset, places, len(part)) if tilt else None
+                drawn.append(
+                    _draw(part, all_temperatures[chosen], all_uniforms[chosen], not temperatures.all(), steered)
+                )
+        tokens, logprobs, entropy, logratios = (torch.cat(parts).cpu().numpy() for parts in zip(*drawn, strict=True))
+        if np.isnan(entropy).any():
+            raise RunError("The model's output is not finite. If training made it so, try a lower --lr.")
+        self._tokens[live, turn], self._logprobs[live, turn] = tokens[rows, places], logprobs[rows, places]
+        self._entropy[live, turn], self._logratios[live, turn] = entropy[rows], logratios[rows, places]
+        if self._steering:
+            self._steering.advance(live, self._tokens[live, turn])
+
+        self._turn += 1
+        going = np.array([self._goes_on(member) for member in live.tolist()])
+        self.live = live[going]
+        return self._tokens[live, turn], going
+
+    def _goes_on(self, member: int) -> bool:
+        request, tokens = self._requests[member], self._tokens[member, : self._turn]
+        stopped = int(tokens[-1]) in request.stop_ids or (request.until is not None and request.until(tokens))
+        if not stopped and self._turn < request.max_new_tokens:
+            return True
+        kept = self._logprobs, self._entropy, self._logratios
+        logprobs, entropy, logratios = (values[member, : self._turn].copy() for values in kept)
+        guidance = self._steering.finish(member, logratios) if self._steering else None
+        self.samples[member] = Sample(tokens.copy(), logprobs, entropy, not stopped, guidance)
+        return False
+
+
+@dataclass(frozen=True, eq=False)
+class _Steered:
+    """The draws among some rows that a guide reshapes."""
+
+    rows: Tensor
+    places: Tensor
+    bias: Tensor
+    """[draws, vocabulary]"""
+
+    @classmethod
+    def among(cls, tilt: Tilt, rows: Tokens, places: Tokens, count: int) -> "_Steered":
+        inside = np.flatnonzero((rows[tilt.places] >= 0) & (rows[tilt.places] < count))
+        which = np.stack([inside, rows[tilt.places[inside]], places[tilt.places[inside]]])
+        own, its_rows, its_places = torch.from_numpy(which).to(tilt.values.device)
+        return cls(its_rows, its_places, tilt.values[own].gather(1, tilt.kinds.expand(len(own), -1)))
+
+
+def _draw(
+    logits: Tensor, temperatures: Tensor, uniforms: Tensor, any_greedy: bool, steered: _Steered | None
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """Tokens, their log-probs, each row's entropy, and the tokens' log π - log μ.
+
+    A greedy row reports the log-probs and the entropy of temperature 1.
+    """
+    logprobs, probabilities, entropy = distribution(logits, torch.where(temperatures > 0, temperatures, 1.0))
+    tokens, logratios = _invert(probabilities.cumsum_(dim=-1), uniforms), torch.zeros_like(uniforms)
+    if any_greedy:
+        tokens = torch.where(temperatures > 0, tokens, logprobs.argmax(dim=-1, keepdim=True))
+    if steered:
+        where = steered.rows, steered.places
+        guided = steered.bias.add_(logprobs[steered.rows]).softmax(dim=-1)
+        picks = _invert(guided.cumsum(dim=-1), uniforms[where][:, None])
+        tokens[where] = picks[:, 0]
+        logratios[where] = logprobs[steered.rows, picks[:, 0]] - guided.gather(1, picks)[:, 0].log()
+    return tokens, logprobs.gather(1, tokens), entropy, logratios
+
+
+def _invert(cumulative: Tensor, uniforms: Tensor) -> Tensor:
+    """Invert the cumulative distribution, which on a CPU is many times faster than torch.multinomial."""
+    # Thresholds lie in (0, total], and the first token to reach one is taken: never a token of probability 0.
+    return torch.searchsorted(cumulative, (1 - uniforms) * cumulative[:, -1:]).clamp_(max=cumulative.shape[-1] - 1)

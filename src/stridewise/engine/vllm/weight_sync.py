@@ -1,0 +1,138 @@
+"""New weights for the servers. The first rank writes them to a folder that the servers can read, and has them loaded.
+
+Every version has a path and a name of its own, since a server caches by those.
+"""
+
+import copy
+import shutil
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from functools import partial
+from http import HTTPStatus
+from pathlib import Path
+from secrets import token_hex
+from typing import Any
+
+import torch
+from safetensors.torch import save_file
+from torch import Tensor, nn
+
+from stridewise.core.ranks import Ranks
+from stridewise.engine.learner.checkpoint import gathered, writing
+from stridewise.engine.model.model import Network
+from stridewise.engine.model.source import no_progress_bars
+from stridewise.engine.vllm.client import Server, ServerError, run_calls
+from stridewise.engine.vllm.sampler import Weights
+
+
+class Publisher:
+    def __init__(
+        self, network: Network, outbox: "Outbox", ranks: Ranks, on_published: Callable[[Weights], None]
+    ) -> None:
+        """`network` is not sharded yet. Its form is kept, to write the weights by the names of its own files."""
+        self._form = network.copied(_hollow)
+        self._outbox, self._ranks, self._on_published = outbox, ranks, on_published
+
+    def publish(self, network: Network) -> None:
+        adapter, tensors = network.adapter, {}
+        by_weight: dict[int, Tensor] = {}  # tied weights stay one tensor
+        for name, weight in (network.trainable() if adapter else network.model.state_dict(keep_vars=True)).items():
+            if id(weight) not in by_weight:
+                whole = gathered(weight)
+                dtype = network.dtype if whole.is_floating_point() and not adapter else whole.dtype
+                by_weight[id(weight)] = whole.to("meta" if self._ranks.index else "cpu", dtype).contiguous()
+            tensors[name] = by_weight[id(weight)]
+        write = partial(self._write_adapter if adapter else self._write_model, tensors)
+        self._on_published(self._ranks.lead(lambda: self._outbox.send(write)))
+
+    def _write_adapter(self, tensors: dict[str, Tensor], folder: Path) -> None:
+        """As PEFT does, which would ask for the sharded weights too."""
+        config = copy.copy(self._form.adapter.active_peft_config)
+        config.target_modules = {name.partition(".lora_")[0].rpartition(".")[2] for name in tensors}
+        config.save_pretrained(folder)
+        named = {f"base_model.model.{name.replace('.default.', '.')}": tensor for name, tensor in tensors.items()}
+        save_file(named, folder / "adapter_model.safetensors")
+
+    def _write_model(self, tensors: dict[str, Tensor], folder: Path) -> None:
+        with no_progress_bars():
+            self._form.model.save_pretrained(folder, state_dict=tensors)
+
+
+def _hollow(tensor: Tensor) -> Tensor:
+    empty = torch.empty_like(tensor, device="meta")
+    return nn.Parameter(empty, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else empty
+
+
+class Outbox:
+    """One model's versions, on disk and on the servers. Only the first rank uses it."""
+
+    def __init__(self, servers: Sequence[Server], folder: Path, prefix: str, lora: bool) -> None:
+        """`prefix` begins the names of this model's adapters, also after a resume."""
+        self._servers, self._folder, self._prefix, self._lora = servers, folder.resolve(), prefix, lora
+
+    def reset(self) -> None:
+        """Leave the servers as they were started, and no files."""
+        self._on_all(partial(self._unload, kept=None) if self._lora else lambda s: _reload(s, base_card(s)["root"]))
+        shutil.rmtree(self._folder, ignore_errors=True)
+
+    def close(self) -> None:
+        with suppress(ServerError):
+            if all(server.is_alive() for server in self._servers):
+                self.reset()
+        shutil.rmtree(self._folder, ignore_errors=True)
+        with suppress(OSError):
+            self._folder.parent.rmdir()
+
+    def send(self, write: Callable[[Path], None]) -> Weights:
+        version = token_hex(8)
+        folder, name = self._folder / version, f"{self._prefix}{version}"
+        folder.mkdir(parents=True)
+        with writing():
+            write(folder)
+        try:
+            self._on_all(partial(self._replace, name, folder) if self._lora else partial(_reload, path=str(folder)))
+        except ServerError as error:
+            raise ServerError(f"{error} It must be able to read {folder}.") if error.status else error from None
+        for older in set(self._folder.iterdir()) - {folder}:  # the newest stays: a server may read an adapter again
+            shutil.rmtree(older, ignore_errors=True)
+        return Weights(version, name if self._lora else None)
+
+    def _replace(self, name: str, folder: Path, server: Server) -> None:
+        body = {"lora_name": name, "lora_path": str(folder), "load_inplace": True}  # so that a retry does no harm
+        _switched_on(server, "/v1/load_lora_adapter", body, "--enable-lora and VLLM_ALLOW_RUNTIME_LORA_UPDATING=1")
+        self._unload(server, kept=name)
+
+    def _unload(self, server: Server, kept: str | None) -> None:
+        for card in server.call("/v1/models")["data"]:
+            if card["id"].startswith(self._prefix) and card["id"] != kept:
+                server.call("/v1/unload_lora_adapter", {"lora_name": card["id"]})
+
+    def _on_all(self, work: Callable[[Server], None]) -> None:
+        run_calls(self._servers, [partial(work, server) for server in self._servers], len(self._servers))
+
+
+def base_card(server: Server) -> dict[str, Any]:
+    """What the server says of the model with which it was started."""
+    try:
+        card = next(card for card in server.call("/v1/models")["data"] if not card.get("parent"))
+        return {name: card[name] for name in ("root", "max_model_len")}
+    except (LookupError, TypeError, AttributeError, StopIteration):
+        raise ServerError(
+            f"{server.address} answers, but not as vLLM does. Give the address of `vllm serve`."
+        ) from None
+
+
+def _reload(server: Server, path: str) -> None:
+    body = {"method": "reload_weights", "kwargs": {"weights_path": path}}
+    _switched_on(server, "/collective_rpc", body, "VLLM_SERVER_DEV_MODE=1")
+    for cache in ("prefix", "mm", "encoder"):  # else an image that it has seen before crashes the server
+        server.call(f"/reset_{cache}_cache", {})
+
+
+def _switched_on(server: Server, path: str, body: dict[str, Any], switches: str) -> None:
+    try:
+        server.call(path, body)
+    except ServerError as error:
+        if error.status == HTTPStatus.NOT_FOUND:
+            raise ServerError(f"{error} It takes new weights only if started with {switches}.", error.status) from None
+        raise

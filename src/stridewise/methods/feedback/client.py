@@ -1,0 +1,76 @@
+"""Ask the verifier for critiques. It sees a problem's question and a solution's steps, and nothing else."""
+
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+
+from stridewise.core.protocols import Codec
+from stridewise.core.types import Group, Message, Metrics, Problem, Request, Review, Rollout, Sample, rollouts_of
+from stridewise.methods.feedback.critiques import parse_critique
+from stridewise.methods.feedback.prompts import verifier_prompt
+from stridewise.methods.feedback.settings import FeedbackPrompts
+from stridewise.methods.feedback.steps import split_steps
+from stridewise.trainer.metrics import mean
+
+VERIFIER = "verifier"
+"""The model's name."""
+
+Sampling = Callable[[Sequence[Request]], list[list[Sample]]]
+
+
+@dataclass(frozen=True)
+class Solution:
+    problem: Problem
+    review: Review
+    """With no critique yet."""
+    tail: str = ""
+
+    @classmethod
+    def of(cls, case: str, problem: Problem, rollout: Rollout, codec: Codec) -> "Solution":
+        tokens = rollout.tokens.tolist()
+        tokens = tokens[:-1] if tokens[-1] in codec.stop_ids else tokens
+        steps = split_steps([codec.pieces[token] for token in tokens])
+        return cls(problem, Review(case, steps.texts, steps.ends, bool(rollout.correct), tuple(tokens)), steps.tail)
+
+
+@dataclass(frozen=True)
+class Critic:
+    prompts: FeedbackPrompts
+    codec: Codec
+    """The verifier's."""
+    limit: int
+
+    def critique(
+        self, solutions: Sequence[Solution], count: int, sample: Sampling, temperature: float, seeds: Sequence[int]
+    ) -> tuple[list[Group | None], Metrics]:
+        """For each solution its group of judged critiques; None if it has no steps, or is too long for the verifier."""
+        requests: dict[int, Request] = {}
+        skipped: Counter[str] = Counter(skipped_no_steps=0, skipped_too_long=0, skipped_no_such_step=0)
+        for place, solution in enumerate(solutions):
+            text = verifier_prompt(self.prompts, solution.problem.question, solution.review.steps, solution.tail)
+            prompt = self.codec.render([Message("user", text)])
+            room = min(self.prompts.critique_tokens or self.limit, self.codec.context - len(prompt))
+            if solution.review.steps and room > 0:
+                requests[place] = Request(prompt, count, room, temperature, seeds[place], self.codec.stop_ids)
+            else:
+                skipped["skipped_too_long" if solution.review.steps else "skipped_no_steps"] += 1
+
+        def judged(review: Review, drawn: Sample) -> Rollout:
+            text = self.codec.decode(drawn.tokens)
+            found = parse_critique(text, len(review.steps))
+            skipped["skipped_no_such_step"] += found.phantom
+            review = replace(review, critique=text, analyses=found.analyses, verdicts=found.verdicts, final=found.final)
+            return replace(Rollout.of(drawn), text=text, verdict=found.judged(review.right), review=review)
+
+        groups: list[Group | None] = [None] * len(solutions)
+        for (place, request), samples in zip(requests.items(), sample(list(requests.values())), strict=True):
+            solution = solutions[place]
+            groups[place] = Group(solution.problem, request.prompt, tuple(judged(solution.review, s) for s in samples))
+        reviews = [r.review for r in rollouts_of(filter(None, groups)) if r.review]
+        return groups, {
+            "verifier_accuracy_right": mean(review.final is True for review in reviews if review.right),
+            "verifier_accuracy_wrong": mean(review.final is False for review in reviews if not review.right),
+            "unparsable": mean(review.final is None for review in reviews),
+            "well_formed": mean(bool(review.verdicts) for review in reviews),
+            **skipped,
+        }

@@ -1,0 +1,1 @@
+"""STRIDE's discriminative n-gram patterns (arXiv 2606.15866)."""

@@ -1,0 +1,130 @@
+"""STRIDE's discriminative patterns (arXiv 2606.15866). For each n-gram g of a group's own tokens:
+
+f+, f-   the share of right, of wrong responses that contain g
+S(g)   = clip(ln((f+ + ε) / (f- + ε)), -c, c)
+H(g)   = the mean entropy over all tokens of all its occurrences
+g is salient if H(g) exceeds a percentile of H over the group's distinct n-grams
+A_t    = A_grpo + λ · the mean of S over the salient occurrences that cover t
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
+from pydantic import Field
+
+from stridewise.core.protocols import Credit
+from stridewise.core.settings import Settings
+from stridewise.core.types import Assignment, Floats, Group, Mask, Tokens
+from stridewise.methods.ngram.table import PatternTable, identify
+
+
+class NgramSettings(Settings):
+    """The credit of stride-ngram."""
+
+    n: int = Field(3, ge=1, le=64)
+    """Tokens in a pattern."""
+    weight: float = Field(0.5, ge=0)
+    """λ, the weight of the pattern score in the advantage."""
+    smoothing: float = Field(0.1, gt=0)
+    """ε, added to both frequencies."""
+    clip: float = Field(2.0, gt=0)
+    """c, the largest size of a score."""
+    percentile: float = Field(80.0, ge=0, le=100)
+    """A pattern is salient when its entropy exceeds this percentile."""
+    min_support: int = Field(1, ge=1)
+    """A pattern counts only if at least this many responses hold it."""
+    frequency: bool = True
+    """False is an ablation: the score is the sign of the response's own advantage."""
+    entropy_gate: bool = True
+    """False is an ablation: every pattern is salient."""
+
+
+@dataclass(frozen=True, eq=False)
+class GroupPatterns:
+    """The distinct n-grams of one group, and their occurrences among its tokens laid end to end."""
+
+    patterns: Tokens
+    scores: Floats
+    salient: Mask
+    support: Tokens
+    covered: Tokens
+    """[occurrences, n]: the places of each occurrence's tokens."""
+    pattern: Tokens
+    """Which pattern each occurrence is."""
+
+
+def find_patterns(group: Group, settings: NgramSettings) -> GroupPatterns | None:
+    """None if the group has no right or no wrong response, or no n-gram."""
+    n, rollouts = settings.n, group.rollouts
+    right, wrong = _sides(group)
+    tokens = np.concatenate([r.tokens for r in rollouts])
+    if not right.any() or not wrong.any() or len(tokens) < n:
+        return None
+    owner = np.repeat(np.arange(len(rollouts)), [len(r.tokens) for r in rollouts])
+    own = np.concatenate([r.mask for r in rollouts]) & (right | wrong)[owner]
+    starts = np.flatnonzero(sliding_window_view(own, n).all(axis=1) & (owner[: len(owner) - n + 1] == owner[n - 1 :]))
+    if not len(starts):
+        return None
+    covered = starts[:, None] + np.arange(n)
+    pattern, example = identify(tokens[covered])
+
+    holds = np.zeros((len(rollouts), len(example)), bool)
+    holds[owner[starts], pattern] = True
+    ratio = (holds[right].mean(axis=0) + settings.smoothing) / (holds[wrong].mean(axis=0) + settings.smoothing)
+    scores, support = np.clip(np.log(ratio), -settings.clip, settings.clip), holds.sum(axis=0)
+
+    salient = support >= settings.min_support
+    if settings.entropy_gate:
+        entropy = np.concatenate([r.entropy for r in rollouts])[covered].mean(axis=1, dtype=np.float64)
+        entropy = np.bincount(pattern, entropy) / np.bincount(pattern)
+        salient &= entropy > np.percentile(entropy, settings.percentile) + 1e-12  # rounding must not break a tie
+    return GroupPatterns(tokens[covered[example]], scores, salient, support, covered, pattern)
+
+
+def with_patterns(base: Floats, found: GroupPatterns, settings: NgramSettings) -> Floats:
+    """A_t from A_grpo, for a group's tokens laid end to end."""
+    salient = found.salient[found.pattern]
+    places = found.covered[salient].ravel()
+    values = (
+        np.repeat(found.scores[found.pattern[salient]], settings.n) if settings.frequency else np.sign(base[places])
+    )
+    covering = np.maximum(np.bincount(places, minlength=len(base)), 1)
+    return base + settings.weight * np.bincount(places, values, len(base)) / covering
+
+
+def _sides(group: Group) -> tuple[Mask, Mask]:
+    """The right and the wrong responses: by their verdicts, or else by a reward above the mean."""
+    rewards = group.rewards
+    judged = ~np.isnan(rewards)
+    if all(r.correct is not None for r in group.rollouts if r.reward is not None):
+        right = np.array([bool(r.correct) for r in group.rollouts])
+    else:
+        right = rewards > np.nanmean(rewards)
+    return right & judged, ~right & judged
+
+
+@dataclass(frozen=True)
+class NgramCredit:
+    settings: NgramSettings
+    base: Credit
+    """What the patterns add to: GRPO, in the paper."""
+    table: PatternTable
+
+    def assign(self, groups: Sequence[Group]) -> Assignment:
+        base, mixed = iter(self.base.assign(groups).advantages), []
+        advantages: list[Floats] = []
+        for group in groups:
+            own = [next(base) for _ in group.rollouts]
+            if found := find_patterns(group, self.settings):
+                ends = np.cumsum([len(advantage) for advantage in own])
+                own = np.split(with_patterns(np.concatenate(own), found, self.settings), ends[:-1])
+                mixed.append(found)
+            advantages += own
+        self.table.add([(found.patterns, found.scores, found.salient) for found in mixed])
+        salient = sum(int(found.salient.sum()) for found in mixed)
+        lone = sum(int((found.support[found.salient] == 1).sum()) for found in mixed)
+        return Assignment(
+            advantages, metrics={"salient_patterns": salient, "lone_patterns": lone / salient if salient else None}
+        )

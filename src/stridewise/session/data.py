@@ -1,0 +1,120 @@
+"""Load problems and find what is wrong with them, before any weights load."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import closing, contextmanager
+from dataclasses import replace
+from typing import TypeVar
+
+from stridewise.config.recipes import RunRecipe, TaskRecipe, TrainRecipe
+from stridewise.core.protocols import Codec, Forcer
+from stridewise.core.types import Problem
+from stridewise.tasks.data.problems import ProblemSet, load_problems
+from stridewise.tasks.envs.multi_turn import QuestionsAndWorlds
+from stridewise.tasks.envs.question import QuestionEnv
+from stridewise.tasks.envs.sources import is_world as is_world
+from stridewise.tasks.envs.sources import maker_of, world_problems
+from stridewise.tasks.graders.manager import Judge
+from stridewise.tasks.graders.probes import AnswerForcer, refuse_unprobeable
+from stridewise.utils import console
+from stridewise.utils.errors import InputError
+
+T = TypeVar("T")
+Task = QuestionEnv
+
+
+@contextmanager
+def task_for(recipe: TaskRecipe, codec: Codec, judge: Judge) -> Iterator[QuestionsAndWorlds]:
+    """The Env of the recipe's problems."""
+    with closing(QuestionsAndWorlds(codec, judge, recipe.system_prompt, settings=recipe)) as env:
+        yield env
+
+
+def refuse_unfit(recipe: TrainRecipe, problems: Sequence[Problem]) -> None:
+    """A method that cannot work on these problems says so before any weights load."""
+    if problems and maker_of(problems[0]):
+        if part := recipe.needs_one_turn:
+            raise InputError(
+                f"{recipe.method} cannot train in a world such as {recipe.data}: {part} can only work on a question "
+                "with one answer. Choose grpo, het or stride-ngram."
+            )
+        if recipe.dapo.overlong:
+            raise InputError(
+                "DAPO's length penalty is for one response, and a world's episode has many turns. "
+                "Add --set dapo.overlong=0."
+            )
+    if (part := recipe.needs_text) and (pictured := next((p for p in problems if p.images), None)):
+        raise InputError(
+            f"{recipe.method} cannot train on images, as in {pictured.id}: {part} can only read text. "
+            "Choose another method, or problems without images."
+        )
+
+
+def problems_of_world(source: str, recipe: TaskRecipe, held_out: bool, needs_expert: bool = False) -> ProblemSet:
+    if recipe.reward:
+        raise InputError(
+            f"--reward does not apply to {source}: a world gives its own rewards. Leave it out, or write a world "
+            "whose step returns yours."
+        )
+    return world_problems(source, recipe.reading(held_out), recipe.world_seconds, needs_expert)
+
+
+def gradable_problems(
+    source: str, recipe: TaskRecipe, judge: Judge, held_out: bool, limit: int | None = None
+) -> ProblemSet:
+    if is_world(source):
+        found = problems_of_world(source, recipe, held_out)
+        return replace(found, problems=found.problems[:limit])
+    found = load_problems(source, recipe, held_out, need_answers=not recipe.reward)
+    found = replace(found, problems=found.problems[:limit])
+    faults = zip(found.problems, judge.gold_faults(found.problems), strict=True)
+    return _without(found, [(p, f"its gold answer cannot be graded: {fault}") for p, fault in faults if fault], recipe)
+
+
+def fitting_problems(found: ProblemSet, recipe: TaskRecipe, env: QuestionEnv) -> ProblemSet:
+    if isinstance(env, QuestionsAndWorlds) and env.world_of(found.problems[0]):
+        return found  # the chat template can serve a world, whose prompts are known only when an episode begins
+    context = env.codec.context
+    tight = env.longer_than(found.problems, context - recipe.max_new_tokens)
+    over = [
+        (p, f"its prompt has {n:,} tokens, and the model's context is {context:,}") for p, n in tight if n >= context
+    ]
+    found = _without(found, over, recipe)
+    if count := len(tight) - len(over):
+        console.warn(
+            f"{count:,} prompts of {found.name} leave less than max_new_tokens={recipe.max_new_tokens} of the model's "
+            f"context of {context:,}. Their responses will be cut off sooner."
+        )
+    return found
+
+
+def held_out_problems(recipe: RunRecipe, judge: Judge) -> ProblemSet | None:
+    """`split` speaks of the training data alone."""
+    unsplit = recipe.model_copy(update={"split": None})
+    return gradable_problems(recipe.eval_data, unsplit, judge, True, recipe.eval_limit) if recipe.eval_data else None
+
+
+def forcer_for(recipe: TrainRecipe, env: QuestionEnv, problems: Sequence[Problem]) -> tuple[Forcer, Codec] | None:
+    """What the recipe's credit needs for its probes, if it has any. Problems that cannot be probed are refused."""
+    if not recipe.credit_kind.probes:
+        return None
+    refuse_unprobeable(problems, env.judge, recipe.grader)
+    return AnswerForcer(env.codec, env.judge, recipe.grader), env.codec
+
+
+def without(records: Sequence[T], faults: Sequence[tuple[T, str, str]], skip: bool) -> list[T]:
+    """Refuse the faulty records, or leave them out. A fault is the record, where it is, and what is wrong."""
+    if not faults:
+        return list(records)
+    _, where, fault = faults[0]
+    message = f"{where}: {fault.rstrip('.')}." + (f" {len(faults) - 1:,} more are like it." if faults[1:] else "")
+    if len(faults) == len(records):
+        raise InputError(f"{message} No usable record is left: mend the data.")
+    if not skip:
+        raise InputError(f"{message} Mend such records, or leave them out with --set skip_bad_rows=true.")
+    console.warn(f"{message} Left out.")
+    bad = {id(record) for record, _, _ in faults}
+    return [record for record in records if id(record) not in bad]
+
+
+def _without(found: ProblemSet, faults: Sequence[tuple[Problem, str]], recipe: TaskRecipe) -> ProblemSet:
+    return replace(found, problems=without(found.problems, [(p, p.id, why) for p, why in faults], recipe.skip_bad_rows))

@@ -1,0 +1,115 @@
+"""A study's file: its arms, seeds and learning rates, all checked before anything runs."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
+
+from stridewise.commands.compare import held_out_sampling
+from stridewise.config.recipes import TrainRecipe
+from stridewise.config.resolve import beside, fields_of, flatten, read_toml, recipe_values, resolve
+from stridewise.core.settings import Settings
+from stridewise.methods.registry import PRESETS
+from stridewise.utils.errors import InputError, suggest
+from stridewise.utils.paths import PathLike
+
+
+class StudySettings(Settings):
+    out: str = Field(min_length=1)
+    """The study's folder."""
+    recipe: str | None = None
+    """A recipe that all arms start from. Any setting of `train` at the top of the study's file overrides it."""
+    seeds: PositiveInt | tuple[NonNegativeInt, ...] = 3
+    """How many, counting from 0, or a list."""
+    learning_rates: tuple[PositiveFloat, ...] = ()
+    """Each arm that sets no `lr` takes the one of these that does best on `validation_data`."""
+    tuning_seeds: PositiveInt = 1
+    """Runs with each learning rate, whose mean decides."""
+    validation_data: str | None = None
+    """Problems for choosing the learning rate, apart from `eval_data`."""
+    workers: PositiveInt | None = None
+    """Runs at a time. The default is one for each GPU, or else for each core."""
+
+
+@dataclass(frozen=True)
+class StudyPlan:
+    settings: StudySettings
+    seeds: tuple[int, ...]
+    arms: Mapping[str, Mapping[str, Any]]
+    """Each arm's settings for `train`, the baseline first."""
+    tuned: tuple[str, ...]
+    """The arms whose learning rate is to be chosen."""
+
+
+def read_plan(file: PathLike, overrides: Mapping[str, Any]) -> StudyPlan:
+    document, folder = read_toml(file), Path(file).expanduser().parent
+    listed = document.pop(next((key for key in document if key.lower() == "arms"), "arms"), None)
+    values = beside(folder, dict(flatten(document))) | {k: v for k, v in flatten(overrides) if v is not None}
+    for key in values.keys() - {name for kind in (StudySettings, TrainRecipe) for name, _ in fields_of(kind)}:
+        if (hint := suggest(key, [*StudySettings.model_fields, "arms"])).startswith("Did"):
+            raise InputError(f"{file}: There is no setting '{key}'. {hint}")
+    own = {key: values.pop(key) for key in StudySettings.model_fields if key in values}
+    settings = resolve(StudySettings, own, origin=file)
+    base = {
+        k: v for k, v in (recipe_values(settings.recipe) if settings.recipe else {}).items() if k not in ("out", "seed")
+    } | values
+    changes = {name: beside(folder, arm) for name, arm in _arms(file, listed).items()}
+    if "seed" in values or any("seed" in arm for arm in changes.values()):
+        raise InputError(f"{file} sets 'seed'. A study gives its arms their seeds: set 'seeds'.")
+    seeds = tuple(range(settings.seeds)) if isinstance(settings.seeds, int) else tuple(dict.fromkeys(settings.seeds))
+    if not seeds or (settings.learning_rates and not settings.validation_data):
+        raise InputError(
+            f"{file} needs {'validation_data to choose among its learning_rates' if seeds else 'a seed'}. Add it."
+        )
+
+    first = _resolved(file, *next(iter(changes.items())), base)
+    if not first.eval_data:
+        raise InputError(f"{file} has no eval_data, so its arms could not be compared. Add it.")
+    # An arm may train at another temperature or length, and is still evaluated as the baseline is.
+    sampling = held_out_sampling(first.model_dump())
+    base |= {"eval_temperature": sampling["temperature"], "eval_max_new_tokens": sampling["max_new_tokens"]}
+    for name, arm in changes.items():
+        ours, theirs = (
+            held_out_sampling(r.model_dump()) | {"eval_data": r.eval_data, "eval_limit": r.eval_limit}
+            for r in (_resolved(file, name, arm, base), first)
+        )
+        if unlike := [key for key in ours if ours[key] != theirs[key]]:
+            raise InputError(
+                f"{file}: the arm '{name}' would be evaluated with another {unlike[0]}. All arms need the same."
+            )
+    tuned = tuple(name for name, arm in changes.items() if settings.learning_rates and "lr" not in arm)
+    return StudyPlan(settings, seeds, {name: base | arm for name, arm in changes.items()}, tuned)
+
+
+def _arms(file: PathLike, listed: Any) -> dict[str, dict[str, Any]]:
+    """A list of methods, or a table of tables. An arm that is named after a method has that method."""
+    if isinstance(listed, list) and all(isinstance(name, str) for name in listed):
+        listed = {name.rpartition(":")[2]: {"method": name} for name in listed}
+    if not isinstance(listed, dict) or len(listed) < 2 or not all(isinstance(arm, dict) for arm in listed.values()):
+        raise InputError(
+            f'{file} needs two arms or more. Write arms = ["grpo", "dapo"], or an [arms.NAME] table for each.'
+        )
+    arms: dict[str, dict[str, Any]] = {}
+    for name, arm in listed.items():
+        if not re.fullmatch(r"\w[\w .=+-]{0,59}", name) or name.lower() in (
+            *map(str.lower, arms),
+            "tuning",
+            "study.json",
+        ):
+            raise InputError(
+                f"{file}: '{name}' cannot name an arm's folder. Use a new name of letters, digits, . = + and -."
+            )
+        if not arm and name.lower() not in PRESETS and arms:
+            raise InputError(f"{file}: the arm '{name}' changes nothing and is no method. {suggest(name, PRESETS)}")
+        arms[name] = ({"method": name} if name.lower() in PRESETS else {}) | dict(flatten(arm))
+    return arms
+
+
+def _resolved(file: PathLike, name: str, arm: Mapping[str, Any], base: Mapping[str, Any]) -> TrainRecipe:
+    try:
+        return resolve(TrainRecipe, base, arm)
+    except InputError as error:
+        raise InputError(f"{file}, arm '{name}': {error}") from None

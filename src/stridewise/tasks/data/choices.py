@@ -1,0 +1,88 @@
+"""Multiple choice: a record's options, and which of them its answer names."""
+
+import hashlib
+import re
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from string import ascii_uppercase as LETTERS
+from typing import Any
+
+from stridewise.tasks.data.fields import Unusable, nested
+from stridewise.tasks.data.readers.cells import cell_text, quoted
+from stridewise.utils.console import warn
+from stridewise.utils.errors import InputError
+
+_LABEL = re.compile(r"\(?([A-Za-z])[.):]\s*")
+_LETTER = re.compile(r"(?i)(?:option |choice )?\(?([a-z])[.):]?")
+
+
+def read_options(value: Any) -> list[str]:
+    """From a list, an object by letter, or a cell with one option to a line or between bars or semicolons."""
+    value = nested(value)
+    if isinstance(value, Mapping):
+        value = value["text"] if "text" in value else [value[key] for key in sorted(value, key=str)]
+    if isinstance(value, str) and value.strip():
+        mark = next((mark for mark in ("\n", "|", ";") if mark in value.strip()), None)
+        value = value.split(mark) if mark else re.split(r"(?<!\s),?\s++(?=\(?[B-Zb-z]\)|[B-Z]\. )", value)
+        value = [part for part in value if part.strip()]
+    if not isinstance(value, list):
+        return []
+    options = [cell_text(item.get("text", item) if isinstance(item, Mapping) else item) for item in value]
+    while options and not options[-1]:
+        options.pop()
+    if options and not (2 <= len(options) <= len(LETTERS) and all(options)):
+        raise Unusable(f"its options, {quoted(str(options))}, are not 2 to 26 texts. Give a list, or one to a line.")
+    labels = [found for option in options if (found := _LABEL.match(option))]
+    if "".join(label[1] for label in labels).upper() == LETTERS[: len(options)]:
+        return [option[label.end() :] or option for option, label in zip(options, labels, strict=True)]
+    return options
+
+
+def shuffled(question: str, right: str, wrong: Sequence[str]) -> tuple[list[str], str]:
+    """The options in an order that depends on the question alone, and the right one's letter."""
+    options = [right, *wrong]
+    order = sorted(range(len(options)), key=lambda i: hashlib.sha256(f"{i} {question}".encode()).digest())
+    return [options[index] for index in order], LETTERS[order.index(0)]
+
+
+def lettered(question: str, options: Sequence[str]) -> str:
+    return f"{question}\n\n" + "\n".join(f"{LETTERS[index]}. {option}" for index, option in enumerate(options))
+
+
+def _readings(gold: str, options: Sequence[str]) -> dict[str, int]:
+    """The option that an answer names, in each way of naming one that fits."""
+    found = {}
+    folded = [option.casefold() for option in options]
+    if letter := _LETTER.fullmatch(gold):
+        found["letter"] = LETTERS.index(letter[1].upper())
+    elif (label := _LABEL.match(gold)) and gold[label.end() :].casefold() in folded:
+        found["letter"] = LETTERS.index(label[1].upper())
+    if gold.casefold() in folded:
+        found["text"] = options.index(gold) if gold in options else folded.index(gold.casefold())
+    if number := re.fullmatch(r"(\d\d?)(?:\.0)?", gold):
+        found |= {"number from 0": int(number[1]), "number from 1": int(number[1]) - 1}
+    return {way: index for way, index in found.items() if 0 <= index < len(options)}
+
+
+def naming(source: str, records: Iterable[tuple[str, Sequence[str]]]) -> str:
+    """How a file's answers name their options: the way that fits most records."""
+    fits = Counter(way for gold, options in records for way in _readings(gold, options))
+    best = [
+        way for way in ("letter", "text", "number from 0", "number from 1") if fits[way] == max(fits.values() or [0])
+    ]
+    if best == ["number from 0", "number from 1"]:
+        raise InputError(
+            f"{source}: the answers are the numbers of options, but none shows whether they count from 0 or from 1. "
+            "Write them as letters."
+        )
+    if best[0] == "text" and len(best) > 1:
+        warn(f"{source}: the answers are read as the options' texts, though they could be their numbers.")
+    return best[0]
+
+
+def letter_of(gold: str, options: Sequence[str], way: str) -> str:
+    found = _readings(gold, options)
+    for tried in way, "letter", "text":
+        if tried in found:
+            return LETTERS[found[tried]]
+    raise Unusable(f"its answer, {quoted(gold)}, is none of its {len(options)} options. Give the right one's letter.")

@@ -1,0 +1,80 @@
+"""Questions given as text or as a conversation, in TRL's, verl's or ShareGPT's layout."""
+
+import unicodedata
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from stridewise.core.types import Message
+from stridewise.tasks.data.fields import Unusable, nested, optional
+from stridewise.tasks.data.readers.cells import cell_text, find_column, quoted
+from stridewise.utils.images import MARK
+
+_ROLES = {"human": "user", "gpt": "assistant", "model": "assistant", "bot": "assistant"}
+
+
+def is_conversation(value: Any) -> bool:
+    return isinstance(value, list) and bool(value) and isinstance(value[0], Mapping)
+
+
+def read_messages(value: Any) -> tuple[Message, ...]:
+    """All the turns of a question, with its reply if it has one. None if it is empty."""
+    if isinstance(value, str) and value[:2] == "[{" and "role" in value and is_conversation(turns := nested(value)):
+        value = turns
+    if isinstance(value, str):
+        return (Message("user", _tidy(value)),) if value.strip() else ()
+    if isinstance(value, Mapping):
+        value = [value]
+    if isinstance(value, list):
+        return tuple(_message(turn) for turn in value)
+    return read_messages(cell_text(value))
+
+
+def image_parts(value: Any) -> list[Mapping[str, Any]]:
+    """The parts of a conversation that are images, each with what it says of its source."""
+    turns = nested(value)
+    contents = (
+        [optional(turn, "content", "value") for turn in turns if isinstance(turn, Mapping)]
+        if is_conversation(turns)
+        else []
+    )
+    parts = [part for content in contents if isinstance(content, list) for part in content]
+    return [{"image": None, **part} for part in parts if _is_image(part)]
+
+
+def _is_image(part: Any) -> bool:
+    return isinstance(part, Mapping) and part.get("type") in ("image", "image_url")
+
+
+def without_reply(messages: tuple[Message, ...]) -> tuple[Message, ...]:
+    return messages[:-1] if messages and messages[-1].role == "assistant" else messages
+
+
+def final_reply(turns: Sequence[Any]) -> str:
+    last = _message(turns[-1])
+    return last.content if last.role == "assistant" else ""
+
+
+def _message(turn: Any) -> Message:
+    role = find_column(turn, "role", "from") if isinstance(turn, Mapping) else None
+    content = find_column(turn, "content", "value") if role else None
+    if role is None or content is None:
+        raise Unusable(f'{quoted(cell_text(turn))} is no message. Write it as {{"role": "user", "content": "..."}}.')
+    said = turn[content]
+    if isinstance(said, list):
+        texts = [MARK if _is_image(part) else isinstance(part, Mapping) and part.get("text") for part in said]
+        if not all(isinstance(text, str) for text in texts):
+            raise Unusable("a message has a part that is neither text nor an image, such as a video. Take it out.")
+        said = "".join(map(str, texts))
+    name = cell_text(turn[role]).lower()
+    return Message(_ROLES.get(name, name), _tidy(said if isinstance(said, str) else cell_text(said)))
+
+
+def _tidy(text: str) -> str:
+    """Accents composed, however the system stored them, plain spaces for no-break ones, and none at the ends."""
+    if text.isascii():
+        return text.strip(" ")
+    try:
+        text.encode()
+    except UnicodeEncodeError:
+        raise Unusable("its text has half of a \\u surrogate pair, such as a cut emoji. Delete it.") from None
+    return unicodedata.normalize("NFC", text).replace("\xa0", " ").strip(" ")

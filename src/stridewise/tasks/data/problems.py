@@ -1,0 +1,213 @@
+"""From what the user names as data to a set of problems."""
+
+import hashlib
+import json
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from itertools import chain, islice
+from pathlib import Path
+from typing import Literal
+
+from stridewise.core.settings import Settings
+from stridewise.core.types import Problem
+from stridewise.tasks.data.benchmarks import BENCHMARKS, Benchmark, benchmark_at, benchmark_named, find_benchmark
+from stridewise.tasks.data.fields import LeftOut, Unusable, optional
+from stridewise.tasks.data.illustrations import illustrated, image_columns
+from stridewise.tasks.data.layouts import Layout, Wishes
+from stridewise.tasks.data.programs import MAX_TESTS
+from stridewise.tasks.data.readers.arrow import fetch_files
+from stridewise.tasks.data.readers.cells import MAX_RECORD, Reading, Row, RowError, cell_text, find_column, plain_name
+from stridewise.tasks.data.readers.names import QUESTIONS
+from stridewise.tasks.data.readers.rows import exists, scan_file, scan_rows
+from stridewise.tasks.synthetic import arithmetic, shapes
+from stridewise.utils.console import note, warn
+from stridewise.utils.errors import InputError, suggest
+
+SAMPLE = 5000
+"""A source's columns and grader are inferred from this many first rows."""
+GENERATED = {"arithmetic": arithmetic.problems, "shapes": shapes.problems}
+
+
+class ReadingSettings(Settings):
+    split: str | None = None
+    """The split of a hub data set or a folder, or the sheet of a workbook. It does not apply to `eval_data`."""
+    decimal_mark: Literal["point", "comma"] | None = None
+    """How a table writes its numbers, where the table itself does not show it."""
+
+    def reading(self, held_out: bool | None = None) -> Reading:
+        return Reading(self.split, held_out, {"point": ".", "comma": ",", None: None}[self.decimal_mark])
+
+
+class DataSettings(ReadingSettings):
+    benchmark: str | None = None
+    """Read the data as this benchmark, with its prompt and grader."""
+    question_column: str | None = None
+    """The column of questions, where its name is not a usual one."""
+    answer_column: str | None = None
+    """The column of gold answers, where its name is not a usual one."""
+    options_column: str | None = None
+    """The column of multiple-choice options, where its name is not a usual one."""
+    skip_bad_rows: bool = False
+    """Leave out rows that cannot be used, with a warning, instead of stopping."""
+
+    def reading(self, held_out: bool | None = None) -> Reading:
+        names = filter(None, [self.question_column, self.answer_column, self.options_column])
+        return replace(super().reading(held_out), names=tuple(names))
+
+
+@dataclass(frozen=True)
+class ProblemSet:
+    name: str
+    problems: Sequence[Problem]
+    digest: str
+    """Of what the model and the grader see, so it is the same in any file, format or encoding."""
+
+
+def load_problems(source: str, settings: DataSettings, held_out: bool, need_answers: bool = True) -> ProblemSet:
+    """Read a file, a folder, a hub id, a benchmark's name, `NAME=PATH`, `arithmetic` or `shapes`."""
+    problems: list[Problem] = []
+    first, bad = None, 0
+    digest = hashlib.sha256()
+    copies: dict[bytes, bytes] = {}
+    for found in scan_problems(source, settings, held_out, need_answers):
+        if isinstance(found, RowError):
+            first, bad = first or found, bad + 1
+            continue
+        if found.images:  # many questions may be about one picture, which is then held once
+            found = replace(found, images=tuple(copies.setdefault(image, image) for image in found.images))
+        problems.append(found)
+        content = [[(m.role, m.content) for m in found.messages], found.answer, found.grader, dict(found.grading)]
+        digest.update(json.dumps(content, sort_keys=True).encode())
+        for image in found.images:
+            digest.update(hashlib.sha256(image).digest())
+    if first:
+        others = f" {bad - 1:,} more cannot be used either; `stridewise check` lists them." if bad > 1 else ""
+        if not problems:
+            raise InputError(f"{first}{others}")
+        if not settings.skip_bad_rows:
+            raise InputError(f"{first}{others} To go on without such rows, add --set skip_bad_rows=true.")
+        warn(f"Left out {bad:,} of {bad + len(problems):,} rows. The first is {first}")
+    if not problems:
+        raise InputError(f"{source} has no problems in it. Each record needs a question and an answer.")
+    return ProblemSet(name_of(source, settings), problems, digest.hexdigest())
+
+
+def name_of(source: str, settings: DataSettings) -> str:
+    """A short name for tables: the benchmark's, or the file's with its folder's if it says only `test`."""
+    benchmark, place = _resolve(source, settings)
+    if benchmark and (place != source or not exists(place)):
+        return benchmark.name
+    path = Path(place)
+    if not exists(place):
+        return place
+    generic = path.stem.lower() in ("train", "test", "dev", "val", "valid", "validation", "data", "task")
+    return f"{path.parent.name}/{path.name}" if generic and path.parent.name else path.name or path.resolve().name
+
+
+def scan_problems(
+    source: str, settings: DataSettings, held_out: bool, need_answers: bool = True
+) -> Iterator[Problem | RowError]:
+    """The problems one by one, with an error in the place of each row that makes none."""
+    if source in GENERATED:
+        yield from GENERATED[source](held_out)
+        return
+    benchmark, place = _resolve(source, settings)
+    rows = _rows(benchmark, place, settings.reading(held_out))
+    for first in rows:
+        if isinstance(first, Row):
+            break
+        yield first
+    else:
+        return
+    head = [first, *islice(rows, 0 if benchmark and benchmark.build else SAMPLE - 1)]
+    sound = [row for row in head if isinstance(row, Row)]
+    if benchmark is None and not (settings.question_column or settings.answer_column):
+        benchmark = _recognised(first)
+    make = _maker(source, benchmark, sound, settings, need_answers)
+    pictured = any(image_columns(tuple(row.columns)) for row in sound)
+    subjects: dict[str, str] = {}  # by their plain names, so that `music` is scored with `Music`
+    left_out: Counter[str] = Counter()
+    for row in chain(head, rows):
+        if isinstance(row, RowError):
+            yield row
+            continue
+        try:
+            problem = _with_images(make(row), row, pictured)
+            if problem.subject:
+                problem = replace(problem, subject=subjects.setdefault(plain_name(problem.subject), problem.subject))
+            yield benchmark.instructed(problem) if benchmark else problem
+        except Unusable as error:
+            yield RowError(row.where, str(error))
+        except RowError as error:
+            yield error
+        except LeftOut as kind:
+            left_out[str(kind)] += 1
+    if left_out:
+        kinds = ", ".join(f"{count} {kind}" for kind, count in left_out.most_common())
+        note(f"{name_of(source, settings)}: left out {left_out.total()} problems with no checkable answer ({kinds}).")
+
+
+def _with_images(problem: Problem, row: Row, pictured: bool) -> Problem:
+    """In a source with images, every problem also gets the subject that its row gives."""
+    if problem.images:
+        return problem
+    messages, images = illustrated(problem.messages, row)
+    if not (images or pictured):
+        return problem
+    subject = problem.subject or cell_text(optional(row.columns, "subject")) or None
+    return replace(problem, messages=messages, images=images, subject=subject)
+
+
+def _resolve(source: str, settings: DataSettings) -> tuple[Benchmark | None, str]:
+    """The benchmark, if any, and the path or hub id to read."""
+    general = benchmark_named(settings.benchmark) if settings.benchmark and source not in GENERATED else None
+    if exists(source) or source in GENERATED:
+        return general, source
+    name, equals, place = source.partition("=")
+    if equals and (find_benchmark(name) or exists(place)):
+        return benchmark_named(name), place
+    if named := find_benchmark(source):
+        if not named.hub:
+            raise InputError(f"{named.name} has no hub copy. Download it, and give its file as {named.name}=PATH.")
+        return (general if general and general.hub == named.hub else named), named.hub
+    if hosted := benchmark_at(source):
+        return general or hosted, source if ":" in source else hosted.hub
+    if source and not Path(source).suffix and "/" not in source:
+        names = [*GENERATED, *(benchmark.name for benchmark in BENCHMARKS)]
+        raise InputError(f"'{source}' is no file, folder or benchmark. {suggest(source, names)}")
+    return general, source
+
+
+def _rows(benchmark: Benchmark | None, place: str, reading: Reading) -> Iterator[Row | RowError]:
+    limit = MAX_TESTS if benchmark and benchmark.grader == "code" else MAX_RECORD
+    reading = replace(reading, max_record=limit, needs=(*reading.names, *chain(*QUESTIONS)))
+    if benchmark and benchmark.files and place == benchmark.hub:
+        files, depth = fetch_files(place, benchmark.files), benchmark.files.count("/") + 1
+        if benchmark.split and (reading.split not in (None, benchmark.split) or not reading.held_out):
+            warn(f"{benchmark.name} is read from its split '{benchmark.split}', which is meant for evaluation.")
+        return chain.from_iterable(scan_file(file, "/".join(file.parts[-depth:]), reading) for file in files)
+    if benchmark and reading.held_out and not Path(place).expanduser().is_file():
+        reading = replace(reading, split=reading.split or benchmark.split)
+    return scan_rows(place, reading)
+
+
+def _recognised(row: Row) -> Benchmark | None:
+    for benchmark in BENCHMARKS:
+        if benchmark.signature and all(find_column(row.columns, name) for name in benchmark.signature):
+            note(f"{row.where} has the columns of {benchmark.name}, so the data is read as that benchmark.")
+            return benchmark
+    return None
+
+
+def _maker(
+    source: str, benchmark: Benchmark | None, head: Sequence[Row], settings: DataSettings, need_answers: bool
+) -> Callable[[Row], Problem]:
+    if benchmark and benchmark.build:
+        return benchmark.build
+    columns = [settings.question_column, settings.answer_column, settings.options_column]
+    if benchmark and not settings.benchmark:  # the flags may be meant for another source of the same run
+        columns = [name if name and find_column(head[0].columns, name) else None for name in columns]
+    question, answer, options = columns
+    wishes = Wishes(question, answer, options, benchmark.grader if benchmark else None, need_answers)
+    return Layout(source, head, wishes).problem

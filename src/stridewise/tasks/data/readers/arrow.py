@@ -1,0 +1,90 @@
+"""Parquet files, and data sets of the `datasets` library, on the hub or saved to a folder."""
+
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+from stridewise.tasks.data.readers.cells import Reading, Row, RowError
+from stridewise.tasks.data.readers.splits import choose_split
+from stridewise.utils.errors import InputError, brief, import_extra
+
+_BATCH = 256
+
+
+def read_parquet(path: Path, name: str, reading: Reading) -> Iterator[Row | RowError]:
+    import pyarrow as pa
+    import pyarrow.parquet as pq
+
+    try:
+        with path.open("rb") as file:
+            yield from _rows(pq.ParquetFile(file).iter_batches(_BATCH, use_threads=False), name, reading)
+    except (pa.ArrowException, OSError, ValueError, OverflowError) as error:
+        raise InputError(f"{name} is not a readable Parquet file ({brief(error)}). Export it again.") from None
+
+
+def is_saved_dataset(folder: Path) -> bool:
+    return (folder / "dataset_dict.json").is_file() or (
+        (folder / "state.json").is_file() and (folder / "dataset_info.json").is_file()
+    )
+
+
+def read_dataset(source: str, reading: Reading) -> Iterator[Row | RowError]:
+    """`source` is a folder that `save_to_disk` wrote, or `owner/name`, or `owner/name:config`."""
+    datasets = import_extra("datasets", "hub", f"Reading {source}")
+    try:
+        if Path(source).is_dir() and is_saved_dataset(Path(source)):
+            data = datasets.load_from_disk(source)
+        else:
+            repository, _, config = source.partition(":")
+            data = datasets.load_dataset(repository, config or None)
+    except Exception as error:
+        raise _not_loaded(source, error) from None
+    if isinstance(data, dict):
+        split = choose_split(source, [str(name) for name in data], reading)
+        data, source = data[split], f"{source} ({split})"
+    yield from _rows(data.with_format("arrow").iter(_BATCH), source, reading)
+
+
+def fetch_files(repository: str, pattern: str) -> list[Path]:
+    """Files of a hub data set that `datasets` cannot load as a whole."""
+    hub = import_extra("huggingface_hub", "hub", f"Reading {repository}")
+    try:
+        return sorted(
+            Path(hub.snapshot_download(repository, repo_type="dataset", allow_patterns=pattern)).glob(pattern)
+        )
+    except Exception as error:
+        raise _not_loaded(repository, error) from None
+
+
+def _not_loaded(source: str, error: Exception) -> InputError:
+    return InputError(
+        f"{source} is no file here, and could not be loaded as a data set: {brief(error)}\n"
+        "Check the name. A config is given as owner/name:config, and a gated data set needs `hf auth login`."
+    )
+
+
+def _rows(batches: Iterable[Any], name: str, reading: Reading) -> Iterator[Row | RowError]:
+    number = 0
+    for batch in batches:
+        large = batch.nbytes > reading.max_record
+        for index, columns in enumerate(_widened(batch).to_pylist()):
+            number += 1
+            where = f"{name}, row {number}"
+            too_long = large and batch.slice(index, 1).nbytes > reading.max_record
+            yield reading.too_long(where) if too_long else Row(where, columns)
+
+
+def _widened(batch: Any) -> Any:
+    """By way of its shortest spelling, a float32 0.1 stays 0.1 and does not become 0.10000000149."""
+    import pyarrow as pa
+
+    def swapped(kind: Any, new: Any) -> Any:
+        if pa.types.is_struct(kind):
+            return pa.struct([field.with_type(swapped(field.type, new)) for field in kind])
+        return new if pa.types.is_float32(kind) else kind
+
+    for index, field in enumerate(batch.schema):
+        if (wide := swapped(field.type, pa.float64())) != field.type:
+            column = batch.column(index).cast(swapped(field.type, pa.string())).cast(wide)
+            batch = batch.set_column(index, field.name, column)
+    return batch

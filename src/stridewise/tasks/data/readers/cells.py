@@ -1,0 +1,143 @@
+"""A row, the names of its columns, and its values as text."""
+
+import json
+import math
+import re
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from decimal import Decimal
+from functools import lru_cache
+from pathlib import Path
+from typing import Any, Self
+
+from stridewise.utils.errors import InputError
+
+MAX_RECORD = 2**24
+"""Characters in one record."""
+MAX_DEPTH = 64
+"""Lists and objects inside one another in one record."""
+
+_KEYBOARD_DIGITS = str.maketrans("０１２３４５６７８９．，－＋％／−–", "0123456789.,-+%/--")
+_NUMBER = re.compile(r"[-+]?[\d.,/]+%?", re.ASCII)
+
+
+@dataclass(frozen=True, slots=True)
+class Row:
+    where: str
+    """Such as `train.jsonl, line 7`."""
+    columns: Mapping[str, Any]
+    folder: Path = Path()
+    """Where the relative paths in it start."""
+
+
+class RowError(InputError):
+    """One record is unusable. Readers yield it in the record's place, so that those after it can still be read."""
+
+    def __init__(self, where: str, reason: str) -> None:
+        super().__init__(where, reason)
+        self.where, self.reason = where, reason
+
+    def __str__(self) -> str:
+        return f"{self.where}: {self.reason}"
+
+
+@dataclass(frozen=True)
+class Reading:
+    """What a caller knows about a source."""
+
+    split: str | None = None
+    held_out: bool | None = None
+    """Which split to take where none is named. None takes none for granted."""
+    decimal_mark: str | None = None
+    names: tuple[str, ...] = ()
+    """Unusual column names that mark a table's header."""
+    max_record: int = MAX_RECORD
+    needs: tuple[str, ...] = ()
+    """A folder's files that have none of these columns, such as stored results, are passed over."""
+
+    def too_long(self, where: str) -> RowError:
+        return RowError(where, f"the record is longer than the limit of {self.max_record:,} characters. Shorten it.")
+
+
+class Cell(str):
+    """A spreadsheet's cell as it was written, such as `2,5`, whose meaning is worked out only if it is asked for."""
+
+    meaning: Callable[[], str]
+
+    def __new__(cls, text: str, meaning: Callable[[], str]) -> Self:
+        cell = super().__new__(cls, text)
+        cell.meaning = meaning
+        return cell
+
+    def __reduce__(self) -> tuple[type[str], tuple[str]]:
+        return str, (str(self),)
+
+
+class LongFloat(float):
+    """A JSON number that may have more digits than a float holds."""
+
+    __slots__ = ("spelling",)
+    spelling: str
+
+
+@lru_cache(maxsize=4096)
+def plain_name(name: str) -> str:
+    """`Final Answer`, `final-answer` and `finalAnswer` are all `final_answer`."""
+    spaced = re.sub(r"(?<=[a-z]{2})(?=[A-Z][a-z])", "_", name)
+    return re.sub(r"[\s_-]+", "_", spaced.strip().rstrip(":").casefold())
+
+
+def find_column(columns: Iterable[str], *names: str) -> str | None:
+    """The column that has the first of these names, regardless of case and of spaces for underscores."""
+    keys = list(columns)
+    for name in names:
+        if name in keys:
+            return name
+        for key in keys:
+            if plain_name(key) == plain_name(name):
+                return key
+    return None
+
+
+def cell_text(value: Any) -> str:
+    """A value as the text of a gold answer: `27.0` is `27`, `["72"]` is `72`, and None and NaN are empty."""
+    if isinstance(value, str):
+        text = (value.meaning() if isinstance(value, Cell) else value).strip()
+        if not text.isascii() and _NUMBER.fullmatch(typed := text.translate(_KEYBOARD_DIGITS)):
+            return typed
+        return text
+    if value is None:
+        return ""
+    if isinstance(value, bool):
+        return str(value).lower()
+    if isinstance(value, float):
+        spelling = value.spelling if isinstance(value, LongFloat) else repr(float(value))
+        return _digits(Decimal(spelling)) if math.isfinite(value) else ""
+    if isinstance(value, Decimal):
+        return _digits(value)
+    if isinstance(value, list | tuple):
+        return ", ".join(f"({cell_text(v)})" if isinstance(v, list) and len(v) > 1 else cell_text(v) for v in value)
+    if isinstance(value, Mapping):
+        return json.dumps(value, ensure_ascii=False, default=str)
+    if isinstance(value, bytes):
+        return value.decode(errors="replace").strip()
+    return str(value)
+
+
+def _digits(number: Decimal) -> str:
+    if not number:
+        return "0"
+    if abs(number.adjusted()) > 20:
+        return f"{number:e}".replace("+", "")
+    text = f"{number:f}"
+    return text.rstrip("0").rstrip(".") if "." in text else text
+
+
+def quoted(text: str, limit: int = 60) -> str:
+    """A short piece of a user's text, for a message."""
+    return repr(text if len(text) <= limit else text[: limit - 3] + "...")
+
+
+def listed(names: Iterable[str], limit: int = 30) -> str:
+    shown = [quoted(name) for name in names]
+    return ", ".join(shown[:limit]) + (f" and {len(shown) - limit:,} more" if len(shown) > limit else "")

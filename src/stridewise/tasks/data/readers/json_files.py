@@ -1,0 +1,147 @@
+"""JSON Lines and JSON files. What a file holds decides which it is, not its name."""
+
+from collections.abc import Generator, Iterator
+from typing import Any
+
+from stridewise.tasks.data.readers.cells import MAX_DEPTH, Reading, Row, RowError, listed, plain_name
+from stridewise.tasks.data.readers.json_syntax import BadJson, end_of, members, parse, skip
+from stridewise.tasks.data.readers.names import ANSWERS, QUESTIONS, USUAL
+from stridewise.tasks.data.readers.splits import choose_split, split_of
+from stridewise.utils.errors import InputError
+from stridewise.utils.text import TextFile
+
+MAX_DOCUMENT = 2**30
+"""Characters in a file that is one JSON value, and so is held whole."""
+_LISTS = ("data", "examples", "problems", "questions", "records", "rows", "items")
+_OF_A_RECORD = {*QUESTIONS[0], *ANSWERS[0]}
+_NOT_AN_OBJECT = 'a record must be a JSON object, such as {"question": "...", "answer": "..."}.'
+
+
+def read_json(file: TextFile, name: str, reading: Reading) -> Iterator[Row | RowError]:
+    return _lines(file, name, reading) if _has_lines(file, reading) else _Document(file, name, reading).rows()
+
+
+def _has_lines(file: TextFile, reading: Reading) -> bool:
+    """Its first two lines each hold a record, even if one of them is broken."""
+    first: list[str] = []
+    for line in file.lines(reading.max_record):
+        if line is None or skip(line, 0) < len(line):
+            first.append("{}" if line is None else line.strip())
+        if len(first) == 2:
+            break
+    if len(first) < 2:
+        return False
+    opened = [line.startswith("{") for line in first]
+    closed = [line.rstrip(",").endswith("}") for line in first]
+    if first[0].startswith("["):
+        return first[0].endswith("]") and opened[1]
+    return (opened[0] and closed[0]) or (opened[1] and closed[1] and not first[0].endswith("["))
+
+
+def _lines(file: TextFile, name: str, reading: Reading) -> Iterator[Row | RowError]:
+    for number, line in enumerate(file.lines(reading.max_record), 1):
+        where = f"{name}, line {number}"
+        if line is None:
+            yield reading.too_long(where)
+            continue
+        if line[0] != "{" and not (line := line[skip(line, 0) :]):
+            continue
+        try:
+            yield _row(where, parse(line))
+        except BadJson as error:
+            yield RowError(where, str(error))
+
+
+def _row(where: str, value: Any) -> Row | RowError:
+    return Row(where, value) if isinstance(value, dict) else RowError(where, _NOT_AN_OBJECT)
+
+
+class _Document:
+    """An array of records, an object around one, a table by columns, or records spread over several lines each."""
+
+    def __init__(self, file: TextFile, name: str, reading: Reading) -> None:
+        with file.open() as opened:
+            pieces = []
+            while piece := opened.read(2**20):
+                pieces.append(piece)
+                if len(pieces) * 2**20 > MAX_DOCUMENT:
+                    raise InputError(f"{name} is one JSON value of over {MAX_DOCUMENT:,} characters. Use JSON Lines.")
+        self._text, self._name, self._reading = "".join(pieces), name, reading
+        self._counted, self._line, self._records = 0, 1, 0
+
+    def rows(self) -> Iterator[Row | RowError]:
+        text, start = self._text, skip(self._text, 0)
+        try:
+            while start < len(text):
+                if text[start] == "[":
+                    start = yield from self._array(start)
+                    continue
+                end = end_of(text, start, MAX_DEPTH + 2)
+                if text[start] == "{" and not self._records and skip(text, end) == len(text):
+                    yield from self._only_object(start, end)
+                else:
+                    yield self._record(start, end)
+                start = skip(text, end)
+        except BadJson as error:  # the records' bounds are lost, so nothing after it can be skipped to
+            raise InputError(f"{self._where(error.position)}: {error}") from None
+
+    def _array(self, start: int) -> Generator[Row | RowError, None, int]:
+        end = start + 1
+        for _, first, end in members(self._text, start):
+            yield self._record(first, end)
+        return skip(self._text, skip(self._text, end) + 1)
+
+    def _only_object(self, start: int, end: int) -> Iterator[Row | RowError]:
+        text = self._text
+        spans = {key: (first, last) for key, first, last in members(text, start, MAX_DEPTH + 1)}
+        kinds = {text[first] for first, _ in spans.values()}
+        names = {plain_name(key) for key in spans}
+        lists = [key for key, (first, _) in spans.items() if text[first] == "[" and text[skip(text, first + 1)] == "{"]
+        if lists and not names & (_OF_A_RECORD | set(map(plain_name, self._reading.names))):
+            yield from self._array(spans[self._choose(lists)][0])
+        elif kinds == {"{"} and not names & USUAL:
+            yield from (self._record(*span) for span in spans.values())
+        elif {"columns", "data"} <= spans.keys() <= {"columns", "data", "index"}:
+            table = parse(text[start:end])
+            if not all(isinstance(part, list) for part in (table["columns"], table["data"])):
+                raise BadJson(_NOT_AN_OBJECT, start)
+            yield from self._table([str(column) for column in table["columns"]], table["data"])
+        elif len(spans) > 1 and kinds in ({"["}, {"{"}) and not lists:
+            columns = parse(text[start:end])
+            parts = [part if isinstance(part, dict) else dict(enumerate(part)) for part in columns.values()]
+            if any(part.keys() != parts[0].keys() for part in parts):
+                raise InputError(f"{self._name}: the columns {listed(columns)} differ in length. Make them match.")
+            yield from self._table(list(columns), [[part[index] for part in parts] for index in parts[0]])
+        else:
+            yield self._record(start, end, numbered=False)
+
+    def _choose(self, lists: list[str]) -> str:
+        if splits := [key for key in lists if split_of(key)]:
+            return choose_split(self._name, splits, self._reading)
+        usual = [key for key in lists if plain_name(key) in _LISTS] or lists
+        if len(usual) == 1 and not self._reading.split:
+            return usual[0]
+        return choose_split(self._name, lists, self._reading)
+
+    def _table(self, columns: list[str], rows: list[Any]) -> Iterator[Row | RowError]:
+        for number, values in enumerate(rows, 1):
+            fits = isinstance(values, list) and len(values) == len(columns)
+            yield _row(f"{self._name}, record {number}", dict(zip(columns, values, strict=True)) if fits else None)
+
+    def _record(self, start: int, end: int, numbered: bool = True) -> Row | RowError:
+        self._records += 1
+        number = f", record {self._records}" if numbered else ""
+        where = self._where(start) + number
+        if end - start > self._reading.max_record:
+            return self._reading.too_long(where)
+        try:
+            return _row(where, parse(self._text[start:end]))
+        except BadJson as error:
+            return RowError(self._where(start + error.position) + number, str(error))
+
+    def _where(self, position: int) -> str:
+        if position < self._counted:
+            self._counted, self._line = 0, 1
+        self._line += self._text.count("\n", self._counted, position)
+        self._counted = position
+        return f"{self._name}, line {self._line}"

@@ -1,0 +1,105 @@
+"""Any supported file, folder or hub data set, as a stream of rows."""
+
+import re
+import shutil
+import tempfile
+from collections.abc import Iterator
+from functools import partial
+from itertools import islice
+from pathlib import Path
+
+from stridewise.tasks.data.readers.arrow import is_saved_dataset, read_dataset, read_parquet
+from stridewise.tasks.data.readers.cells import Reading, Row, RowError, cell_text, find_column
+from stridewise.tasks.data.readers.delimited import read_delimited
+from stridewise.tasks.data.readers.json_files import read_json
+from stridewise.tasks.data.readers.json_syntax import skip
+from stridewise.tasks.data.readers.splits import files_of
+from stridewise.tasks.data.readers.workbooks import read_workbook
+from stridewise.utils.errors import InputError, suggest
+from stridewise.utils.text import TextFile, open_bytes
+
+__all__ = ["Reading", "Row", "RowError", "cell_text", "exists", "find_column", "read_rows", "scan_file", "scan_rows"]
+
+_HUB_ID = re.compile(r"\w[\w.-]*/[\w.-]+(:.+)?")
+_FILE_NAME = re.compile(r".*\.(jsonl?|ndjson|[ct]sv|txt|parquet|xls[xm]?|gz)", re.IGNORECASE)
+
+
+def read_rows(source: str, reading: Reading | None = None) -> Iterator[Row]:
+    """Every record, whatever its columns are. The first that is unreadable raises InputError."""
+    for row in scan_rows(source, reading or Reading()):
+        if isinstance(row, RowError):
+            raise row
+        yield row
+
+
+def exists(source: str) -> bool:
+    try:
+        return bool(source) and Path(source).expanduser().exists()
+    except (OSError, RuntimeError):
+        return False
+
+
+def scan_rows(source: str, reading: Reading) -> Iterator[Row | RowError]:
+    """Every record, with an error in the place of each that is unreadable."""
+    if not exists(source):
+        if not _HUB_ID.fullmatch(source) or _FILE_NAME.fullmatch(source):
+            raise _missing(source)
+        yield from read_dataset(source, reading)
+        return
+    path = Path(source).expanduser()
+    if path.is_file():
+        yield from _within(path.parent, scan_file(path, path.name, reading))
+    elif not path.is_dir():
+        with tempfile.NamedTemporaryFile() as copy:  # a pipe can be read only once
+            with open_bytes(path) as pipe:
+                shutil.copyfileobj(pipe, copy)
+            copy.flush()
+            yield from scan_file(Path(copy.name), path.name, reading)
+    elif is_saved_dataset(path):
+        yield from _within(path, read_dataset(str(path), reading))
+    else:
+        for file in files_of(path, reading, partial(_may_have_columns, reading)):
+            yield from _within(file.parent, scan_file(file, file.relative_to(path).as_posix(), reading))
+
+
+def _within(folder: Path, rows: Iterator[Row | RowError]) -> Iterator[Row | RowError]:
+    return (Row(row.where, row.columns, folder) if isinstance(row, Row) else row for row in rows)
+
+
+def scan_file(path: Path, name: str, reading: Reading) -> Iterator[Row | RowError]:
+    with open_bytes(path) as file:
+        start = file.read(64)
+    suffix = Path(name.lower().removesuffix(".gz")).suffix
+    if start.startswith(b"version https://git-lfs"):
+        raise InputError(f"{name} is only a Git LFS pointer. Fetch the file with `git lfs pull`.")
+    if start.startswith(b"\xd0\xcf\x11\xe0"):
+        raise InputError(f"{name} is an old or password-protected Excel file. Save it as plain xlsx or CSV.")
+    if start.startswith(b"PAR1") or suffix == ".parquet":
+        return read_parquet(path, name, reading)
+    if start.startswith(b"PK\x03\x04"):
+        return read_workbook(path, name, reading)
+    if suffix in (".pkl", ".pickle", ".pt"):
+        raise InputError(f"{name} is a pickle, which can run code and is never read. Export it as JSON Lines.")
+    text = TextFile(path)
+    with text.open() as opened:
+        head = opened.read(2**16)
+    looks_like_json = re.compile(r'\{\s*"|\[\s*\{').match(head, skip(head, 0))
+    if looks_like_json or suffix in (".json", ".jsonl", ".ndjson"):
+        return read_json(text, name, reading)
+    return read_delimited(text, name, reading)
+
+
+def _may_have_columns(reading: Reading, path: Path) -> bool:
+    """A file that is broken may, so it is kept and its fault reported."""
+    try:
+        head = list(islice(scan_file(path, path.name, reading), 10))
+    except InputError:
+        return True
+    return not head or any(isinstance(row, RowError) or find_column(row.columns, *reading.needs) for row in head)
+
+
+def _missing(source: str) -> InputError:
+    folder = Path(source).parent
+    near = [path.name for path in folder.glob("*") if _FILE_NAME.fullmatch(path.name)] if exists(str(folder)) else []
+    hint = suggest(Path(source).name, near) if near else ""
+    return InputError(f"'{source}' does not exist. {hint if hint.startswith('Did') else 'Check the path.'}")

@@ -1,0 +1,107 @@
+"""Excel workbooks. A cell is the text that was typed into it, as far as that can be told."""
+
+import datetime
+import re
+import warnings
+import zipfile
+from collections.abc import Iterator
+from fractions import Fraction
+from functools import partial
+from itertools import islice
+from pathlib import Path
+from typing import Any, NoReturn
+
+from stridewise.tasks.data.readers.cells import Cell, Reading, Row, RowError, cell_text
+from stridewise.tasks.data.readers.splits import choose_split
+from stridewise.tasks.data.readers.tables import HEAD, Line, find_header, table_rows
+from stridewise.utils.console import note
+from stridewise.utils.errors import InputError, brief
+
+MAX_UNPACKED = 2**31
+
+
+def read_workbook(path: Path, name: str, reading: Reading) -> Iterator[Row | RowError]:
+    import openpyxl
+
+    with path.open("rb") as file:
+        try:
+            if sum(part.file_size for part in zipfile.ZipFile(file).infolist()) > MAX_UNPACKED:
+                raise ValueError(f"it unpacks to more than {MAX_UNPACKED:,} bytes")
+            with warnings.catch_warnings(action="ignore"):  # about styles and extensions, which are not read
+                book = openpyxl.load_workbook(file, read_only=True, data_only=True)
+        except Exception as error:
+            raise _unreadable(name, error) from None
+        sheets = {sheet.title: sheet for sheet in book.worksheets if sheet.sheet_state == "visible"}
+        title = _choose(sheets, name, reading)
+        label = f"{name}, sheet {title}" if len(sheets) > 1 else name
+        # Held whole, as the workbook's strings already are: a cell's meaning may be asked after the file is closed.
+        lines = list(_grid(sheets[title], label)) if title else []
+    yield from table_rows(lambda: iter(lines), "", reading)
+
+
+def _unreadable(name: str, error: Exception) -> InputError:
+    return InputError(f"{name} is not a readable xlsx workbook ({brief(error)}). Save it again as xlsx or CSV.")
+
+
+def _choose(sheets: dict[str, Any], name: str, reading: Reading) -> str | None:
+    """The sheet with the data, which is not always the first."""
+    usual = {}
+    for title, sheet in sheets.items():
+        if head := [cells for _, cells in islice(_grid(sheet, name), HEAD)]:
+            usual[title] = min(find_header(head, reading)[1], 2)
+    if len(usual) < 2:
+        return next(iter(usual), None)
+    likely = [title for title in usual if reading.split or usual[title] == max(usual.values())]
+    title = likely[0] if len(likely) == 1 else choose_split(name, likely, reading)
+    note(f"{name}: reading the sheet '{title}'")
+    return title
+
+
+def _grid(sheet: Any, name: str) -> Iterator[Line]:
+    sheet.reset_dimensions()  # some writers state them wrongly
+    try:
+        for number, row in enumerate(sheet.iter_rows(), 1):
+            where = f"{name}, row {number}"
+            if any(cells := [_text(cell, where) for cell in row]):
+                yield where, cells
+    except Exception as error:
+        raise _unreadable(name, error) from None
+
+
+def _text(cell: Any, where: str) -> str:
+    value = cell.value
+    if value is None:
+        return ""
+    if isinstance(value, str):
+        return value.replace("_x000D_", "").replace("\r\n", "\n").strip()
+    shape = re.sub(r'"[^"]*"|\\.|\[[^\]]*\]', "", cell.number_format or "").lower()
+    if isinstance(value, datetime.datetime):
+        text = value.isoformat(" ").removesuffix(" 00:00:00")
+        return text if "y" in shape and "d" in shape else Cell(text, partial(_turned_into_date, where, text))
+    if isinstance(value, datetime.time):
+        return f"{value.hour}:{value:%M}" + (f":{value:%S}" if "s" in shape else "")
+    if isinstance(value, datetime.timedelta):
+        return Cell(str(value), partial(_turned_into_date, where, str(value)))
+    if isinstance(value, bool) or not isinstance(value, int | float):
+        return cell_text(value)
+    text = _number(value, shape)
+    return Cell(text, lambda: text)  # a stored number has no decimal mark to be in doubt about
+
+
+def _number(value: float, shape: str) -> str:
+    if "%" in shape:
+        return _number(value * 100, "") + "%"
+    if re.search(r"\?/[?\d]", shape):
+        fraction = Fraction(value).limit_denominator(10_000)
+        if abs(fraction - value) < 1e-12:
+            return str(fraction)
+    text = cell_text(float(f"{value:.15g}") if isinstance(value, float) else value)  # Excel shows 15 digits
+    return text.zfill(len(shape)) if re.fullmatch("0+", shape) else text
+
+
+def _turned_into_date(where: str, text: str) -> NoReturn:
+    raise RowError(
+        where,
+        f"the cell holds the date or time {text}, which Excel makes of entries such as 1/2. "
+        "Format the column as text and type it again.",
+    )

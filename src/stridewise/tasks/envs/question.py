@@ -1,0 +1,67 @@
+"""The Env of a graded question: one turn, and then a verdict."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cache
+
+from stridewise.core.protocols import Attempt, Codec
+from stridewise.core.types import Message, Problem, Tokens, Verdict
+from stridewise.tasks.graders.manager import Judge, Response
+from stridewise.utils.errors import InputError
+
+
+@dataclass(frozen=True)
+class QuestionEnv:
+    codec: Codec
+    judge: Judge
+    system_prompt: str | None = None
+
+    def prompt(self, problem: Problem) -> Tokens:
+        if not problem.images:
+            return self.codec.render(self._messages(problem))
+        try:
+            return self.codec.render(self._messages(problem), problem.images)
+        except InputError as error:
+            raise InputError(f"{problem.id}: {error}") from None
+
+    def respond(self, attempts: Sequence[Attempt]) -> list[Verdict]:
+        return self.judge.judge(
+            [
+                Response(
+                    a.problem,
+                    a.rollout.text,
+                    a.rollout.cut_off,
+                    opens_reasoning(self.codec, a.prompt),
+                    a.rollout.tokens,
+                )
+                for a in attempts
+            ]
+        )
+
+    def longer_than(self, problems: Sequence[Problem], limit: int) -> list[tuple[Problem, int]]:
+        """The problems whose prompts have more than `limit` tokens, and how many they have.
+
+        A token is at least a byte, so most prompts with no image need not be tokenized.
+        """
+
+        @cache
+        def frame(roles: tuple[str, ...]) -> int:
+            return len(self.codec.render([Message(role, ".") for role in roles])) + 8 * len(roles)
+
+        def bound(messages: Sequence[Message]) -> int:
+            return frame(tuple(m.role for m in messages)) + sum(
+                len(m.content.encode(errors="replace")) for m in messages
+            )
+
+        lengths = ((p, len(self.prompt(p))) for p in problems if p.images or bound(self._messages(p)) > limit)
+        return [(problem, length) for problem, length in lengths if length > limit]
+
+    def _messages(self, problem: Problem) -> tuple[Message, ...]:
+        if self.system_prompt is None or problem.messages[0].role == "system":
+            return problem.messages
+        return Message("system", self.system_prompt), *problem.messages
+
+
+def opens_reasoning(codec: Codec, prompt: Tokens) -> bool:
+    """The chat template has written `<think>` for the model."""
+    return codec.decode(prompt[-8:]).rstrip().endswith("<think>")

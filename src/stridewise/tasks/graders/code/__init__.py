@@ -1,0 +1,1 @@
+"""The graders that run programs."""

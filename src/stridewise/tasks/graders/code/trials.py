@@ -1,0 +1,92 @@
+"""Put a program through its tests. Outputs are compared here, where the program cannot reach."""
+
+import ast
+import json
+import math
+import re
+import secrets
+import threading
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+from stridewise.core.types import Reason, Verdict
+from stridewise.tasks.graders.child import Ended
+from stridewise.tasks.graders.code.sandbox import sandboxed_runner
+from stridewise.tasks.graders.work import Trial
+
+_CLOSE = 1e-6
+_DECIMAL = re.compile(r"[-+]?(?:\d+(?:\.\d*)?|\.\d+)(?:[eE][-+]?\d+)?")
+Check = Callable[[dict[str, Any]], bool]
+
+
+def run_trial(trial: Trial, seconds: float, memory: int, abandoned: threading.Event) -> Verdict:
+    """Stops at the first test that fails. Raises Ended if the runner cannot start."""
+    with sandboxed_runner(seconds, memory) as runner:
+        runner.await_ready(abandoned)
+        for number, (request, check) in enumerate(_requests(trial), start=1):
+            try:
+                reply = runner.ask({"program": trial.program, **request}, seconds + 5, abandoned)
+            except TimeoutError:
+                reply = {"limit": "time"}
+            except Ended:
+                reply = {"error": "the program ended its runner"}
+            if "limit" in reply:
+                return Verdict.of(Reason.TIME_OUT, detail=f"test {number}: out of {reply['limit']}")
+            if "error" in reply or not check(reply):
+                return Verdict.of(Reason.WRONG, detail=f"test {number}: {reply.get('error', 'wrong output')}")
+    return Verdict.of(Reason.RIGHT)
+
+
+def _requests(trial: Trial) -> Iterator[tuple[dict[str, Any], Check]]:
+    for test in trial.tests:
+        if trial.function:
+            arguments, expected = call_of(test["input"], test["output"])
+            yield {"function": trial.function, "arguments": arguments}, partial(_returned, expected)
+        else:
+            yield {"stdin": test["input"]}, partial(_printed, test["output"])
+    if trial.asserts:
+        token = secrets.token_hex(8)
+        yield {"asserts": list(trial.asserts), "token": token}, lambda reply: reply.get("passed") == token
+
+
+def call_of(given: str, expected: str) -> tuple[list[Any], Any]:
+    """A call-style test has one argument on each line. Raises ValueError if a value cannot be read."""
+    return [_value(line) for line in given.split("\n") if line.strip()], _value(expected)
+
+
+def _value(text: str) -> Any:
+    try:
+        return json.loads(text)
+    except ValueError:
+        try:
+            return json.loads(json.dumps(ast.literal_eval(text.strip())))
+        except (ValueError, SyntaxError, TypeError):
+            raise ValueError(f"{text[:40]!r} is neither JSON nor a Python literal") from None
+
+
+def _returned(expected: Any, reply: dict[str, Any]) -> bool:
+    return "returned" in reply and _same_value(expected, reply["returned"])
+
+
+def _same_value(expected: Any, value: Any) -> bool:
+    if isinstance(expected, list) and isinstance(value, list):
+        return len(expected) == len(value) and all(map(_same_value, expected, value))
+    if isinstance(expected, float) and isinstance(value, int | float) and abs(value) < 1e300:
+        return math.isclose(expected, value, rel_tol=_CLOSE, abs_tol=_CLOSE)
+    return bool(expected == value)
+
+
+def _printed(expected: str, reply: dict[str, Any]) -> bool:
+    wanted, lines = ([line.split() for line in text.strip().split("\n")] for text in (expected, reply["printed"]))
+    return len(wanted) == len(lines) and all(
+        len(left) == len(right) and all(map(_same_word, left, right)) for left, right in zip(wanted, lines, strict=True)
+    )
+
+
+def _same_word(expected: str, word: str) -> bool:
+    """Only an expected number with a decimal point may be met approximately."""
+    if expected == word:
+        return True
+    numeric = "." in expected and _DECIMAL.fullmatch(expected) and _DECIMAL.fullmatch(word)
+    return bool(numeric) and _same_value(float(expected), float(word))

@@ -1,0 +1,121 @@
+"""Turns responses into verdicts, by the built-in graders and by users' reward functions."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import replace
+from types import TracebackType
+from typing import Self
+
+from stridewise.core.types import Problem, Reason, Verdict
+from stridewise.tasks.graders.catalogue import GRADERS, Grader, name_for
+from stridewise.tasks.graders.markers import Reply, without_thinking
+from stridewise.tasks.graders.pool import Pool
+from stridewise.tasks.graders.rewards import Response, Rewards
+from stridewise.tasks.graders.settings import GradingSettings
+from stridewise.tasks.graders.work import Work
+from stridewise.utils.console import Warnings
+
+__all__ = ["Judge", "Response"]
+
+
+class Judge:
+    """Any thread may use it. Processes start when an answer first needs one, and end with the `with` block."""
+
+    def __init__(self, settings: GradingSettings) -> None:
+        self._settings = settings
+        self._rewards = Rewards(settings.reward)
+        self._pool = Pool(settings)
+        self._warnings = Warnings()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: type | None, error: BaseException | None, trace: TracebackType | None) -> None:
+        self.close()
+
+    def close(self) -> None:
+        self._pool.close()
+        self._rewards.close()
+
+    @property
+    def uses_grader(self) -> bool:
+        """False if users' functions alone give the reward, so that problems need no gold answers."""
+        return self._rewards.grader_weight is not None
+
+    def judge(self, responses: Sequence[Response]) -> list[Verdict]:
+        if not responses:
+            return []
+        verdicts = self.grade(responses) if self.uses_grader else None
+        if verdicts is None or self._settings.reward:
+            verdicts = self._rewards.verdicts(responses, verdicts)
+        for response, verdict in zip(responses, verdicts, strict=True):
+            if verdict.reward is None:
+                self._warn_once(response.problem, verdict.detail)
+        return verdicts
+
+    def gold_faults(self, problems: Sequence[Problem]) -> list[str | None]:
+        """For each problem, why its gold answer fails its own grader, or None. Reward functions need no gold."""
+        return self.grader_faults(problems) if self.uses_grader else [None] * len(problems)
+
+    def grader_faults(self, problems: Sequence[Problem]) -> list[str | None]:
+        faults = [self._fault(problem) for problem in problems]
+        # Only an input can be well formed and still not give the stated output.
+        works = {
+            place: GRADERS["code-input"].compare(problem, problem.answer)
+            for place, problem in enumerate(problems)
+            if not faults[place] and problem.answer and name_for(problem, self._settings.grader) == "code-input"
+        }
+        for place, verdict in zip(works, self._settle(list(works.values())), strict=True):
+            if verdict.correct is False:
+                faults[place] = f"it does not give the stated output ({verdict.detail or 'it is no list of arguments'})"
+        return faults
+
+    def same_answer(self, problem: Problem, a: str, b: str) -> bool:
+        """Whether two extracted answers are one vote. Programs and inputs are the same only if their text is."""
+        grader = self._grader(problem)
+        if a == b or not grader.needs_gold:
+            return a == b
+        kept = {key: value for key, value in problem.grading.items() if key == "options"}
+        pairs = [(a, b), (b, a)]
+        works = [grader.compare(replace(problem, answer=gold, grading=kept), other) for gold, other in pairs]
+        return any(work is True for work in works) or bool(self._settle(works[:1])[0].correct)
+
+    def _grader(self, problem: Problem) -> Grader:
+        return GRADERS[name_for(problem, self._settings.grader)]
+
+    def _fault(self, problem: Problem) -> str | None:
+        grader = self._grader(problem)
+        return "it is empty" if grader.needs_gold and not problem.answer.strip() else grader.fault(problem)
+
+    def grade(self, responses: Sequence[Response]) -> list[Verdict]:
+        """By the built-in graders alone, whatever reward functions there are."""
+        faults: dict[int, str | None] = {}
+        answers: list[str | None] = []
+        outcomes: list[Verdict | bool | Work] = []
+        for response in responses:
+            problem, grader = response.problem, self._grader(response.problem)
+            if id(problem) not in faults:
+                faults[id(problem)] = self._fault(problem)
+            text = without_thinking(response.text, response.thinking)
+            answer = grader.find(Reply(text, response.cut_off, self._settings.strict))
+            answers.append(answer)
+            if fault := faults[id(problem)]:
+                outcomes.append(Verdict.of(Reason.GRADER_ERROR, detail=f"the gold answer cannot be used: {fault}"))
+            elif answer is None:
+                outcomes.append(Verdict.of(Reason.CUT_OFF if response.cut_off else Reason.NO_ANSWER))
+            else:
+                outcomes.append(grader.compare(problem, answer))
+        verdicts = zip(self._settle(outcomes), answers, strict=True)
+        return [Verdict(verdict.reason, verdict.reward, answer, verdict.detail) for verdict, answer in verdicts]
+
+    def _settle(self, outcomes: Sequence[Verdict | bool | Work]) -> list[Verdict]:
+        done = iter(self._pool.run([outcome for outcome in outcomes if isinstance(outcome, Work)]))
+        settled = {True: Verdict.of(Reason.RIGHT), False: Verdict.of(Reason.WRONG)}
+        return [
+            settled[outcome] if isinstance(outcome, bool) else outcome if isinstance(outcome, Verdict) else next(done)
+            for outcome in outcomes
+        ]
+
+    def _warn_once(self, problem: Problem, cause: str) -> None:
+        kind = re.sub(r"\d+ values", "", cause.partition(": ")[0])
+        self._warnings.once(kind, f"{problem.id}: {cause}. Such responses get no reward and are not trained on.")

@@ -1,0 +1,107 @@
+"""Make a tiny Llama from nothing, for the proving ground. The result is an ordinary Hugging Face folder."""
+
+from collections.abc import Iterator, Sequence
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from tokenizers import Tokenizer, models, pre_tokenizers, processors
+from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
+
+from stridewise.engine.model.source import no_progress_bars
+from stridewise.tasks.synthetic.ground.lessons import Lesson
+from stridewise.utils import console
+
+BATCH, IGNORED = 32, -100
+SPECIAL = {"unk_token": "<unk>", "bos_token": "<s>", "eos_token": "</s>"}
+
+
+def pretrain(
+    folder: Path, words: Sequence[str], lessons: Iterator[Lesson], steps: int, seed: int, start: Path | None = None
+) -> None:
+    """`start` is an earlier result with the same words, to go on from."""
+    ids = {word: number for number, word in enumerate(dict.fromkeys([*SPECIAL.values(), *words]))}
+    config = LlamaConfig(
+        vocab_size=len(ids),
+        hidden_size=96,
+        intermediate_size=256,
+        num_hidden_layers=3,
+        num_attention_heads=4,
+        max_position_embeddings=512,
+        initializer_range=0.05,
+        rope_parameters={"rope_type": "default", "rope_theta": 1000.0},
+        bos_token_id=ids["<s>"],
+        eos_token_id=ids["</s>"],
+    )
+    with torch.random.fork_rng(devices=[]), no_progress_bars():
+        torch.default_generator.manual_seed(seed)
+        model = LlamaForCausalLM.from_pretrained(start) if start else LlamaForCausalLM(config)
+    matrices = [weight for weight in model.model.layers.parameters() if weight.ndim == 2]
+    others = [weight for weight in model.parameters() if all(weight is not matrix for matrix in matrices)]
+    optimizers = (
+        torch.optim.Muon(matrices, lr=0.015, weight_decay=0.02, momentum=0.9),
+        torch.optim.AdamW(others, lr=5e-3, betas=(0.9, 0.95), weight_decay=0),
+    )
+    schedules = [
+        torch.optim.lr_scheduler.LambdaLR(o, lambda s: min((s + 1) / 20, 1, 2 * (1 - s / steps))) for o in optimizers
+    ]
+    with console.Progress("warm-up step", steps, log_every=10) as progress:
+        for step, batch in enumerate(islice(_batches(lessons, ids), steps), 1):
+            targets = batch.pop("targets")
+            logits = model(**batch, use_cache=False).logits
+            loss = torch.nn.functional.cross_entropy(logits.flatten(0, 1), targets.flatten(), ignore_index=IGNORED)
+            loss.backward()
+            for optimizer, schedule in zip(optimizers, schedules, strict=True):
+                optimizer.step()
+                optimizer.zero_grad()
+                schedule.step()
+            progress.update(step, f"loss {loss.item():.3f}")
+    with no_progress_bars():
+        model.save_pretrained(folder)
+    _tokenizer(ids).save_pretrained(folder)
+
+
+def _tokenizer(ids: dict[str, int]) -> Any:
+    core = Tokenizer(models.WordLevel(ids, unk_token="<unk>"))
+    core.pre_tokenizer = pre_tokenizers.Sequence(
+        [
+            pre_tokenizers.WhitespaceSplit(),
+            pre_tokenizers.Split("{", "merged_with_previous"),
+            pre_tokenizers.Split("}", "isolated"),
+        ]
+    )
+    core.post_processor = processors.TemplateProcessing(single="<s> $A", special_tokens=[("<s>", ids["<s>"])])
+    return PreTrainedTokenizerFast(tokenizer_object=core, pad_token="</s>", **SPECIAL)
+
+
+def _batches(lessons: Iterator[Lesson], ids: dict[str, int]) -> Iterator[dict[str, torch.Tensor]]:
+    """Lessons of about one length go together, to save padding."""
+    while True:
+        rows = sorted((_row(lesson, ids) for lesson in islice(lessons, 8 * BATCH)), key=len)
+        for part in (3, 6, 1, 4, 7, 2, 5, 0):
+            chosen = rows[part * BATCH : (part + 1) * BATCH]
+            padded = np.array([row + [(0, IGNORED, 0, 0, -1)] * (len(chosen[-1]) - len(row)) for row in chosen])
+            tokens, targets, positions, cuts, branches = torch.from_numpy(padded).unbind(-1)
+            places = torch.arange(len(chosen[-1]))
+            visible = (branches[:, :, None] == branches[:, None, :]) | (places < cuts[:, :, None])
+            mask = (visible & (places <= places[:, None]))[:, None]
+            yield {"input_ids": tokens, "position_ids": positions, "attention_mask": mask, "targets": targets}
+
+
+def _row(lesson: Lesson, ids: dict[str, int]) -> list[tuple[int, int, int, int, int]]:
+    """For each token: its id, its target, its position, how much of the main text it sees, and its branch."""
+    prompt = ["<s>", *lesson.prompt]
+    branches = [
+        (0, prompt, lesson.response),
+        *((len(prompt) + cut, given, taught) for cut, given, taught in lesson.asides),
+    ]
+    row = []
+    for branch, (cut, given, taught) in enumerate(branches):
+        text = [ids[word] for word in (*given, *taught)]
+        unlearnt = {*range(len(given)), *(len(given) + place for place in lesson.unlearnt if not branch)}
+        row += [
+            (text[t], IGNORED if t + 1 in unlearnt else text[t + 1], cut + t, cut, branch) for t in range(len(text) - 1)
+        ]
+    return row

@@ -1,0 +1,1 @@
+"""The trainer runs the steps. It names no method and no engine."""

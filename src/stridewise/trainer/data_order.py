@@ -1,0 +1,32 @@
+"""Which records each step gets. The order depends on the seed alone, so every method sees the same one."""
+
+from collections.abc import Sequence
+from typing import Generic, TypeVar
+
+import numpy as np
+
+from stridewise.core.seeds import generator
+
+T = TypeVar("T")
+
+
+class Order(Generic[T]):
+    """Epoch after epoch, each shuffled afresh. A batch may span two of them."""
+
+    def __init__(self, records: Sequence[T], per_step: int, seed: int) -> None:
+        self._records, self._per_step, self._seed = records, per_step, seed
+        self._epoch, self._shuffle = -1, np.arange(0)
+
+    def batch(self, step: int) -> list[T]:
+        return [self._at(place) for place in range((step - 1) * self._per_step, step * self._per_step)]
+
+    def spare(self, count: int, step: int, purpose: str) -> list[T]:
+        size = len(self._records)
+        picks = generator(self._seed, step, purpose).choice(size, count, replace=count > size)
+        return [self._records[pick] for pick in picks]
+
+    def _at(self, place: int) -> T:
+        epoch, index = divmod(place, len(self._records))
+        if epoch != self._epoch:
+            self._epoch, self._shuffle = epoch, generator(self._seed, "order", epoch).permutation(len(self._records))
+        return self._records[self._shuffle[index]]

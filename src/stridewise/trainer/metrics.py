@@ -1,0 +1,56 @@
+"""What a set of graded groups looks like, in numbers and in words."""
+
+from collections import Counter
+from collections.abc import Iterable, Sequence
+
+import numpy as np
+
+from stridewise.core.types import Group, Metrics, Reason, rollouts_of
+
+
+def mean(values: Iterable[float | None]) -> float | None:
+    """The mean of the values that are known."""
+    known = [value for value in values if value is not None]
+    return float(np.mean(known)) if known else None
+
+
+def describe(groups: Sequence[Group]) -> Metrics:
+    rollouts = list(rollouts_of(groups))
+    verdicts = [r.verdict for r in rollouts if r.verdict]
+    reasons = Counter(verdict.reason for verdict in verdicts)
+    entropy = np.concatenate([np.zeros(0), *(r.entropy[r.mask] for r in rollouts)])
+    metrics: Metrics = {
+        "reward": mean(verdict.reward for verdict in verdicts),
+        "accuracy": None if reasons[Reason.SCORED] else mean(verdict.correct for verdict in verdicts),
+        "response_tokens": mean(r.length for r in rollouts),
+        "entropy": mean(entropy[np.isfinite(entropy)].tolist()),
+        "cut_off": mean(r.cut_off for r in rollouts),
+        "no_answer": reasons[Reason.NO_ANSWER] / len(rollouts) if rollouts else None,
+        "uniform_groups": mean(group.uniform for group in groups),
+        "time_outs": reasons[Reason.TIME_OUT],
+        "missing_rewards": reasons[Reason.GRADER_ERROR],
+    }
+    if any(r.phrases is not None for r in rollouts):
+        metrics["pattern_rate"] = mean(bool(r.phrases) for r in rollouts)
+    if any(r.turns > 1 for r in rollouts):
+        metrics["turns"] = mean(r.turns for r in rollouts)
+    return metrics
+
+
+def why_no_signal(groups: Sequence[Group]) -> str:
+    """Why groups whose responses all earn the same teach nothing, and what to try."""
+    reasons = Counter(r.verdict.reason for r in rollouts_of(groups) if r.verdict)
+    total = reasons.total()
+    if all(len(group.rollouts) == 1 for group in groups):
+        return "A group of one response has nothing to be compared with: raise --group-size."
+    if reasons[Reason.GRADER_ERROR] > total / 2:
+        return "Most responses could not be judged: mend the reward function or the gold answers."
+    if reasons[Reason.CUT_OFF] > total / 2:
+        return "Most responses were cut off: raise --max-new-tokens, or ask for brevity with --system-prompt."
+    if reasons[Reason.NO_ANSWER] > total / 2:
+        return "No answer was found in most responses: ask for one in \\boxed{} with --system-prompt."
+    if reasons[Reason.RIGHT] == total:
+        return "All responses were right: use harder problems, or raise --temperature."
+    if reasons[Reason.RIGHT] or reasons[Reason.SCORED]:
+        return "Responses to the same problem all earned the same: raise --group-size or --temperature."
+    return "All responses were wrong: use easier problems or a stronger model, or raise --group-size."

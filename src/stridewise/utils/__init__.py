@@ -1,0 +1,1 @@
+"""Helpers that know nothing of training: errors, the console, files and users' code."""

@@ -1,0 +1,93 @@
+"""Writing that is whole or not at all, whenever the process dies."""
+
+import json
+import os
+import shutil
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from stridewise.utils.errors import InputError
+
+PARTIAL = ".partial"
+
+
+@contextmanager
+def whole(path: Path) -> Iterator[Path]:
+    """Yields a scratch path. The file or folder written there takes the place of `path` once it is on disk."""
+    scratch = path.with_name(f".{path.name}{PARTIAL}")
+    path.parent.mkdir(parents=True, exist_ok=True)
+    _delete(scratch)
+    try:
+        yield scratch
+        for file in [scratch, *scratch.rglob("*")]:
+            _flush(file)
+        if path.is_dir():
+            remove(path)
+        scratch.replace(path)
+        _flush(path.parent)
+    finally:
+        _delete(scratch)
+
+
+def remove(path: Path) -> None:
+    """A folder is renamed first, so that half of one is never left under its name."""
+    doomed = path.with_name(f".{path.name}.old{PARTIAL}")
+    _delete(doomed)
+    _delete(path.rename(doomed))
+
+
+def sweep(folder: Path) -> None:
+    """Remove what killed writers left in a folder and its subfolders."""
+    for path in [*folder.glob(f".*{PARTIAL}"), *folder.glob(f"*/.*{PARTIAL}")]:
+        _delete(path)
+
+
+def write_json(path: Path, value: Any) -> None:
+    with whole(path) as scratch:
+        scratch.write_text(json.dumps(value, indent=2) + "\n")
+
+
+def read_json(path: Path) -> Any:
+    try:
+        return json.loads(path.read_bytes())
+    except ValueError as error:
+        raise InputError(f"{path} is damaged: {error}. Restore it from a copy.") from None
+
+
+def write_lines(path: Path, records: Iterable[Mapping[str, Any]]) -> None:
+    with whole(path) as scratch:
+        append_lines(scratch, records)
+
+
+def append_lines(path: Path, records: Iterable[Mapping[str, Any]]) -> None:
+    with path.open("a") as stream:
+        stream.write("".join(json.dumps(record) + "\n" for record in records))
+        stream.flush()
+        os.fsync(stream.fileno())
+
+
+def read_lines(path: Path) -> list[dict[str, Any]]:
+    """The whole lines of a file that we append to: a last one may be torn."""
+    lines = path.read_bytes().split(b"\n")[:-1] if path.exists() else []
+    try:
+        return [json.loads(line) for line in lines]
+    except ValueError as error:
+        raise InputError(f"{path} is damaged: {error}. Remove the line that is not JSON.") from None
+
+
+def _delete(path: Path) -> None:
+    if path.is_dir():
+        shutil.rmtree(path)
+    else:
+        path.unlink(missing_ok=True)
+
+
+def _flush(path: Path) -> None:
+    if os.name == "posix":
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)

@@ -1,0 +1,89 @@
+import json
+
+import pytest
+import tiny
+
+import stridewise
+from stridewise.analysis import evaluation
+from stridewise.analysis.evaluation import Reply, majority_vote
+from stridewise.tasks.graders.manager import Judge
+from stridewise.tasks.graders.settings import GradingSettings
+
+
+@pytest.fixture
+def options(tiny_model, tiny_data):
+    return {"model": tiny_model, "data": tiny_data, "samples": 4, "max_new_tokens": 12}
+
+
+def lines(file):
+    return [json.loads(line) for line in file.read_text().splitlines()]
+
+
+def test_the_figures_are_those_of_the_kept_responses(options, tmp_path):
+    [result] = stridewise.evaluate(**options, out=tmp_path)
+    problems = [line["responses"] for line in lines(tmp_path / "responses-1.jsonl")]
+    replies = [reply for responses in problems for reply in responses]
+    assert (result.problems, len(replies)) == (10, 40)
+    assert 0 < result.accuracy == pytest.approx(sum(r["correct"] for r in replies) / 40)
+    assert result.pass_at_k[4] == sum(any(r["correct"] for r in responses) for responses in problems) / 10
+    assert result.tokens == sum(r["tokens"] for r in replies) / 40
+    assert 0 < result.cut_off == sum(r["cut_off"] for r in replies) / 40
+    assert stridewise.evaluate(**options) == [result] != stridewise.evaluate(**options, seed=1)
+
+
+def test_a_broken_evaluation_resumes(options, tmp_path, monkeypatch):
+    monkeypatch.setattr(evaluation, "RESPONSES_AT_ONCE", 12)
+    whole = stridewise.evaluate(**options, out=tmp_path)
+    kept = (file := tmp_path / "responses-1.jsonl").read_text()
+    file.write_text(kept[: len(kept) // 2])
+    assert stridewise.evaluate(**options, out=tmp_path) == whole
+    assert file.read_text() == kept
+    with pytest.raises(stridewise.InputError, match="seed was 0 and is now 1"):
+        stridewise.evaluate(**options, out=tmp_path, seed=1)
+    with pytest.raises(stridewise.InputError, match="data_hashes"):
+        stridewise.evaluate(**options | {"data": tiny.save_problems(tmp_path / "other.jsonl", 4)}, out=tmp_path)
+
+
+def test_several_sets_in_one_table(cli, tiny_model, tiny_data):
+    command = (
+        "eval",
+        "--model",
+        tiny_model,
+        "--data",
+        tiny_data,
+        "--data",
+        "arithmetic",
+        "--limit",
+        3,
+        "--max-new-tokens",
+        5,
+    )
+    code, out, _ = cli(*command, "--samples", 2)
+    assert code == 0
+    assert [line.split()[0] for line in out.splitlines()[:3]] == ["data", "problems.jsonl", "arithmetic"]
+    assert "pass@2" in out and "temperature 1, at most 5 tokens, seed 0" in out
+    greedy = [json.loads(line) for line in cli(*command, "--temperature", 0, "--json")[1].splitlines()]
+    assert [(line["problems"], line["temperature"]) for line in greedy] == [(3, 0), (3, 0)]
+    assert cli(*command, "--temperature", 0, "--samples", 2)[0] == 2
+
+
+def test_failed_rewards_are_left_out_and_scores_give_no_accuracy(options, tmp_path):
+    (tmp_path / "r.py").write_text(
+        "def half(completions, **_): return [None if n % 2 else 1 for n, _ in enumerate(completions)]\n"
+        "def score(completions, **_): return [0.5] * len(completions)\n"
+    )
+    [result] = stridewise.evaluate(**options, reward=f"{tmp_path}/r.py:half")
+    assert (result.accuracy, result.unjudged, list(result.pass_at_k)) == (1, 20, [1, 2])
+    [result] = stridewise.evaluate(**options, reward=f"{tmp_path}/r.py:score")
+    assert (result.accuracy, result.reward) == (None, 0.5)
+
+
+@pytest.mark.parametrize(
+    ("answers", "expected"),
+    [(["1", "1/2", "0.5"], 0), (["1", "1.0", "2", None, None, None], 1), (["1", "2"], 0.5), ([None], 0)],
+)
+def test_majority_vote(answers, expected):
+    reasons = ["no answer" if a is None else "right" if a in ("1", "1.0") else "wrong" for a in answers]
+    replies = [Reply("", 1, False, a, reason, reason == "right", 0) for a, reason in zip(answers, reasons, strict=True)]
+    with Judge(GradingSettings()) as judge:
+        assert majority_vote(tiny.PROBLEM, replies, judge.same_answer) == expected

@@ -1,0 +1,118 @@
+import json
+from itertools import islice
+from pathlib import Path
+from random import Random
+
+import numpy as np
+import pytest
+import tiny
+
+import stridewise
+from stridewise.commands import ground as grounding
+from stridewise.config.recipes import TrainRecipe
+from stridewise.core.types import Group, Message, Problem
+from stridewise.methods.registry import PRESETS, MethodSettings, build_method
+from stridewise.session.run import run_recipe
+from stridewise.session.study_plan import read_plan
+from stridewise.tasks.synthetic.ground import grammar
+from stridewise.tasks.synthetic.ground.corpus import PROMPTS
+from stridewise.trainer.advantages import with_credit
+
+ROOT = Path(__file__).parents[2]
+RECIPES = ROOT / "recipes" / "ground"
+
+
+def solutions(chain, count, rng):
+    return [[word for word, _ in grammar.solve(chain, rng)] for _ in range(count)]
+
+
+def solved(chain, words):
+    return words[-2] == str(chain.answer)
+
+
+def grammar_groups(count, size, seed):
+    """Groups as a perfectly warmed-up model would sample them."""
+    rng, ids = Random(seed), {word: n for n, word in enumerate((*grammar.WORDS, grammar.END))}
+    for chain in islice(grammar.chains("train", 3, 6, rng), count):
+        rollouts = [
+            tiny.rollout([ids[word] for word in words], float(solved(chain, words)), text=" ".join(words[:-1]))
+            for words in solutions(chain, size, rng)
+        ]
+        yield Group(
+            Problem("", (Message("user", chain.question),), str(chain.answer)), np.zeros(1, int), tuple(rollouts)
+        )
+
+
+def credited(method, groups):
+    method = build_method(MethodSettings(credit=method), 112)
+    return method, with_credit(groups, method.plan(1))[0]
+
+
+def test_prefix_values_equal_monte_carlo():
+    chain = grammar.Chain(9, ("down3", "up2", "up5"))
+    drawn = solutions(chain, 20_000, Random(0))
+    for prefix in ([], ["now"], ["let", "us"], ["hmm"], ["now", "work", "slowly", "down3", "gives", "6", "."]):
+        outcomes = [solved(chain, words) for words in drawn if words[: len(prefix)] == prefix]
+        assert grammar.prefix_values(chain.question, prefix)[-1] == pytest.approx(
+            np.mean(outcomes), abs=1.5 / len(outcomes) ** 0.5
+        )
+    assert grammar.prefix_values(chain.question, ["now", "us", "slowly"])[2:] == [0, 0]
+
+
+def test_the_truth_control_blames_bad_phrases_and_adds_up():
+    _, groups = credited(f"{RECIPES}/controls.py:truth", list(grammar_groups(10, 4, 1)))
+    openers = {phrase.split()[0] for phrase in grammar.BAD}
+    for group in groups:
+        for r in group.rollouts:
+            assert r.advantage.sum() == pytest.approx(r.reward - grammar.prefix_values(group.problem.question, [])[0])
+            first_bad = next((t for t, word in enumerate(r.text.split()) if word in openers), None)
+            assert first_bad is None or r.advantage[first_bad] < -0.1
+
+
+def test_the_pattern_table_ranks_the_planted_phrases():
+    class Codec:
+        decode = staticmethod(lambda tokens: " ".join((*grammar.WORDS, "")[t] for t in tokens))
+
+    method, _ = credited("stride-ngram", list(grammar_groups(30, 8, 2)))
+    scores = {pattern.text: pattern.score for pattern in method.parts["patterns"].extremes(10_000, Codec)}
+    assert np.mean([scores[good] > scores[bad] for good in grammar.GOOD for bad in grammar.BAD]) >= 0.95
+
+
+def test_a_ground_is_ordinary_files_that_every_recipe_trains_on(cli, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(grounding, "WARM_UP_STEPS", 10)
+    monkeypatch.setattr(grounding, "VERIFIER_STEPS", 2)
+    monkeypatch.setattr(grounding, "SIZES", dict.fromkeys(grounding.SIZES, 20))
+    assert cli("ground", "runs/ground", "--chain", 3, 4)[0] == 0
+    splits = [
+        {json.loads(line)["question"] for line in Path(f"runs/ground/{s}.jsonl").read_text().splitlines()}
+        for s in grounding.SIZES
+    ]
+    assert len(set.union(*splits)) == 60
+    assert {len(question.split()) - 3 for question in splits[0]} == {3, 4}
+    assert json.loads(Path("runs/ground/truth.json").read_text())["good"] == list(grammar.GOOD)
+    assert "chain was [3, 4]" in cli("ground", "runs/ground")[2]
+
+    for variant in ("rare", "feedback"):
+        assert cli("ground", f"runs/ground-{variant}", "--chain", 3, 4, "--variant", variant)[0] == 0
+    for method in PRESETS:
+        recipe = run_recipe(TrainRecipe, RECIPES / f"{method}.toml", None)[0]
+        assert recipe.method == method
+        if recipe.feedback.use:
+            assert all(
+                getattr(recipe.feedback, key) == words for key, words in PROMPTS.model_dump(exclude_unset=True).items()
+            )
+        small = {"eval_data": "none", "grading_workers": 1}
+        small |= {"ctrl_r.fit_tokens": 500} if recipe.ctrl_r.guide else {}
+        assert stridewise.train(RECIPES / f"{method}.toml", steps=1, prompts=2, settings=small).steps == 1
+    example = f"{ROOT}/examples/credit.py:by_entropy"
+    assert cli("train", RECIPES / "grpo.toml", "--method", example, "--out", "runs/own", "--steps", 1)[0] == 0
+    assert all(len(read_plan(study, {}).seeds) >= 3 for study in RECIPES.glob("study*.toml"))
+
+
+def test_the_example_credit_is_short_and_keeps_each_responses_mean():
+    assert len((ROOT / "examples" / "credit.py").read_text().splitlines()) < 30
+    groups = tiny.random_groups(0)
+    (_, own), (_, plain) = credited(f"{ROOT}/examples/credit.py:by_entropy", groups), credited("grpo", groups)
+    for ours, theirs in zip(own[0].rollouts, plain[0].rollouts, strict=True):
+        assert ours.advantage.sum() == pytest.approx(theirs.advantage.sum(), rel=1e-4)

@@ -1,0 +1,66 @@
+from contextlib import closing
+from pathlib import Path
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+
+from stridewise.core.types import Sample
+from stridewise.tasks.data.readers.cells import Reading
+from stridewise.tasks.envs.multi_turn import QuestionsAndWorlds
+from stridewise.tasks.envs.settings import WorldSettings
+from stridewise.tasks.envs.sources import world_problems
+from stridewise.trainer.rollout import Sampling, roll_out
+
+CHATML = (
+    "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
+
+
+@pytest.fixture(scope="session")
+def worlds():
+    return Path(__file__).with_name("worlds.py")
+
+
+@pytest.fixture(scope="session")
+def byte_codec():
+    """Makes a Codec whose tokens are bytes and ChatML's markers, so that any text can be read back."""
+    from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+    from transformers import LlamaConfig, PreTrainedTokenizerFast
+
+    from stridewise.engine.model.tokenizer import TokenizerCodec
+
+    def make(template=CHATML, context=100_000):
+        core = Tokenizer(models.BPE({c: n for n, c in enumerate(sorted(pre_tokenizers.ByteLevel.alphabet()))}, []))
+        core.pre_tokenizer, core.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+        tokenizer = PreTrainedTokenizerFast(
+            tokenizer_object=core,
+            chat_template=template,
+            eos_token="<|im_end|>",
+            extra_special_tokens=["<|im_start|>", "[INST]"],
+        )
+        config = LlamaConfig(vocab_size=len(tokenizer), eos_token_id=None, max_position_embeddings=context)
+        return TokenizerCodec(tokenizer, config, None, {})
+
+    return make
+
+
+@pytest.fixture
+def play(byte_codec):
+    """Rolls out a world's problems with a policy that says these things, one a turn."""
+
+    def run(source, turns, count=1, codec=None, first=None, **settings):
+        codec, settings = codec or byte_codec(), WorldSettings(**settings)
+
+        def sample(requests):
+            said = [codec.complete(turns[codec.decode(r.prompt).count("assistant\n") - 1])[0] for r in requests]
+            samples = [Sample(tokens, np.zeros(len(tokens)), np.zeros(len(tokens)), False) for tokens in said]
+            return [[sample] * request.count for sample, request in zip(samples, requests, strict=True)]
+
+        problems = world_problems(str(source), Reading(), 60).problems[:first]
+        with closing(QuestionsAndWorlds(codec, None, settings=settings)) as env:
+            sampler = SimpleNamespace(sample=sample)
+            return roll_out(problems, range(len(problems)), sampler, env, codec, Sampling(count, 50, 1.0))
+
+    return run

@@ -1,0 +1,92 @@
+"""Against public data and its labels."""
+
+import json
+import math
+import re
+
+import pytest
+
+from stridewise.commands.grade import grade
+from stridewise.core.types import Problem
+from stridewise.tasks.data.problems import DataSettings, load_problems
+from stridewise.tasks.graders.manager import Response
+
+MATHS = {
+    "gsm8k/train.jsonl": "gsm8k",
+    "gsm8k/test.jsonl": "gsm8k",
+    "math500/test.jsonl": "math500",
+    "aime24/test.jsonl": "aime24",
+    "aime25/test.jsonl": "aime25",
+    "amc23/test.jsonl": "amc23",
+    "minerva/test.jsonl": "minerva",
+    "olympiadbench/test.jsonl": "olympiadbench",
+    "verl_parquet/amc.parquet": "amc23",
+}
+
+
+def lines(path):
+    return [json.loads(line) for line in path.read_text().splitlines()]
+
+
+def misjudged(judge, responses, labels):
+    verdicts = zip(responses, judge.judge(responses), labels, strict=True)
+    return [(r.problem.answer, r.text[-80:], v) for r, v, label in verdicts if v.correct is not label]
+
+
+def test_the_shared_cases(shared):
+    file = shared / "cases" / "grading.jsonl"
+    cases = zip(lines(file), grade(file, settings={"grading_workers": 1}), strict=True)
+    assert [case["why"] for case, verdict in cases if verdict.correct is not case["correct"]] == []
+
+
+def changed(gold):
+    """The gold with its first number one higher, or else with one added."""
+    other, found = re.subn(r"\d+", lambda digits: str(int(digits[0]) + 1).zfill(len(digits[0])), gold, count=1)
+    return other if found else gold + "+1"
+
+
+@pytest.mark.parametrize("file", MATHS)
+def test_each_gold_is_accepted_and_a_changed_one_refused(shared, judge, file):
+    problems = load_problems(f"{MATHS[file]}={shared / 'data' / file}", DataSettings(), True).problems
+    assert not any(judge.gold_faults(problems))
+    for spell, label in (str, True), (changed, False):
+        responses = [Response(problem, f"So \\boxed{{{spell(problem.answer)}}}") for problem in problems]
+        assert misjudged(judge, responses, [label] * len(problems)) == []
+
+
+def test_gsm8k_model_solutions(shared, judge):
+    responses, labels = [], []
+    for record in lines(shared / "data/gsm8k/example_model_solutions.jsonl"):
+        problem = Problem("p", (), record["ground_truth"].rpartition("A: ")[2])
+        for solution in (value for value in record.values() if isinstance(value, dict)):
+            responses.append(Response(problem, solution["solution"]))
+            labels.append(solution["is_correct"])
+    assert len(labels) == 1200
+    assert misjudged(judge, responses, labels) == []
+
+
+def test_cruxeval_published_scores(shared, judge):
+    folder = shared / "data/cruxeval"
+    stored = json.loads(next(folder.glob("sample_scored_*_output.json")).read_text())
+    right = []
+    for record in lines(folder / "cruxeval.jsonl"):
+        problem = Problem(record["id"], (), record["output"], "code-output", record)
+        responses = [Response(problem, text) for text in stored["raw_generations"][record["id"]]]
+        labels = stored["raw_scored_generations"][record["id"]]
+        assert misjudged(judge, responses, labels) == []
+        right.append(sum(verdict.correct for verdict in judge.judge(responses)))
+    scores = [sum(1 - math.comb(10 - n, k) / math.comb(10, k) for n in right) / len(right) for k in (1, 5)]
+    assert [round(100 * score, 2) for score in scores] == [34.21, 40.29]
+
+
+def test_cruxeval_inputs_give_their_outputs(shared, judge):
+    records = lines(shared / "data/cruxeval/cruxeval.jsonl")[::40]
+    assert not any(judge.gold_faults([Problem(r["id"], (), r["input"], "code-input", r) for r in records]))
+
+
+def test_tablebench_published_scores(shared, judge):
+    records = lines(next((shared / "data/tablebench").glob("o3-mini*.jsonl")))
+    for kind, published in ("FactChecking", 83.33), ("NumericalReasoning", 87.5):
+        chosen = [record for record in records if record["qtype"] == kind]
+        verdicts = judge.judge([Response(Problem("p", (), r["answer"], "table", r), r["prediction"]) for r in chosen])
+        assert round(100 * sum(verdict.reward for verdict in verdicts) / len(chosen), 2) == published

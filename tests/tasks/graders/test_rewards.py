@@ -1,0 +1,139 @@
+"""Users' reward functions."""
+
+import textwrap
+from pathlib import Path
+
+import pytest
+
+from stridewise.core.types import Message, Problem, Reason, as_tokens
+from stridewise.tasks.graders.manager import Judge, Response
+from stridewise.tasks.graders.settings import GradingSettings
+from stridewise.utils.errors import InputError
+from stridewise.utils.user_code import load_function
+
+FUNCTIONS = """
+import asyncio
+seen = {}
+def spy(**kwargs):
+    seen.update(kwargs)
+    return [1.0] * len(kwargs["completions"])
+def value(completions, **kwargs):
+    return [None if text == "none" else float(text) for text in completions]
+def half(completions):
+    return [0.5] * len(completions)
+def short(completions):
+    return [1.0]
+async def later(completions, answer, **kwargs):
+    await asyncio.sleep(0)
+    return [float(text) == float(gold) for text, gold in zip(completions, answer)]
+def verl(data_source, solution_str, ground_truth, extra_info=None):
+    return {"score": float(solution_str == ground_truth) + extra_info["bonus"], "source": data_source}
+def odd(text, gold):
+    return 1
+"""
+PROBLEM = Problem("p", (Message("user", "Q"),), "1", columns={"level": 3, "extra_info": {"bonus": 0}})
+
+
+@pytest.fixture
+def file(tmp_path):
+    (tmp_path / "rewards.py").write_text(FUNCTIONS)
+    return tmp_path / "rewards.py"
+
+
+@pytest.fixture
+def judged(file):
+    def judged(names, *texts, problem=PROBLEM):
+        specs = [name if name.startswith("grader") else f"{file}:{name}" for name in names.split()]
+        with Judge(GradingSettings(reward=specs)) as judge:
+            verdicts = judge.judge([Response(problem, text, tokens=as_tokens([4, 5])) for text in texts])
+        return [(verdict.reason, verdict.reward) for verdict in verdicts]
+
+    return judged
+
+
+def test_one_function(judged):
+    assert judged("value=2", "1", "0", "0.25") == [(Reason.RIGHT, 2), (Reason.WRONG, 0), (Reason.SCORED, 0.5)]
+
+
+def test_a_missing_reward_is_never_zero_and_each_kind_is_shown_once(judged, capsys):
+    found = judged("value", "none", "nan", "inf", "oops", "again", "none", "1")
+    assert found == [(Reason.GRADER_ERROR, None)] * 6 + [(Reason.RIGHT, 1)]
+    shown = capsys.readouterr().err
+    assert [shown.count(kind) for kind in ("returned None", "returned NaN", "raised ValueError at line 8")] == [1, 1, 1]
+
+
+def test_several_functions(judged):
+    expected = [(Reason.SCORED, 4), (Reason.SCORED, 1), (Reason.GRADER_ERROR, None)]
+    assert judged("value=3 half=2", "1", "none", "oops") == expected
+
+
+def test_the_graders_reason_stands_in_a_mix(judged):
+    assert judged("grader=2 half", "1", "2", "?") == [(Reason.RIGHT, 2.5), (Reason.WRONG, 0.5), (Reason.NO_ANSWER, 0.5)]
+    assert judged("grader=2", "1") == [(Reason.RIGHT, 2)]
+
+
+def test_async_and_verl_functions(judged):
+    for name in ("later", "verl"):
+        assert judged(name, "1", "2") == [(Reason.RIGHT, 1), (Reason.WRONG, 0)]
+    assert judged("later", "1", "oops") == [(Reason.RIGHT, 1), (Reason.GRADER_ERROR, None)]
+
+
+def test_too_few_values(judged):
+    assert judged("short", "1", "2") == [(Reason.GRADER_ERROR, None)] * 2
+
+
+def test_what_a_trl_function_is_given(judged, file):
+    seen = load_function(f"{file}:spy").__globals__["seen"]
+    judged("spy", "A")
+    given = [seen[key] for key in ("prompts", "completions", "completion_ids", "level", "answer")]
+    assert given == [["Q"], ["A"], [[4, 5]], [3], ["1"]]
+    chat = [{"role": "user", "content": "Q"}]
+    judged("spy", "A", problem=Problem("p", PROBLEM.messages, "1", columns={"prompt": chat, "answer": "#### 1"}))
+    assert (seen["prompts"], seen["answer"]) == ([chat], ["#### 1"])
+    assert seen["completions"] == [[{"role": "assistant", "content": "A"}]]
+
+
+@pytest.mark.parametrize(
+    ("spec", "message"),
+    [
+        ("{file}:valeu", "Did you mean 'value'"),
+        ("{file}", "file.py:function"),
+        ("{file}x:value", "no such file"),
+        ("{file}:value=much", "not a number"),
+        ("{file}:odd", "signature"),
+    ],
+)
+def test_bad_specs(file, spec, message):
+    with pytest.raises(InputError, match=message):
+        Judge(GradingSettings(reward=spec.format(file=file)))
+
+
+def test_sibling_imports_and_dataclasses(tmp_path):
+    (tmp_path / "beside_the_reward.py").write_text("SEVEN = 7")
+    source = """
+        from __future__ import annotations
+        import dataclasses
+        from beside_the_reward import SEVEN
+        @dataclasses.dataclass
+        class Box:
+            size: int = SEVEN
+    """
+    (tmp_path / "mine.py").write_text(textwrap.dedent(source))
+    assert load_function(f"{tmp_path}/mine.py:Box")().size == 7
+
+
+def test_a_file_that_fails_to_load(tmp_path):
+    (tmp_path / "mine.py").write_text("def (")
+    with pytest.raises(InputError, match="SyntaxError"):
+        load_function(f"{tmp_path}/mine.py:f")
+
+
+def test_user_rewards_need_no_gold(file):
+    with Judge(GradingSettings(reward=f"{file}:half")) as judge:
+        assert judge.gold_faults([Problem("p", (), "")]) == [None]
+
+
+def test_the_example():
+    example = Path(__file__).parents[3] / "examples" / "reward.py"
+    with Judge(GradingSettings(reward=[f"{example}:brevity=0.1", f"{example}:compute_score"])) as judge:
+        assert judge.judge([Response(PROBLEM, "It is 1.")])[0].reward == pytest.approx(1.0985)
