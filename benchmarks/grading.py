@@ -10,13 +10,13 @@ import time
 from math_verify import parse, verify
 
 from stridewise.core.types import Problem
-from stridewise.tasks.graders.manager import Judge, Response
+from stridewise.tasks.graders.manager import Completion, RewardManager
 from stridewise.tasks.graders.settings import GradingSettings
 
 ENDINGS = ["So the total is $\\boxed{%s}$.", "#### %s", "The answer is %s.", "That makes %s in all."]
 
 
-def responses(count: int, seed: int) -> list[Response]:
+def responses(count: int, seed: int) -> list[Completion]:
     """Worked sums, half of them right. Numbers hardly repeat, so that neither side's cache helps."""
     draw, made = random.Random(seed), []
     for place in range(count):
@@ -28,16 +28,16 @@ def responses(count: int, seed: int) -> list[Response]:
         stated = total + draw.choice([0, 1])
         written = draw.choice([f"{stated}", f"{stated:,}", f"{stated}.0"])
         text = "\n".join([*lines, ENDINGS[place % len(ENDINGS)] % written])
-        made.append(Response(Problem(str(place), (), str(total)), text))
+        made.append(Completion(Problem(str(place), (), str(total)), text))
     return made
 
 
-def ours(batch: list[Response]) -> list[bool]:
-    with Judge(GradingSettings()) as judge:
-        return [bool(verdict.correct) for verdict in judge.judge(batch)]
+def ours(batch: list[Completion]) -> list[bool]:
+    with RewardManager(GradingSettings()) as reward_manager:
+        return [bool(verdict.correct) for verdict in reward_manager.judge(batch)]
 
 
-def theirs(batch: list[Response]) -> list[bool]:
+def theirs(batch: list[Completion]) -> list[bool]:
     return [verify(parse(response.problem.answer), parse(response.text)) for response in batch]
 
 

@@ -16,11 +16,11 @@ from stridewise.config.recipes import TrainRecipe
 from stridewise.config.resolve import resolve
 from stridewise.core.types import Request, Rollout
 from stridewise.engine.model.source import ModelSource
-from stridewise.session.build import build_setup, extras_for, library_for
+from stridewise.session.build import build_trainer, extras_for, library_for
 from stridewise.session.guiding import guide_for
 from stridewise.tasks.data.problems import load_problems
 from stridewise.tasks.envs.question import QuestionEnv
-from stridewise.tasks.graders.manager import Judge
+from stridewise.tasks.graders.manager import RewardManager
 
 
 def main():
@@ -35,23 +35,26 @@ def main():
     settings = {"model": options.model, "data": options.data, "method": "ctrl-r", "ctrl_r.hmm": options.hmm}
     recipe = resolve(TrainRecipe, settings, {"max_new_tokens": options.tokens, "temperature": 0.8})
     source, problems = ModelSource(recipe), load_problems(options.data, recipe, held_out=False).problems
-    with Judge(recipe) as judge:
-        env, extras = QuestionEnv(source.codec, judge), extras_for(recipe, source, library_for(recipe, problems))
-        setup = build_setup(recipe, source, env, problems, extras)
-    sampler, codec, hmm = setup.actors["policy"].sampler, source.codec, setup.method.plan(1).guide
+    with RewardManager(recipe) as reward_manager:
+        env, extras = (
+            QuestionEnv(source.tokenizer, reward_manager),
+            extras_for(recipe, source, library_for(recipe, problems)),
+        )
+        trainer = build_trainer(recipe, source, env, problems, extras)
+    sampler, tokenizer, hmm = trainer.actors["policy"].sampler, source.tokenizer, trainer.method.plan(1).guide
     requests = [
-        Request(env.prompt(problem), 8, options.tokens, recipe.temperature, seed, codec.stop_ids)
+        Request(env.prompt(problem), 8, options.tokens, recipe.temperature, seed, tokenizer.stop_ids)
         for seed, problem in enumerate(problems[-options.problems :])
     ]
-    reading(sampler, requests, hmm, extras.library, setup.scene.finder, codec)
+    reading(sampler, requests, hmm, extras.library, trainer.rollout_context.finder, tokenizer)
     if not options.rounds:
         return
     learned = resolve(TrainRecipe, settings, {"method": "ctrl-r-learned"})
-    learned = guide_for(learned, extras.library, setup.scene, sampler, source.config.hidden_size, None)
+    learned = guide_for(learned, extras.library, trainer.rollout_context, sampler, source.config.hidden_size, None)
     timing(sampler, requests[:4], {"plain": None, "hmm": hmm, "learned": learned}, options.rounds)
 
 
-def reading(sampler, requests, guide, library, finder, codec):
+def reading(sampler, requests, guide, library, finder, tokenizer):
     def flat(requests):
         return [
             (request, sample) for request, own in zip(requests, sampler.sample(requests), strict=True) for sample in own
@@ -65,11 +68,11 @@ def reading(sampler, requests, guide, library, finder, codec):
     patterns, rng = [sample.guidance.patterns[0] for _, sample in guided], np.random.default_rng(0)
     forced = []
     for (request, sample), pattern in zip(plain, patterns, strict=True):
-        phrase = codec.encode(" " + rng.choice(library[pattern]))
+        phrase = tokenizer.encode(" " + rng.choice(library[pattern]))
         starts = [
             t
             for t, token in enumerate(sample.tokens[: request.max_new_tokens - len(phrase) - 1])
-            if codec.pieces[token][:1] == b" "
+            if tokenizer.token_bytes[token][:1] == b" "
         ]
         forced.append(
             replace(request, count=1, given=np.concatenate([sample.tokens[: rng.choice(starts or [0])], phrase]))
@@ -107,7 +110,7 @@ def reading(sampler, requests, guide, library, finder, codec):
         )
     for pattern, (tokens, _) in list(zip(patterns, arms["guided"], strict=True))[::8]:
         for phrase in spans(tokens, pattern)[:1]:
-            around = codec.decode(tokens[max(phrase.start - 20, 0) : phrase.stop + 20])
+            around = tokenizer.decode(tokens[max(phrase.start - 20, 0) : phrase.stop + 20])
             print(f"{pattern}, at token {phrase.start}: {around!r}")
 
 

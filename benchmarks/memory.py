@@ -116,7 +116,7 @@ def measured(folder, case, ranks):
     from stridewise.core.types import Group, Problem, Reason, Rollout, Verdict
     from stridewise.engine.learner.learner import TorchLearner
     from stridewise.engine.learner.sharding import sharded
-    from stridewise.engine.model.model import load_network
+    from stridewise.engine.model.model import load_model
     from stridewise.engine.model.source import ModelSource
     from stridewise.engine.settings import LearnerSettings, ModelSettings
 
@@ -125,7 +125,7 @@ def measured(folder, case, ranks):
     before = torch.cuda.memory_allocated() if cuda else resident("VmRSS")
     model = ModelSettings(model=folder, dtype="bfloat16" if case.half else "float32")
     own = LearnerSettings(lora=case.lora, gradient_checkpointing=case.checkpointing, micro_batch_tokens=case.tokens)
-    network = load_network(ModelSource(model), model, own)
+    network = load_model(ModelSource(model), model, own)
     network = sharded(network) if ranks.count > 1 else network
     network.model.to(network.device)
     learner = TorchLearner(network, own, 1.0, lambda: None, ranks=ranks)

@@ -14,9 +14,9 @@ from stridewise.config.recipes import TrainRecipe
 from stridewise.config.resolve import resolve
 from stridewise.engine.cpu.memory import keeping_freed_memory
 from stridewise.engine.model.source import ModelSource
-from stridewise.session.build import build_setup
+from stridewise.session.build import build_trainer
 from stridewise.tasks.envs.question import QuestionEnv
-from stridewise.tasks.graders.manager import Judge
+from stridewise.tasks.graders.manager import RewardManager
 from stridewise.tasks.synthetic.arithmetic import problems
 from stridewise.trainer.step import run_step
 
@@ -53,12 +53,14 @@ def step(options, settings):
     common |= {"max_new_tokens": options.tokens, "keep_uniform": True, "ctrl_r.fit_tokens": 2000}
     recipe = resolve(TrainRecipe, common, settings)
     source = ModelSource(recipe)
-    with Judge(recipe) as judge:
-        setup = build_setup(recipe, source, QuestionEnv(source.codec, judge), problems(held_out=False))
+    with RewardManager(recipe) as reward_manager:
+        trainer = build_trainer(recipe, source, QuestionEnv(source.tokenizer, reward_manager), problems(held_out=False))
         if options.full_length:
-            actor = setup.actors["policy"]
-            setup = replace(setup, actors={**setup.actors, "policy": replace(actor, sampler=Unstopped(actor.sampler))})
-        return run_step(setup, 1, lambda: None)[1]
+            actor = trainer.actors["policy"]
+            trainer = replace(
+                trainer, actors={**trainer.actors, "policy": replace(actor, sampler=Unstopped(actor.sampler))}
+            )
+        return run_step(trainer, 1, lambda: None)[1]
 
 
 def main():

@@ -58,7 +58,7 @@ def make_run(folder):
     recipe = TrainRecipe(model="none", data="train.jsonl", eval_data="test.jsonl", eval_samples=4, steps=STEPS)
     manifest = {"format": FORMAT, "job": "train", "settings": recipe.model_dump(mode="json"), "versions": versions()}
     files.write_json(folder.path / folder.MANIFEST, manifest)
-    folder.keep_pieces("policy", pieces)
+    folder.write_vocabulary("policy", pieces)
     keys = ["reward", "accuracy", "entropy", "seconds", *(f"other_{number}" for number in range(26))]
     files.write_lines(folder.metrics, ({"step": s, **{k: rng.random() for k in keys}} for s in range(1, STEPS + 1)))
     scores = [{"groups": 1, "salient_groups": 1, "score": s, "salient_score": s} for s in range(-1000, 1000)]

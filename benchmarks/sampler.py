@@ -14,7 +14,7 @@ from urllib.request import urlopen
 
 from stridewise.core.types import Request
 from stridewise.engine.actors import sampler_for
-from stridewise.engine.model.model import load_network
+from stridewise.engine.model.model import load_model
 from stridewise.engine.model.source import ModelSource
 from stridewise.engine.settings import ModelSettings
 from stridewise.tasks.synthetic.arithmetic import problems
@@ -30,7 +30,7 @@ def main():
     options = parser.parse_args()
     settings = ModelSettings(model=options.model)
     source = ModelSource(settings)
-    sampler, stops = sampler_for(load_network(source, settings)), source.codec.stop_ids
+    sampler, stops = sampler_for(load_model(source, settings)), source.tokenizer.stop_ids
 
     def ours(prompts):
         requests = [Request(prompt, GROUP, TOKENS, TEMPERATURE, seed, stops) for seed, prompt in enumerate(prompts)]
@@ -46,7 +46,7 @@ def main():
     sides = {"stridewise": ours} | ({"vllm": theirs} if options.server else {})
     rates = {name: [] for name in sides}
     for start in range(0, PROMPTS * (options.rounds + 1), PROMPTS):
-        prompts = [source.codec.render(p.messages) for p in problems(held_out=False)[start : start + PROMPTS]]
+        prompts = [source.tokenizer.render(p.messages) for p in problems(held_out=False)[start : start + PROMPTS]]
         for name, sample in sides.items():
             began = time.perf_counter()
             rates[name].append(sample(prompts) / (time.perf_counter() - began))

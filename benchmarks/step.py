@@ -25,7 +25,7 @@ import zlib
 from pathlib import Path
 
 LR = 1e-6
-FILLER = "Read it with care first. "  # six tokens
+DUMMY_BATCH = "Read it with care first. "  # six tokens
 
 
 def coin(completions, **_):
@@ -35,7 +35,7 @@ def coin(completions, **_):
 def questions(options):
     from stridewise.tasks.synthetic.arithmetic import problems
 
-    filler = FILLER * (max(options.prompt_tokens - 56, 0) // 6)
+    filler = DUMMY_BATCH * (max(options.prompt_tokens - 56, 0) // 6)
     return [f"{p.question} {filler}".strip() for p in problems(held_out=False)[: options.prompts * (options.steps + 1)]]
 
 

@@ -74,12 +74,12 @@ def save_problems(file, count=10):
 
 
 def network(folder, dtype="float32", device="cpu", **training):
-    from stridewise.engine.model.model import load_network
+    from stridewise.engine.model.model import load_model
     from stridewise.engine.model.source import ModelSource
     from stridewise.engine.settings import LearnerSettings, ModelSettings
 
     settings = ModelSettings(model=str(folder), dtype=dtype, device=device)
-    loaded = load_network(ModelSource(settings), settings, LearnerSettings(**training))
+    loaded = load_model(ModelSource(settings), settings, LearnerSettings(**training))
     loaded.model.to(device)
     return loaded
 

@@ -6,7 +6,7 @@ import tiny
 import stridewise
 from stridewise.analysis import evaluation
 from stridewise.analysis.evaluation import Reply, majority_vote
-from stridewise.tasks.graders.manager import Judge
+from stridewise.tasks.graders.manager import RewardManager
 from stridewise.tasks.graders.settings import GradingSettings
 
 
@@ -85,5 +85,5 @@ def test_failed_rewards_are_left_out_and_scores_give_no_accuracy(options, tmp_pa
 def test_majority_vote(answers, expected):
     reasons = ["no answer" if a is None else "right" if a in ("1", "1.0") else "wrong" for a in answers]
     replies = [Reply("", 1, False, a, reason, reason == "right", 0) for a, reason in zip(answers, reasons, strict=True)]
-    with Judge(GradingSettings()) as judge:
-        assert majority_vote(tiny.PROBLEM, replies, judge.same_answer) == expected
+    with RewardManager(GradingSettings()) as reward_manager:
+        assert majority_vote(tiny.PROBLEM, replies, reward_manager.same_answer) == expected

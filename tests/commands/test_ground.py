@@ -70,11 +70,11 @@ def test_the_truth_control_blames_bad_phrases_and_adds_up():
 
 
 def test_the_pattern_table_ranks_the_planted_phrases():
-    class Codec:
+    class Tokenizer:
         decode = staticmethod(lambda tokens: " ".join((*grammar.WORDS, "")[t] for t in tokens))
 
     method, _ = credited("stride-ngram", list(grammar_groups(30, 8, 2)))
-    scores = {pattern.text: pattern.score for pattern in method.parts["patterns"].extremes(10_000, Codec)}
+    scores = {pattern.text: pattern.score for pattern in method.parts["patterns"].extremes(10_000, Tokenizer)}
     assert np.mean([scores[good] > scores[bad] for good in grammar.GOOD for bad in grammar.BAD]) >= 0.95
 
 

@@ -29,7 +29,7 @@ def ids(results):
 
 
 def codec_of(folder, **settings):
-    return ModelSource(ModelSettings(model=str(folder), **settings)).codec
+    return ModelSource(ModelSettings(model=str(folder), **settings)).tokenizer
 
 
 def test_sequences_follow_the_exact_distribution(network, tiny_model):
@@ -114,8 +114,8 @@ def test_a_branch_from_a_parent_equals_plain_prompting(network, keep):
     "template", [None, "{{ bos_token }}{% for m in messages %} {{ m.content }} </s>{% endfor %} so"]
 )
 def test_a_prompt_has_one_bos(tmp_path, template):
-    codec = codec_of(tiny.save_model(tmp_path, template=template))
-    prompt = codec.render([Message("user", "say 1")]).tolist()
+    tokenizer = codec_of(tiny.save_model(tmp_path, template=template))
+    prompt = tokenizer.render([Message("user", "say 1")]).tolist()
     assert prompt[:3] == [tiny.BOS, 7, 4]
     assert prompt.count(tiny.BOS) == 1
 
@@ -123,9 +123,9 @@ def test_a_prompt_has_one_bos(tmp_path, template):
 def test_stop_ids_come_from_the_config_and_the_template(tmp_path):
     template = "{% for m in messages %}{{ m.content }} <s> {% endfor %}{{ extra }}"
     folder = tiny.save_model(tmp_path, template=template, generation={"eos_token_id": [2, 7]})
-    codec = codec_of(folder, chat_template_kwargs={"extra": "now"})
-    assert codec.stop_ids == {1, 2, 7}
-    assert codec.render([Message("user", "say")]).tolist() == [7, 1, 8]
+    tokenizer = codec_of(folder, chat_template_kwargs={"extra": "now"})
+    assert tokenizer.stop_ids == {1, 2, 7}
+    assert tokenizer.render([Message("user", "say")]).tolist() == [7, 1, 8]
 
 
 def test_turns_keep_their_ids_and_replies_are_masked(network, tiny_model):
@@ -136,9 +136,9 @@ def test_turns_keep_their_ids_and_replies_are_masked(network, tiny_model):
         def respond(self, attempts):
             return [as_tokens([9] * 4) if len(a.rollout.tokens) == 2 else Verdict.of(Reason.RIGHT) for a in attempts]
 
-    codec = codec_of(tiny_model)
-    codec.stop_ids = frozenset()
-    [group] = roll_out([tiny.PROBLEM], [0], sampler_for(network), Tool(), codec, Sampling(3, 2, 1.0))
+    tokenizer = codec_of(tiny_model)
+    tokenizer.stop_ids = frozenset()
+    [group] = roll_out([tiny.PROBLEM], [0], sampler_for(network), Tool(), tokenizer, Sampling(3, 2, 1.0))
     for r in group.rollouts:
         assert r.mask.tolist() == [1, 1, 0, 0, 0, 0, 1, 1]
         assert r.tokens[2:6].tolist() == [9] * 4

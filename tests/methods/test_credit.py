@@ -110,7 +110,7 @@ def test_without_verdicts_the_sides_are_above_and_below_the_mean():
 
 
 def test_the_table_sums_scores_and_stays_bounded(tmp_path):
-    class Codec:
+    class Tokenizer:
         decode = staticmethod(lambda tokens: "-".join(map(str, tokens)))
 
     table = PatternTable(3)
@@ -122,11 +122,11 @@ def test_the_table_sums_scores_and_stays_bounded(tmp_path):
     table.save(tmp_path)
     loaded = PatternTable(3)
     loaded.load(tmp_path)
-    assert [(p.text, p.score, p.groups, p.salient_score) for p in loaded.extremes(1, Codec)] == [
+    assert [(p.text, p.score, p.groups, p.salient_score) for p in loaded.extremes(1, Tokenizer)] == [
         ("3-4-5", 6, 3, 4),
         ("5-4-3", -6, 3, -4),
     ]
-    assert len(loaded.extremes(patterns.CAPACITY, Codec)) == patterns.CAPACITY // 2
+    assert len(loaded.extremes(patterns.CAPACITY, Tokenizer)) == patterns.CAPACITY // 2
 
 
 @pytest.mark.parametrize(("length", "expected"), [(1, 0), (80, 0), (90, -0.5), (100, -1)])
@@ -138,7 +138,7 @@ def test_refill_replaces_only_uniform_groups_and_stops_at_its_cap():
     def group(*rewards):
         return tiny.group([tiny.rollout([3], reward) for reward in rewards])
 
-    class Stage:
+    class StepContext:
         def __init__(self, supply):
             self.supply = iter(supply)
 
@@ -149,6 +149,6 @@ def test_refill_replaces_only_uniform_groups_and_stops_at_its_cap():
             return [next(self.supply) for _ in problems]
 
     mixed, fresh, last = group(0, 1), group(1, 0), group(0, 0)
-    groups, metrics = Refill(2).explore([group(1, 1), mixed, group(0, 0)], Stage([group(0, 0), fresh, last]))
+    groups, metrics = Refill(2).explore([group(1, 1), mixed, group(0, 0)], StepContext([group(0, 0), fresh, last]))
     assert groups == [last, mixed, fresh]
     assert metrics == {"refilled_groups": 3, "unfilled_groups": 1}

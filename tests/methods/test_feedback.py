@@ -11,7 +11,7 @@ from stridewise.commands.verify import score
 from stridewise.config.resolve import resolve
 from stridewise.core.protocols import Actor
 from stridewise.core.types import Message, Problem, Reason, Review, Sample, Verdict, as_tokens, rollouts_of
-from stridewise.methods.feedback.client import Critic
+from stridewise.methods.feedback.client import VerifierClient
 from stridewise.methods.feedback.critiques import parse_critique, write_critique
 from stridewise.methods.feedback.redirection import Redirector
 from stridewise.methods.feedback.schedule import Cast
@@ -19,10 +19,10 @@ from stridewise.methods.feedback.steps import split_steps, split_text
 from stridewise.methods.feedback.tango import step_advantages, step_weight
 from stridewise.methods.feedback.warmup import Worked
 from stridewise.methods.registry import MethodSettings, build_method
-from stridewise.trainer.context import Scene
+from stridewise.trainer.context import RolloutContext
 from stridewise.trainer.data_order import Order
 from stridewise.trainer.rollout import Sampling
-from stridewise.trainer.step import Setup, run_step
+from stridewise.trainer.step import Trainer, run_step
 
 STOP, AB = 256, 257
 GOLD = "31337"
@@ -33,13 +33,13 @@ class Bytes:
     """A byte is a token. `ab` has a token too, which `encode` never chooses."""
 
     stop_ids, context = frozenset({STOP}), 4000
-    pieces = (*(bytes([byte]) for byte in range(256)), b"", b"ab")
+    token_bytes = (*(bytes([byte]) for byte in range(256)), b"", b"ab")
 
     def render(self, messages, images=()):
         return as_tokens(list(messages[-1].content.encode() + b"\0"))
 
     def decode(self, tokens):
-        return b"".join(self.pieces[token] for token in tokens).decode(errors="replace")
+        return b"".join(self.token_bytes[token] for token in tokens).decode(errors="replace")
 
 
 class Scripted:
@@ -90,16 +90,18 @@ def cycle(policy=mending, verifier=lambda *_: failing_at(2), steps=3, context=40
     """By default: a generator step, a verifier step and a redirection step."""
     short = {"feedback.generator_steps": 1, "feedback.rounds": 1}
     recipe = resolve(MethodSettings, {"method": "stride-feedback", **short}, settings)
-    codec, models = Bytes(), {"policy": Scripted(policy), "verifier": Scripted(verifier)}
-    codec.context = context
-    cast = Cast(Critic(recipe.feedback, Bytes(), 500), Redirector(recipe.feedback, Question(), codec, 500))
+    tokenizer, models = Bytes(), {"policy": Scripted(policy), "verifier": Scripted(verifier)}
+    tokenizer.context = context
+    cast = Cast(VerifierClient(recipe.feedback, Bytes(), 500), Redirector(recipe.feedback, Question(), tokenizer, 500))
     problems = [
         Problem(str(n), (Message("user", f"Problem {n} {{steps}}?"),), GOLD, columns={"a": GOLD})
         for n in range(prompts)
     ]
-    scene = Scene(Question(), codec, Order(problems, prompts, 0), Sampling(4, 500, 1.0), 0)
-    setup = Setup(build_method(recipe, 500, cast=cast), {name: Actor(m, m) for name, m in models.items()}, scene)
-    return [run_step(setup, step, lambda: None) for step in range(1, steps + 1)], models
+    rollout_context = RolloutContext(Question(), tokenizer, Order(problems, prompts, 0), Sampling(4, 500, 1.0), 0)
+    trainer = Trainer(
+        build_method(recipe, 500, cast=cast), {name: Actor(m, m) for name, m in models.items()}, rollout_context
+    )
+    return [run_step(trainer, step, lambda: None) for step in range(1, steps + 1)], models
 
 
 @pytest.mark.parametrize(

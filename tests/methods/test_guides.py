@@ -47,8 +47,8 @@ REWARD = np.random.default_rng(0).random(len(PADDED))
 
 
 @pytest.fixture(scope="module")
-def codec(tiny_model):
-    return ModelSource(ModelSettings(model=tiny_model)).codec
+def tokenizer(tiny_model):
+    return ModelSource(ModelSettings(model=tiny_model)).tokenizer
 
 
 @pytest.fixture(scope="module")
@@ -71,14 +71,14 @@ def random_hmm(states=3, size=V):
     return Hmm(initial[0], transitions, emissions.T, np.arange(size))
 
 
-def hmm_guide(codec, hmm=None):
-    return HmmGuide(hmm or random_hmm(), compile_library(LIBRARY, codec.pieces, codec.stop_ids), 0.0)
+def hmm_guide(tokenizer, hmm=None):
+    return HmmGuide(hmm or random_hmm(), compile_library(LIBRARY, tokenizer.token_bytes, tokenizer.stop_ids), 0.0)
 
 
-def learned_guide(codec, settings=EXACT):
-    automaton = compile_library({**LIBRARY, "q": ("say 1",)}, codec.pieces, codec.stop_ids)
-    usual = [tokens for phrase in ("so and", "now", "say 1") for tokens in usual_tokens(phrase, codec)]
-    guide = LearnedGuide(settings.model_copy(update={"bound": 4.0}), automaton, usual, codec.pieces, 32)
+def learned_guide(tokenizer, settings=EXACT):
+    automaton = compile_library({**LIBRARY, "q": ("say 1",)}, tokenizer.token_bytes, tokenizer.stop_ids)
+    usual = [tokens for phrase in ("so and", "now", "say 1") for tokens in usual_tokens(phrase, tokenizer)]
+    guide = LearnedGuide(settings.model_copy(update={"bound": 4.0}), automaton, usual, tokenizer.token_bytes, 32)
     torch.manual_seed(0)
     for head in guide.heads.values():
         head.data.normal_()
@@ -92,8 +92,8 @@ def steer(guide, policy, seed):
     biases = torch.zeros_like(logprobs)
     for turn in range(LIMIT):
         members = np.flatnonzero(OWN[:, turn])
-        if tilt := steering.tilt(members, hidden[members, turn]):
-            biases[members[tilt.places], turn] = tilt.values[:, tilt.kinds].double()
+        if logit_bias := steering.logit_bias(members, hidden[members, turn]):
+            biases[members[logit_bias.places], turn] = logit_bias.values[:, logit_bias.kinds].double()
         steering.advance(members, PADDED[members, turn])
     log_mu = chosen((logprobs.detach() + biases).log_softmax(-1)).nan_to_num(-np.inf, neginf=-np.inf)
     ratios = (chosen(logprobs.detach()) - log_mu).numpy()
@@ -115,7 +115,7 @@ def credited(mu, accounts, settings):
 
 
 @pytest.mark.parametrize("floor", [0, 0.2])
-def test_g_is_the_hmms_chance_of_the_pattern_by_brute_force(codec, policy, floor):
+def test_g_is_the_hmms_chance_of_the_pattern_by_brute_force(tokenizer, policy, floor):
     hmm = random_hmm().with_floor(as_tokens([8, 9]), floor)
     emissions = hmm.emissions[hmm.columns]
     assert emissions.sum(axis=0) == pytest.approx(1)
@@ -125,7 +125,7 @@ def test_g_is_the_hmms_chance_of_the_pattern_by_brute_force(codec, policy, floor
         for token in PADDED[n, own]:
             belief = (belief * emissions[token]) @ hmm.transitions
         chance[n] = belief.sum()
-    biases, mu, _ = steer(hmm_guide(codec, hmm), policy, 0)
+    biases, mu, _ = steer(hmm_guide(tokenizer, hmm), policy, 0)
     for n in np.flatnonzero(mu)[::7]:
         for turn in np.flatnonzero(OWN[n]):
             for token in range(V):
@@ -134,8 +134,8 @@ def test_g_is_the_hmms_chance_of_the_pattern_by_brute_force(codec, policy, floor
                 assert biases[n, turn, token].exp().item() == pytest.approx(g, abs=1e-6)
 
 
-def test_the_hmms_weights_give_the_policys_expectation_where_the_pattern_holds(codec, policy):
-    _, mu, accounts = steer(hmm_guide(codec), policy, 0)
+def test_the_hmms_weights_give_the_policys_expectation_where_the_pattern_holds(tokenizer, policy):
+    _, mu, accounts = steer(hmm_guide(tokenizer), policy, 0)
     assert np.array_equal(mu > 0, HOLDS)
     assert mu.sum() == pytest.approx(1)
     exact = (chosen(policy[1]).sum(dim=1).exp().detach().numpy() * REWARD)[HOLDS].sum()
@@ -149,11 +149,11 @@ def test_the_hmms_weights_give_the_policys_expectation_where_the_pattern_holds(c
 
 
 @pytest.mark.parametrize("seed", [0, 1, 2])
-def test_the_learned_guide_at_power_one_gives_the_on_policy_gradient(tiny_model, codec, policy, seed):
+def test_the_learned_guide_at_power_one_gives_the_on_policy_gradient(tiny_model, tokenizer, policy, seed):
     model, logprobs, _ = policy
     value = (chosen(logprobs).sum(dim=1).exp() * torch.from_numpy(REWARD)).sum()
     exact = torch.cat([g.flatten() for g in torch.autograd.grad(value, list(model.parameters()), retain_graph=True)])
-    guide = learned_guide(codec)
+    guide = learned_guide(tokenizer)
     guide.heads["preference"].data[-1] = -2
     _, mu, accounts = steer(guide, policy, seed)
     assert mu.min() > 0
@@ -174,14 +174,14 @@ def test_the_learned_guide_at_power_one_gives_the_on_policy_gradient(tiny_model,
 
 @pytest.mark.parametrize("make", [hmm_guide, learned_guide])
 @pytest.mark.parametrize("path", [sampler_for, PlainSampler])
-def test_the_sampler_draws_from_mu_and_records_both_probabilities(tiny_model, codec, policy, make, path):
-    guide, network = make(codec), tiny.network(tiny_model)
+def test_the_sampler_draws_from_mu_and_records_both_probabilities(tiny_model, tokenizer, policy, make, path):
+    guide, network = make(tokenizer), tiny.network(tiny_model)
     if make is learned_guide:  # always the first pattern, so that all seeds share one μ
         guide.heads["preference"].data[0] = 50
     if path is PlainSampler:
         network = replace(network, model=tiny.plain_model(tiny_model), fast=False)
     _, mu, accounts = steer(guide, policy, 0)
-    request = Request(PROMPT, 3000, LIMIT, 1.0, 0, codec.stop_ids, guide=guide)
+    request = Request(PROMPT, 3000, LIMIT, 1.0, 0, tokenizer.stop_ids, guide=guide)
     plain = replace(request, count=5, guide=None)
     guided, unguided = path(network).sample([request, plain])
     assert [s.tokens.tolist() for s in unguided] == [s.tokens.tolist() for s in path(network).sample([plain])[0]]
@@ -198,8 +198,8 @@ def test_the_sampler_draws_from_mu_and_records_both_probabilities(tiny_model, co
         assert [counts[v] / 3000 for v in range(V)] == pytest.approx(np.bincount(PADDED[:, turn], mu), abs=0.03)
 
 
-def test_the_controllers_gradient_is_that_of_the_reward_under_mu(codec, policy):
-    guide = learned_guide(codec, EXACT.model_copy(update={"beta": 0, "kl": 0.0, "selector_entropy": 0.0}))
+def test_the_controllers_gradient_is_that_of_the_reward_under_mu(tokenizer, policy):
+    guide = learned_guide(tokenizer, EXACT.model_copy(update={"beta": 0, "kl": 0.0, "selector_entropy": 0.0}))
     guide.heads["preference"].data[0] = 50
     _, mu, accounts = steer(guide, policy, 0)
     for share, rollout in zip(*(lambda s, g: (s, g.rollouts))(*credited(mu, accounts, guide.settings)), strict=True):
@@ -213,11 +213,11 @@ def test_the_controllers_gradient_is_that_of_the_reward_under_mu(codec, policy):
     assert -(offsets.grad @ direction).item() == pytest.approx((values[0] - values[1]) / 0.02, rel=0.02)
 
 
-def test_the_selector_comes_to_prefer_the_pattern_that_pays(tiny_model, codec):
-    guide, sampler = learned_guide(codec, CtrlRSettings(lr=0.1)), sampler_for(tiny.network(tiny_model))
+def test_the_selector_comes_to_prefer_the_pattern_that_pays(tiny_model, tokenizer):
+    guide, sampler = learned_guide(tokenizer, CtrlRSettings(lr=0.1)), sampler_for(tiny.network(tiny_model))
     guide.heads["preference"].data[:] = 0
     for step in range(30):
-        [samples] = sampler.sample([Request(PROMPT, 32, LIMIT, 1.0, step, codec.stop_ids, guide=guide)])
+        [samples] = sampler.sample([Request(PROMPT, 32, LIMIT, 1.0, step, tokenizer.stop_ids, guide=guide)])
         rollouts = [tiny.rollout(s.tokens, float(7 in s.tokens) - 0.5, guidance=s.guidance) for s in samples]
         phase = Phase(ImportanceWeighted(Reward(), guide.settings), Loss())
         shares = guide.learn(with_credit([tiny.group(rollouts)], phase)[0])
@@ -246,12 +246,12 @@ def test_em_raises_the_likelihood_and_leaves_nothing_impossible():
     assert hmm.emissions.min() > 0
 
 
-def test_chances_are_the_same_when_computed_again(codec, monkeypatch):
-    whole = hmm_guide(codec).chances
+def test_chances_are_the_same_when_computed_again(tokenizer, monkeypatch):
+    whole = hmm_guide(tokenizer).chances
     expected = [whole.within(k) for k in range(20)]
     monkeypatch.setattr(chances, "BLOCK", 3)
     monkeypatch.setattr(chances, "KEPT_BYTES", 0)
-    blocked = hmm_guide(codec).chances
+    blocked = hmm_guide(tokenizer).chances
     assert all(np.array_equal(blocked.within(k), expected[k]) for k in (19, 2, 7, 0, 18, 3))
 
 
@@ -262,9 +262,9 @@ def test_a_large_vocabulary_and_long_responses_fit_in_memory():
     hmm = replace(random_hmm(32, 5000), columns=rng.integers(5000, size=len(pieces))).with_floor(as_tokens([1]), 1e-4)
     tracemalloc.start()
     guide = HmmGuide(hmm, compile_library(FOR_TEXT, pieces, frozenset({0})), 0.0)
-    tilt = guide.begin(range(8), np.full(8, 8000)).tilt(np.arange(8), torch.zeros(8, 1))
+    logit_bias = guide.begin(range(8), np.full(8, 8000)).logit_bias(np.arange(8), torch.zeros(8, 1))
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < 2**29
-    assert tilt.values[:, tilt.kinds[1:]].isfinite().all()
-    assert (tilt.values[:, tilt.kinds[0]] == -np.inf).all()
+    assert logit_bias.values[:, logit_bias.kinds[1:]].isfinite().all()
+    assert (logit_bias.values[:, logit_bias.kinds[0]] == -np.inf).all()

@@ -9,7 +9,7 @@ import pytest
 import tiny
 
 from stridewise.core.types import Phrase
-from stridewise.engine.model.token_bytes import token_pieces
+from stridewise.engine.model.token_bytes import token_bytes
 from stridewise.methods.ctrl_r.automaton import compile_library
 from stridewise.methods.ctrl_r.library import BUILT_IN, PhraseFinder
 from stridewise.session.libraries import read_library
@@ -22,7 +22,7 @@ def both_say(library, pieces):
     state = automaton.starts[0]
     for token in range(len(pieces)):
         state = automaton.after(state, token)
-    finder = PhraseFinder(library, SimpleNamespace(pieces=pieces, stop_ids=frozenset()))
+    finder = PhraseFinder(library, SimpleNamespace(token_bytes=pieces, stop_ids=frozenset()))
     return bool(automaton.complete[state]), bool(finder.find(tiny.rollout(range(len(pieces)))))
 
 
@@ -71,8 +71,8 @@ def test_random_texts_match_as_a_plain_search_for_words_does():
 
 
 def test_phrases_are_spans_of_the_policys_own_tokens():
-    codec = SimpleNamespace(pieces=[b"So", b" ver", b"ify", b".", b"</s>"], stop_ids=frozenset({4}))
-    finder = PhraseFinder(BUILT_IN, codec)
+    tokenizer = SimpleNamespace(token_bytes=[b"So", b" ver", b"ify", b".", b"</s>"], stop_ids=frozenset({4}))
+    finder = PhraseFinder(BUILT_IN, tokenizer)
     assert finder.find(tiny.rollout([0, 1, 2, 4])) == (Phrase("verification", 1, 3),)
     assert finder.find(tiny.rollout([0, 1, 2, 3], mask=[1, 1, 0, 1])) == ()
 
@@ -93,7 +93,7 @@ def test_pieces_join_to_the_text_where_characters_span_tokens(kind):
         steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", 1, 0)]
         core.decoder = decoders.Sequence(steps)
     tokenizer, text = PreTrainedTokenizerFast(tokenizer_object=core), "a é 验🙂\n a"
-    pieces = token_pieces(tokenizer, len(names) + 3)
+    pieces = token_bytes(tokenizer, len(names) + 3)
     assert b"".join(pieces[token] for token in tokenizer.encode(text)).decode() == f" {text}"
     assert pieces[-3:] == [b""] * 3
 

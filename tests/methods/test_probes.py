@@ -13,10 +13,10 @@ from stridewise.engine.settings import ModelSettings
 from stridewise.methods.shape.credit import ShapeSettings
 from stridewise.methods.shape.potentials import PotentialProber
 from stridewise.tasks.envs.question import QuestionEnv
-from stridewise.tasks.graders.manager import Judge
-from stridewise.tasks.graders.probes import AnswerForcer
+from stridewise.tasks.graders.manager import RewardManager
+from stridewise.tasks.graders.probes import GraderProbe
 from stridewise.tasks.graders.settings import GradingSettings
-from stridewise.trainer.context import Scene, StepStage
+from stridewise.trainer.context import LocalStepContext, RolloutContext
 from stridewise.trainer.rollout import Sampling
 
 WORDS = [*tiny.WORDS[:8], "}", "<think>", "</think>", "\\boxed{"]
@@ -32,30 +32,30 @@ def folder(request, tmp_path_factory):
 @pytest.fixture
 def probe(folder):
     """Rolls out one group and probes it. Returns the group, the forcer, and the tokens that the probes computed."""
-    codec, network, computed = ModelSource(ModelSettings(model=str(folder))).codec, tiny.network(folder), []
+    tokenizer, network, computed = ModelSource(ModelSettings(model=str(folder))).tokenizer, tiny.network(folder), []
     network.model.get_input_embeddings().register_forward_pre_hook(lambda _, inputs: computed.append(inputs[0].numel()))
 
     def run(keep=True, length=12, **settings):
-        codec.stop_ids = frozenset()
-        forcer = AnswerForcer(codec, judge, None)
-        stage = StepStage(
-            Scene(QuestionEnv(codec, judge), codec, None, Sampling(2, length, 0.9, keep), 0),
+        tokenizer.stop_ids = frozenset()
+        answer_probe = GraderProbe(tokenizer, reward_manager, None)
+        context = LocalStepContext(
+            RolloutContext(QuestionEnv(tokenizer, reward_manager), tokenizer, None, Sampling(2, length, 0.9, keep), 0),
             {"policy": sampler_for(network)},
             1,
         )
-        groups = stage.roll_out([tiny.PROBLEM], "rollout")
+        groups = context.roll_out([tiny.PROBLEM], "rollout")
         computed.clear()
-        [group], _ = PotentialProber(ShapeSettings(**settings), forcer, codec).probe(groups, stage)
-        return group, forcer, sum(computed)
+        [group], _ = PotentialProber(ShapeSettings(**settings), answer_probe, tokenizer).probe(groups, context)
+        return group, answer_probe, sum(computed)
 
-    with Judge(GradingSettings()) as judge:
+    with RewardManager(GradingSettings()) as reward_manager:
         yield run
 
 
 def test_potentials_equal_plain_prompting(probe, folder):
     """In two tokens the only right answer is `1 }`, so the sampled potential estimates that answer's likelihood."""
     plain, count = tiny.plain_model(folder), 3000
-    sampled, forcer, _ = probe(segments=3, probes=count, probe_tokens=2)
+    sampled, answer_probe, _ = probe(segments=3, probes=count, probe_tokens=2)
     likely, _, _ = probe(segments=3, potential="likelihood")
     for by_sampling, by_likelihood in zip(sampled.rollouts, likely.rollouts, strict=True):
         assert len(by_sampling.cuts) == 3
@@ -63,7 +63,9 @@ def test_potentials_equal_plain_prompting(probe, folder):
             by_sampling.cuts, by_sampling.potentials, by_likelihood.potentials, strict=True
         ):
             prefix = by_sampling.tokens[:place]
-            prompt = np.concatenate([sampled.prompt, prefix, forcer.demand(tiny.PROBLEM, sampled.prompt, prefix).cue])
+            prompt = np.concatenate(
+                [sampled.prompt, prefix, answer_probe.prompt(tiny.PROBLEM, sampled.prompt, prefix).cue]
+            )
             exact = tiny.plain_logprobs(plain, prompt, as_tokens([4, 8]), 0.9)[[0, 1], [4, 8]].sum().exp().item()
             assert likelihood == pytest.approx(exact, rel=1e-4)
             assert potential == pytest.approx(exact, abs=4 * (exact / count) ** 0.5)
@@ -81,10 +83,10 @@ def test_probes_compute_no_prefix_again_and_share_agreeing_answers(probe, folder
 
 
 def test_the_cue_closes_open_reasoning(probe):
-    _, forcer, _ = probe(probes=1)
+    _, answer_probe, _ = probe(probes=1)
 
     def closes(prompt, prefix):
-        return forcer.demand(tiny.PROBLEM, as_tokens(prompt), as_tokens(prefix)).cue[0] == 10
+        return answer_probe.prompt(tiny.PROBLEM, as_tokens(prompt), as_tokens(prefix)).cue[0] == 10
 
     assert closes([1, 9], []) and closes([1], [9, 4])
     assert not closes([1], [4]) and not closes([1, 9], [4, 10, 4])
@@ -97,11 +99,11 @@ def test_each_graders_gold_passes_after_its_cue(grader, gold):
         decode = staticmethod(lambda tokens: bytes(tokens.tolist()).decode())
 
     problem = Problem("", (Message("user", "?"),), gold, grader)
-    with Judge(GradingSettings()) as judge:
-        forcer = AnswerForcer(Bytes(), judge, None)
-        demand = forcer.demand(problem, Bytes.encode("?"), Bytes.encode("Well,"))
+    with RewardManager(GradingSettings()) as reward_manager:
+        answer_probe = GraderProbe(Bytes(), reward_manager, None)
+        demand = answer_probe.prompt(problem, Bytes.encode("?"), Bytes.encode("Well,"))
         assert demand.ended(demand.gold) and not demand.ended(demand.gold[:-1])
-        assert forcer.judge([(problem, demand.gold), (problem, Bytes.encode("C}"))]) == [True, False]
+        assert answer_probe.judge([(problem, demand.gold), (problem, Bytes.encode("C}"))]) == [True, False]
 
 
 def test_a_task_that_cannot_be_probed_is_refused(cli, tiny_model, tmp_path):

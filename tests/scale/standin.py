@@ -39,8 +39,8 @@ class StandIn:
 
     def _load(self, folder):
         if hasattr(AutoConfig.from_pretrained(self.root), "vision_config"):
-            self.eyes = seeing.Plain(self.root, **self.sizing)
-            return type(self.eyes.model).from_pretrained(folder, dtype=torch.float32).eval()
+            self.image_processor = seeing.Plain(self.root, **self.sizing)
+            return type(self.image_processor.model).from_pretrained(folder, dtype=torch.float32).eval()
         return tiny.plain_model(folder)
 
     def answer(self, path, body):
@@ -128,7 +128,7 @@ class StandIn:
             raise Refusal(500, "Encoder cache miss")
         ids = body["token_ids"]
         end = np.flatnonzero(np.equal(ids, self.model.config.image_token_id))[len(images) - 1] + 1
-        inputs = self.eyes.inputs(self.tokenizer.decode(ids[:end]), images)
+        inputs = self.image_processor.inputs(self.tokenizer.decode(ids[:end]), images)
         shown = inputs.pop("input_ids")[0].tolist()
         prompt, inputs["shown"] = shown + ids[end:], len(shown)
         choices = []

@@ -54,7 +54,7 @@ def plain(served):
 def asking(served):
     source = ModelSource(ModelSettings(model=served.model))
     sampler = ServerSampler([Server(served.url, 60)], source, 8, 0, os.urandom(8).hex())
-    request = Request(source.codec.render([Message("user", "say 1 ?")]), 4, 10, 0.7, seed=2**63 - 1)
+    request = Request(source.tokenizer.render([Message("user", "say 1 ?")]), 4, 10, 0.7, seed=2**63 - 1)
     return lambda **changes: sampler.sample([replace(request, **changes)])[0], request.prompt
 
 
@@ -107,7 +107,7 @@ def test_the_server_follows_the_learner_and_is_left_as_it_was(served, asking, pl
 
 
 def test_another_model_or_tokenizer_is_refused_at_the_start(served, tmp_path):
-    model, tokenizer = tiny.plain_model(served.model), ModelSource(ModelSettings(model=served.model)).codec.tokenizer
+    model, tokenizer = tiny.plain_model(served.model), ModelSource(ModelSettings(model=served.model)).tokenizer.hf
     torch.manual_seed(0)
     for weight in model.parameters():
         weight.data += 0.5 * weight.data.std().nan_to_num() * torch.randn_like(weight)

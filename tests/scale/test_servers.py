@@ -18,7 +18,7 @@ from vision import seeing
 import stridewise
 from stridewise.core.protocols import Loss
 from stridewise.core.types import as_tokens
-from stridewise.engine.learner.learner import Correction, TorchLearner
+from stridewise.engine.learner.learner import TorchLearner, TruncatedIS
 from stridewise.engine.settings import LearnerSettings
 from stridewise.engine.vllm import client
 
@@ -72,7 +72,7 @@ def test_truncated_weights_give_the_gradient_that_enumeration_does(tiny_model, c
         for token in np.repeat(range(vocabulary), counts)
     ]
     network, model = tiny.network(tiny_model), tiny.plain_model(tiny_model)
-    learner = TorchLearner(network, LearnerSettings(), 1.0, lambda: None, correction=Correction(cap, 1))
+    learner = TorchLearner(network, LearnerSettings(), 1.0, lambda: None, correction=TruncatedIS(cap, 1))
     truncated = learner.accumulate([tiny.group(rollouts, prompt)], Loss())["truncated"]
 
     logprobs = tiny.plain_logprobs(model, prompt, as_tokens([0]))[0].double()

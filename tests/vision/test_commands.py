@@ -14,7 +14,7 @@ import stridewise
 from stridewise.core.types import Group, as_tokens
 from stridewise.engine.learner.checkpoint import load_weights
 from stridewise.engine.learner.passes import run_pass
-from stridewise.engine.model.model import load_network
+from stridewise.engine.model.model import load_model
 from stridewise.engine.model.source import ModelSource
 from stridewise.engine.settings import LearnerSettings, ModelSettings
 from stridewise.tasks.data.problems import DataSettings, load_problems
@@ -48,16 +48,16 @@ def test_a_run_resumes_exactly_and_exports_its_policy_and_processor(vision_model
 
     own = ModelSettings(model=str(vision_model), image_size=32)
     source = ModelSource(own)
-    network = load_network(source, own, LearnerSettings(lora=lora, freeze_vision=frozen))
+    network = load_model(source, own, LearnerSettings(lora=lora, freeze_vision=frozen))
     problem, tokens = load_problems(data, DataSettings(), False).problems[0], as_tokens([4, 5, 6])
-    group = Group(problem, source.codec.render(problem.messages, problem.images), (tiny.rollout(tokens),))
+    group = Group(problem, source.tokenizer.render(problem.messages, problem.images), (tiny.rollout(tokens),))
     untrained = run_pass(network, [group], 1.0)[0]
     load_weights(max((whole.folder / "checkpoints").iterdir()) / "policy", network.trainable())
-    network = replace(network, sight=replace(network.sight, memory=None))
+    network = replace(network, vision=replace(network.vision, memory=None))
     exported = seeing.Plain(whole.model).chosen(problem, tokens).detach()
     torch.testing.assert_close(run_pass(network, [group], 1.0)[0], exported, atol=1e-4, rtol=0)
     assert (exported - untrained).abs().max() > 0.01
-    again = ModelSource(ModelSettings(model=str(whole.model))).codec
+    again = ModelSource(ModelSettings(model=str(whole.model))).tokenizer
     assert again.render(problem.messages, problem.images).tolist() == group.prompt.tolist()
 
 

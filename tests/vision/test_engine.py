@@ -14,9 +14,9 @@ from stridewise.core.protocols import Loss
 from stridewise.core.types import Group, Message, Problem, Request, as_tokens
 from stridewise.engine.actors import actor_for, sampler_for
 from stridewise.engine.learner.passes import micro_batches, run_pass
-from stridewise.engine.model import image_processor as eyes
-from stridewise.engine.model import vision as sight
-from stridewise.engine.model.model import load_network
+from stridewise.engine.model import image_processor as image_processor
+from stridewise.engine.model import vision as vision
+from stridewise.engine.model.model import load_model
 from stridewise.engine.model.source import ModelSource
 from stridewise.engine.settings import LearnerSettings, ModelSettings
 from stridewise.methods.ngram.credit import NgramSettings, find_patterns
@@ -39,18 +39,20 @@ ONE_TILE = {"do_image_splitting": False, "size": {"longest_edge": seeing.TILE}}
 def loaded(folder, image_size=None, dtype="float32", **training):
     settings = ModelSettings(model=str(folder), dtype=dtype, device="cpu", image_size=image_size)
     source = ModelSource(settings)
-    return load_network(source, settings, LearnerSettings(**training)), source.codec
+    return load_model(source, settings, LearnerSettings(**training)), source.tokenizer
 
 
 def plain_of(folder):
     return seeing.Plain(folder, **({} if "qwen" in folder.name else ONE_TILE))
 
 
-def request_for(problem, codec, count=3, length=8, **more):
-    return Request(codec.render(problem.messages, problem.images), count, length, 0.7, 0, images=problem.images, **more)
+def request_for(problem, tokenizer, count=3, length=8, **more):
+    return Request(
+        tokenizer.render(problem.messages, problem.images), count, length, 0.7, 0, images=problem.images, **more
+    )
 
 
-def groups_of(codec):
+def groups_of(tokenizer):
     """Responses of any tokens, placeholders among them."""
     rng = np.random.default_rng(0)
 
@@ -58,7 +60,7 @@ def groups_of(codec):
         tokens = np.append(rng.integers(3, len(seeing.WORDS), rng.integers(1, 6)), [12, 13, 5])
         return tiny.rollout(tokens, reward, advantage=np.full(len(tokens), reward - 0.5))
 
-    return [Group(p, codec.render(p.messages, p.images), (response(0.0), response(1.0))) for p in PROBLEMS]
+    return [Group(p, tokenizer.render(p.messages, p.images), (response(0.0), response(1.0))) for p in PROBLEMS]
 
 
 def count_encodings(network):
@@ -68,7 +70,7 @@ def count_encodings(network):
 
 
 def test_every_family_is_tested():
-    assert set(eyes.FAMILIES) == set(seeing.KINDS)
+    assert set(image_processor.FAMILIES) == set(seeing.KINDS)
 
 
 @pytest.mark.parametrize(
@@ -82,8 +84,8 @@ def test_every_family_is_tested():
     ],
 )
 def test_ids_logprobs_and_gradients_are_those_of_a_plain_pass(vision_models, kind, size, sizing):
-    network, codec = loaded(vision_models[kind], size, freeze_vision=False, gradient_checkpointing=size == 24)
-    plain, groups = seeing.Plain(vision_models[kind], **sizing), groups_of(codec)
+    network, tokenizer = loaded(vision_models[kind], size, freeze_vision=False, gradient_checkpointing=size == 24)
+    plain, groups = seeing.Plain(vision_models[kind], **sizing), groups_of(tokenizer)
     assert network.fast
     assert [g.prompt.tolist() for g in groups] == [plain.prompt(p)["input_ids"][0].tolist() for p in PROBLEMS]
 
@@ -94,7 +96,7 @@ def test_ids_logprobs_and_gradients_are_those_of_a_plain_pass(vision_models, kin
     for ours, theirs in zip(network.model.parameters(), plain.model.parameters(), strict=True):
         torch.testing.assert_close(ours.grad, theirs.grad, atol=5e-4, rtol=1e-3)
 
-    results = sampler_for(network).sample([request_for(p, codec) for p in PROBLEMS])
+    results = sampler_for(network).sample([request_for(p, tokenizer) for p in PROBLEMS])
     for p, samples in zip(PROBLEMS, results, strict=True):
         for sample in samples:
             every = plain.logprobs(p, sample.tokens, 0.7).detach().numpy()
@@ -104,17 +106,17 @@ def test_ids_logprobs_and_gradients_are_those_of_a_plain_pass(vision_models, kin
 
 @pytest.mark.parametrize("kind", ["idefics3", "qwen2_5_vl"])
 def test_placeholders_are_counted_as_the_processor_does_for_any_shape(vision_models, kind):
-    codec = ModelSource(ModelSettings(model=str(vision_models[kind]), image_size=48)).codec
+    tokenizer = ModelSource(ModelSettings(model=str(vision_models[kind]), image_size=48)).tokenizer
     limits = {"longest_edge": 48} if kind == "idefics3" else {"shortest_edge": 128, "longest_edge": 48**2}
     plain = seeing.Plain(vision_models[kind], size=limits)
     for width, height in [(1, 1), (200, 1), (3, 90), *np.random.default_rng(0).integers(2, 120, (25, 2))]:
         p = problem("?", noise(0, width, height))
-        assert codec.render(p.messages, p.images).tolist() == plain.prompt(p)["input_ids"][0].tolist()
+        assert tokenizer.render(p.messages, p.images).tolist() == plain.prompt(p)["input_ids"][0].tolist()
 
 
 def test_swapping_the_image_changes_the_logprobs_also_past_a_kept_parent(vision_model):
-    (network, codec), plain = loaded(vision_model), plain_of(vision_model)
-    sampler, first = sampler_for(network), request_for(PROBLEMS[0], codec, count=1, keep=True)
+    (network, tokenizer), plain = loaded(vision_model), plain_of(vision_model)
+    sampler, first = sampler_for(network), request_for(PROBLEMS[0], tokenizer, count=1, keep=True)
     [[parent]] = sampler.sample([first])
     whole, given = np.concatenate([first.prompt, parent.tokens]), as_tokens([4, 5, 6])
     probes = [
@@ -130,13 +132,13 @@ def test_swapping_the_image_changes_the_logprobs_also_past_a_kept_parent(vision_
 
 
 def test_a_frozen_tower_encodes_each_image_once_and_does_not_change(vision_model):
-    network, codec = loaded(vision_model)
+    network, tokenizer = loaded(vision_model)
     before = {name: weight.clone() for name, weight in network.model.named_parameters()}
     seen, settings = count_encodings(network), LearnerSettings(lr=0.01, micro_batch_tokens=10)
     actor = actor_for(network, settings, 0.7, None, needs_reference=True)
     for step in (1, 2):
-        actor.sampler.sample([request_for(p, codec) for p in PROBLEMS])
-        actor.learner.update(groups_of(codec), Loss(kl=0.1), step)
+        actor.sampler.sample([request_for(p, tokenizer) for p in PROBLEMS])
+        actor.learner.update(groups_of(tokenizer), Loss(kl=0.1), step)
         actor.learner.publish()
     assert seen["tower"] == 4
     still = {name for name, weight in network.model.named_parameters() if torch.equal(weight, before[name])}
@@ -146,24 +148,27 @@ def test_a_frozen_tower_encodes_each_image_once_and_does_not_change(vision_model
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 @pytest.mark.parametrize("lora", [0, 2])
 def test_the_sampler_follows_a_tower_that_learns(vision_model, dtype, lora):
-    network, codec = loaded(vision_model, dtype=dtype, freeze_vision=False, lora=lora)
+    network, tokenizer = loaded(vision_model, dtype=dtype, freeze_vision=False, lora=lora)
     actor = actor_for(network, LearnerSettings(lr=0.03), 0.7, None, needs_reference=False)
-    request, image = request_for(PROBLEMS[0], codec, count=1), list(PROBLEMS[0].images)
+    request, image = request_for(PROBLEMS[0], tokenizer, count=1), list(PROBLEMS[0].images)
     actor.sampler.sample([request])
     with network.autocast():
-        before = network.sight.features(network.model, image)
-    actor.learner.update(groups_of(codec), Loss(), 1)
+        before = network.vision.features(network.model, image)
+    actor.learner.update(groups_of(tokenizer), Loss(), 1)
     actor.learner.publish()
     with network.autocast():
-        assert (network.sight.features(network.model, image) - before).abs().max() > 0.05
+        assert (network.vision.features(network.model, image) - before).abs().max() > 0.05
     [[sample]] = actor.sampler.sample([request])
     learnt, _ = run_pass(network, [Group(PROBLEMS[0], request.prompt, (tiny.rollout(sample.tokens),))], 0.7)
     np.testing.assert_allclose(sample.logprobs, learnt, atol=2e-5 if dtype == "float32" else 0.03)
 
 
 def test_image_tokens_get_no_gradient_and_lie_in_no_ngram(vision_model):
-    network, codec = loaded(vision_model)
-    prompt, placeholder = codec.render(PROBLEMS[0].messages, PROBLEMS[0].images), network.model.config.image_token_id
+    network, tokenizer = loaded(vision_model)
+    prompt, placeholder = (
+        tokenizer.render(PROBLEMS[0].messages, PROBLEMS[0].images),
+        network.model.config.image_token_id,
+    )
     responses = [
         tiny.rollout(t, r, advantage=np.full(4, r - 0.5)) for t, r in (([4, 5, 6, 7], 1.0), ([7, 6, 5, 4], 0.0))
     ]
@@ -182,8 +187,8 @@ def test_a_large_image_is_not_computed_again_for_each_response():
 
 
 def test_the_memory_forgets_what_was_used_longest_ago(monkeypatch):
-    monkeypatch.setattr(sight, "MEMORY_BYTES", 8)
-    memory, encoded = sight.Memory(), []
+    monkeypatch.setattr(vision, "MEMORY_BYTES", 8)
+    memory, encoded = vision.FeatureCache(), []
     for image in (b"a", b"b", b"a", b"c", b"a", b"b"):
         memory.recall(image, lambda image: encoded.append(image) or torch.zeros(1))
     assert encoded == [b"a", b"b", b"c", b"b"]
@@ -192,6 +197,6 @@ def test_the_memory_forgets_what_was_used_longest_ago(monkeypatch):
 def test_a_size_that_the_model_cannot_take_and_a_typed_placeholder_are_refused(vision_models):
     with pytest.raises(InputError, match=r"^This model cannot take image_size=8\. Give 16 for one tile, or a mult"):
         ModelSource(ModelSettings(model=str(vision_models["idefics3"]), image_size=8))
-    codec = ModelSource(ModelSettings(model=str(vision_models["qwen2_5_vl"]))).codec
+    tokenizer = ModelSource(ModelSettings(model=str(vision_models["qwen2_5_vl"]))).tokenizer
     with pytest.raises(InputError, match="Take that token out"):
-        codec.render([Message("user", "say <|image_pad|>")], [noise(0)])
+        tokenizer.render([Message("user", "say <|image_pad|>")], [noise(0)])

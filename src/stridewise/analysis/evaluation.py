@@ -10,7 +10,7 @@ from typing import Any, Self
 import numpy as np
 
 from stridewise.analysis.estimates import Interval, mean_interval, pass_at_k, share_interval
-from stridewise.core.protocols import Codec, Env, Finder, Sampler
+from stridewise.core.protocols import Env, Finder, Sampler, Tokenizer
 from stridewise.core.ranks import ALONE, Ranks
 from stridewise.core.seeds import derive
 from stridewise.core.types import Group, Problem, Reason, Rollout
@@ -134,10 +134,10 @@ class Evaluation:
 
 
 @dataclass(frozen=True)
-class Examiner:
+class Evaluator:
     sampler: Sampler
     env: Env
-    codec: Codec
+    tokenizer: Tokenizer
     same_answer: SameAnswer
     sampling: Sampling
     seed: int
@@ -153,7 +153,7 @@ class Examiner:
 
     def _answer(self, problems: Sequence[Problem], places: Sequence[int]) -> list[Answered]:
         seeds = [derive(self.seed, "evaluation", place) for place in places]
-        groups = roll_out([problems[p] for p in places], seeds, self.sampler, self.env, self.codec, self.sampling)
+        groups = roll_out([problems[p] for p in places], seeds, self.sampler, self.env, self.tokenizer, self.sampling)
         return [self._answered(group) for group in groups]
 
     def _answered(self, group: Group) -> Answered:

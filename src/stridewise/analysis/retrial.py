@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from stridewise.analysis.estimates import mean_interval, share_interval
-from stridewise.analysis.evaluation import RESPONSES_AT_ONCE, Examiner, Retrial, majority_vote
+from stridewise.analysis.evaluation import RESPONSES_AT_ONCE, Evaluator, Retrial, majority_vote
 from stridewise.core.protocols import Sampler
 from stridewise.core.seeds import derive
 from stridewise.core.types import Problem, Rollout
@@ -19,7 +19,7 @@ from stridewise.trainer.rollout import roll_out
 
 @dataclass(frozen=True)
 class Retrier:
-    examiner: Examiner
+    evaluator: Evaluator
     verifier: Sampler
     cast: Cast
     retries: int
@@ -50,19 +50,19 @@ class Retrier:
 
         Only the verifier decides when to stop. No grade is looked at until then.
         """
-        own, redirector = self.examiner, self.cast.redirector
+        own, redirector = self.evaluator, self.cast.redirector
         sampling = replace(own.sampling, group_size=1)
 
         def seeds(purpose: str, attempt: int, places: Sequence[int]) -> list[int]:
             return [derive(own.seed, purpose, attempt, start + place) for place in places]
 
         going = list(range(len(problems)))
-        groups = roll_out(problems, seeds("first try", 0, going), own.sampler, own.env, own.codec, sampling)
+        groups = roll_out(problems, seeds("first try", 0, going), own.sampler, own.env, own.tokenizer, sampling)
         first: list[Rollout] = [group.rollouts[0] for group in groups]
         latest, tokens = list(first), [rollout.length for rollout in first]
         for attempt in range(self.retries):
-            solutions = [Solution.of("", problems[place], latest[place], own.codec) for place in going]
-            critiques, _ = self.cast.critic.critique(
+            solutions = [Solution.of("", problems[place], latest[place], own.tokenizer) for place in going]
+            critiques, _ = self.cast.client.critique(
                 solutions, 1, self.verifier.sample, sampling.temperature, seeds("critique", attempt, going)
             )
             anchors = {}
@@ -86,7 +86,7 @@ class Retrier:
 
     def _vote(self, problems: Sequence[Problem], votes: float, report: Callable[[int], None]) -> list[float]:
         """Between the two whole numbers of votes, linearly."""
-        own, most = self.examiner, math.floor(votes) + 1
+        own, most = self.evaluator, math.floor(votes) + 1
         voter = replace(own, sampling=replace(own.sampling, group_size=most, temperature=own.sampling.temperature or 1))
         shares: list[float] = []
         for batch in voter.answer(problems):

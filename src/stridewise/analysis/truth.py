@@ -8,10 +8,10 @@ from itertools import pairwise
 
 import numpy as np
 
-from stridewise.core.protocols import Attempt, Stage
+from stridewise.core.protocols import Attempt, StepContext
 from stridewise.core.types import Floats, Group, Request, Rollout, Sample, Tokens, Verdict, as_tokens
 from stridewise.methods.shape.segments import share_out
-from stridewise.trainer.context import Scene
+from stridewise.trainer.context import RolloutContext
 from stridewise.trainer.metrics import mean
 
 MOST_STEPS = 16
@@ -40,9 +40,11 @@ def step_cuts(pieces: Sequence[str]) -> Tokens:
     return share_out(as_tokens(starts), MOST_STEPS)
 
 
-def estimate_truth(groups: Sequence[Group], scene: Scene, stage: Stage, continuations: int) -> list[Truth | None]:
+def estimate_truth(
+    groups: Sequence[Group], rollout_context: RolloutContext, context: StepContext, continuations: int
+) -> list[Truth | None]:
     """For each rollout; None if it has one step, or if it or its continuations could not be judged."""
-    piece = cache(lambda token: scene.codec.decode(as_tokens([token])))
+    piece = cache(lambda token: rollout_context.tokenizer.decode(as_tokens([token])))
     cuts = {
         r: step_cuts([piece(t) for t in r.tokens.tolist()]) for g in groups for r in g.rollouts if r.reward is not None
     }
@@ -53,15 +55,17 @@ def estimate_truth(groups: Sequence[Group], scene: Scene, stage: Stage, continua
 
     def request(number: int, group: Group, rollout: Rollout, place: int) -> Request:
         whole = np.concatenate([group.prompt, rollout.tokens])
-        room = min(scene.sampling.max_new_tokens, scene.codec.context - len(group.prompt)) - place
-        prompt, seed = whole[: len(group.prompt) + place], stage.seed("truth", number)
+        room = (
+            min(rollout_context.sampling.max_new_tokens, rollout_context.tokenizer.context - len(group.prompt)) - place
+        )
+        prompt, seed = whole[: len(group.prompt) + place], context.seed("truth", number)
         return Request(
             prompt,
             2 * continuations,
             room,
-            stage.temperature,
+            context.temperature,
             seed,
-            scene.codec.stop_ids,
+            rollout_context.tokenizer.stop_ids,
             parent=whole,
             images=group.problem.images,
         )
@@ -73,16 +77,18 @@ def estimate_truth(groups: Sequence[Group], scene: Scene, stage: Stage, continua
             tokens=tokens,
             mask=np.ones(len(tokens), bool),
             cut_off=sample.cut_off,
-            text=scene.codec.decode(tokens),
+            text=rollout_context.tokenizer.decode(tokens),
         )
 
-    sampled = stage.sample([request(number, group, *end) for number, ((group, _), end) in enumerate(ends.items())])
+    sampled = context.sample([request(number, group, *end) for number, ((group, _), end) in enumerate(ends.items())])
     attempts = [
         Attempt((number, member), group.problem, group.prompt, completed(*end, sample))
         for number, (((group, _), end), samples) in enumerate(zip(ends.items(), sampled, strict=True))
         for member, sample in enumerate(samples)
     ]
-    rewards = [verdict.reward if isinstance(verdict, Verdict) else None for verdict in scene.env.respond(attempts)]
+    rewards = [
+        verdict.reward if isinstance(verdict, Verdict) else None for verdict in rollout_context.env.respond(attempts)
+    ]
     halves = np.array(
         [mean(rewards[start : start + continuations]) for start in range(0, len(rewards), continuations)], float
     )

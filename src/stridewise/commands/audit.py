@@ -15,11 +15,11 @@ from stridewise.core.protocols import POLICY, Phase, Sampler
 from stridewise.core.types import Floats, Group, Problem, rollouts_of
 from stridewise.methods.grpo import GrpoSettings, token_advantages
 from stridewise.methods.registry import PRESETS, build_method
-from stridewise.session.data import fitting_problems, forcer_for, gradable_problems, is_world
+from stridewise.session.data import answer_probe_for, fitting_problems, gradable_problems, is_environment
 from stridewise.tasks.envs.question import QuestionEnv
-from stridewise.tasks.graders.manager import Judge
+from stridewise.tasks.graders.manager import RewardManager
 from stridewise.trainer.advantages import with_credit
-from stridewise.trainer.context import Scene, StepStage
+from stridewise.trainer.context import LocalStepContext, RolloutContext
 from stridewise.trainer.data_order import Order
 from stridewise.trainer.metrics import why_no_signal
 from stridewise.trainer.rollout import Sampling
@@ -84,27 +84,29 @@ def audit(
             raise InputError(
                 f"An audit compares credits on the same plain rollouts, and {name} needs its own. Leave it out."
             )
-    if is_world(base.data):
+    if is_environment(base.data):
         raise InputError(
             f"An audit continues one response from each of its steps, and {base.data} has many turns. Give questions."
         )
-    with Judge(base) as judge:
-        found = gradable_problems(base.data, base, judge, held_out=True, limit=base.limit)
+    with RewardManager(base) as reward_manager:
+        found = gradable_problems(base.data, base, reward_manager, held_out=True, limit=base.limit)
 
         from stridewise.engine.actors import sampler_for
-        from stridewise.engine.model.model import load_network
+        from stridewise.engine.model.model import load_model
         from stridewise.engine.model.source import ModelSource
 
         source = ModelSource(base)
-        env = QuestionEnv(source.codec, judge, base.system_prompt)
+        env = QuestionEnv(source.tokenizer, reward_manager, base.system_prompt)
         problems = fitting_problems(found, base, env).problems
         phases = {
-            name: build_method(arm, base.max_new_tokens, forcer_for(arm, env, problems)).plan(1)
+            name: build_method(arm, base.max_new_tokens, answer_probe_for(arm, env, problems)).plan(1)
             for name, arm in arms.items()
         }
         sampling = Sampling(base.group_size, base.max_new_tokens, base.temperature, keep=True)
-        scene = Scene(env, env.codec, Order(problems, base.prompts, base.seed), sampling, base.seed)
-        return _audit(base, scene, sampler_for(load_network(source, base), base.cache_gb), problems, phases)
+        rollout_context = RolloutContext(
+            env, env.tokenizer, Order(problems, base.prompts, base.seed), sampling, base.seed
+        )
+        return _audit(base, rollout_context, sampler_for(load_model(source, base), base.cache_gb), problems, phases)
 
 
 def _arm(name: str) -> dict[str, str]:
@@ -117,7 +119,11 @@ def _arm(name: str) -> dict[str, str]:
 
 
 def _audit(
-    recipe: AuditRecipe, scene: Scene, sampler: Sampler, problems: Sequence[Problem], phases: Mapping[str, Phase]
+    recipe: AuditRecipe,
+    rollout_context: RolloutContext,
+    sampler: Sampler,
+    problems: Sequence[Problem],
+    phases: Mapping[str, Phase],
 ) -> Audit:
     """Problems go in batches the size of a training step, since some credits look across a step."""
     seen: list[Group] = []
@@ -126,10 +132,10 @@ def _audit(
     sampled = 0
     with console.Progress("problem", len(problems), log_every=10) as progress:
         for step, start in enumerate(range(0, len(problems), recipe.prompts), 1):
-            stage = StepStage(scene, {POLICY: sampler}, step)
-            groups = stage.roll_out(problems[start : start + recipe.prompts], "rollout")
+            context = LocalStepContext(rollout_context, {POLICY: sampler}, step)
+            groups = context.roll_out(problems[start : start + recipe.prompts], "rollout")
             probed = {
-                prober: prober.probe(groups, stage)[0]
+                prober: prober.probe(groups, context)[0]
                 for prober in dict.fromkeys(p.prober for p in phases.values())
                 if prober
             }
@@ -145,9 +151,9 @@ def _audit(
                 for g in groups
                 for a, r in zip(token_advantages(g, GrpoSettings()), g.rollouts, strict=True)
             ]
-            truths += estimate_truth(groups, scene, stage, recipe.continuations)
+            truths += estimate_truth(groups, rollout_context, context, recipe.continuations)
             seen += groups
-            sampled += stage.sampled_tokens
+            sampled += context.sampled_tokens
             progress.update(len(seen), f"{sampled:,} tokens sampled")
     return _summary(seen, truths, credits, sampled)
 

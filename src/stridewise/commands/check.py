@@ -13,10 +13,10 @@ from stridewise.commands.options import MoreSettings, TrainOptions
 from stridewise.config.recipes import TrainRecipe
 from stridewise.config.resolve import recipe_values, resolve
 from stridewise.core.types import Problem, as_tokens
-from stridewise.session.data import is_world, problems_of_world, refuse_unfit, task_for
+from stridewise.session.data import check_method_supports_task, environment_problems, is_environment, task_for
 from stridewise.tasks.data.problems import scan_problems
 from stridewise.tasks.envs.question import QuestionEnv
-from stridewise.tasks.graders.manager import Judge, Response
+from stridewise.tasks.graders.manager import Completion, RewardManager
 from stridewise.trainer.metrics import why_no_signal
 from stridewise.utils import console
 from stridewise.utils.paths import PathLike
@@ -80,13 +80,13 @@ def check(
     values = recipe_values(recipe) if recipe else {}
     values.pop("out", None)
     resolved = resolve(CheckRecipe, values, settings or {}, options, origin=recipe)
-    with Judge(resolved) as judge, ExitStack() as stack:
+    with RewardManager(resolved) as reward_manager, ExitStack() as stack:
         source = _source(resolved)
-        env = stack.enter_context(task_for(resolved, source.codec, judge)) if source else None
-        survey = _Survey(resolved, judge, env)
+        env = stack.enter_context(task_for(resolved, source.tokenizer, reward_manager)) if source else None
+        survey = _Survey(resolved, reward_manager, env)
         report = survey.report()
         if resolved.reward and survey.sample:
-            report = _with_warnings(report, _try_reward(judge, survey.sample))
+            report = _with_warnings(report, _try_reward(reward_manager, survey.sample))
         if source and env and survey.first and report.ok:
             report = _try_step(report, resolved, source, env, survey.first, survey.sample)
     return report
@@ -103,8 +103,8 @@ def _source(recipe: CheckRecipe) -> "ModelSource | None":
 class _Survey:
     """One pass over the data, which keeps counts, fingerprints and a few problems."""
 
-    def __init__(self, recipe: CheckRecipe, judge: Judge, env: QuestionEnv | None) -> None:
-        self._recipe, self._judge, self._env = recipe, judge, env
+    def __init__(self, recipe: CheckRecipe, reward_manager: RewardManager, env: QuestionEnv | None) -> None:
+        self._recipe, self._reward_manager, self._env = recipe, reward_manager, env
         self._counts: Counter[str] = Counter()
         self._faults: list[str] = []
         self.first: Problem | None = None
@@ -116,7 +116,7 @@ class _Survey:
         draw = random.Random(recipe.seed).random
         for number, problem in enumerate(self._usable(recipe.data, held_out=False)):
             if problem.images or not number:
-                refuse_unfit(recipe, [problem])
+                check_method_supports_task(recipe, [problem])
             seen.add(problem)
             graders[recipe.grader or problem.grader] += 1
             self.first = self.first or problem
@@ -144,14 +144,14 @@ class _Survey:
         )
 
     def _usable(self, source: str, held_out: bool, limit: int | None = None) -> Iterator[Problem]:
-        if is_world(source):
-            yield from problems_of_world(source, self._for(held_out), held_out).problems[:limit]
+        if is_environment(source):
+            yield from environment_problems(source, self._for(held_out), held_out).problems[:limit]
             return
         problems = self._readable(source, held_out)
         taken = islice(problems, limit)
         while batch := list(islice(taken, _BATCH)):
             gradable = []
-            for problem, fault in zip(batch, self._judge.gold_faults(batch), strict=True):
+            for problem, fault in zip(batch, self._reward_manager.gold_faults(batch), strict=True):
                 if fault:
                     self._refuse("ungradable", f"{problem.id}: its gold answer cannot be graded: {fault}.")
                 else:
@@ -172,7 +172,7 @@ class _Survey:
                 self._refuse("unreadable", str(found))
 
     def _fitting(self, problems: Sequence[Problem], env: QuestionEnv) -> list[Problem]:
-        context, over = env.codec.context, set()
+        context, over = env.tokenizer.context, set()
         for problem, length in env.longer_than(problems, context - self._recipe.max_new_tokens):
             if length < context:
                 self._counts["tight"] += 1
@@ -203,10 +203,12 @@ def _with_warnings(report: CheckReport, warnings: Sequence[str]) -> CheckReport:
     return replace(report, warnings=(*report.warnings, *warnings))
 
 
-def _try_reward(judge: Judge, problems: Sequence[Problem]) -> list[str]:
+def _try_reward(reward_manager: RewardManager, problems: Sequence[Problem]) -> list[str]:
     """Call the reward functions on responses that just state the gold answer."""
     texts = [f"The answer is \\boxed{{{problem.answer}}}." for problem in problems]
-    verdicts = judge.judge([Response(p, t, False, False, as_tokens([0])) for p, t in zip(problems, texts, strict=True)])
+    verdicts = reward_manager.judge(
+        [Completion(p, t, False, False, as_tokens([0])) for p, t in zip(problems, texts, strict=True)]
+    )
     failed = [verdict.detail for verdict in verdicts if verdict.reward is None]
     return (
         [f"The reward gave no score to {len(failed)} of {len(verdicts)} made-up responses: {failed[0]}"]
@@ -224,27 +226,29 @@ def _try_step(
     sample: Sequence[Problem],
 ) -> CheckReport:
     """A real step on a few groups, whose update is thrown away with the model."""
-    from stridewise.session.build import build_setup
+    from stridewise.session.build import build_trainer
     from stridewise.trainer.step import run_step
 
     count = min(recipe.prompts, TRIAL_GROUPS)
     console.note(f"Trying a step of {count} groups of {recipe.group_size} responses.")
     rough = recipe.ctrl_r.model_copy(update={"fit_tokens": min(recipe.ctrl_r.fit_tokens, TRIAL_FIT_TOKENS)})
     trial = recipe.model_copy(update={"prompts": count, "keep_uniform": True, "ctrl_r": rough})
-    setup = build_setup(trial, source, env, sample)
-    groups, metrics = run_step(setup, 1, lambda: None)
+    trainer = build_trainer(trial, source, env, sample)
+    groups, metrics = run_step(trainer, 1, lambda: None)
     signal = round(count * (1 - float(metrics["uniform_groups"] or 0)))
     warnings = []
     if not signal:
         warnings.append(f"No group would teach anything. {why_no_signal(groups) if groups else ''}".strip())
     elif float(metrics["cut_off"] or 0) > 0.5:
         warnings.append("Most responses were cut off: raise --max-new-tokens.")
-    tokenizer = source.codec.tokenizer
-    prompt = groups[0].prompt if is_world(recipe.data) else env.prompt(first)  # a world has one only in an episode
+    tokenizer = source.tokenizer.hf
+    prompt = (
+        groups[0].prompt if is_environment(recipe.data) else env.prompt(first)
+    )  # a world has one only in an episode
     return replace(
         _with_warnings(report, warnings),
         prompt=tokenizer.decode(prompt.tolist(), clean_up_tokenization_spaces=False),
-        stop_tokens=tuple(tokenizer.decode([token]) for token in sorted(env.codec.stop_ids)),
+        stop_tokens=tuple(tokenizer.decode([token]) for token in sorted(env.tokenizer.stop_ids)),
         groups=count,
         groups_with_signal=signal,
         reward=None if metrics["reward"] is None else float(metrics["reward"]),

@@ -6,21 +6,21 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Unpack
 
-from stridewise.analysis.evaluation import Answered, Evaluation, Examiner, Retrial, summarise
+from stridewise.analysis.evaluation import Answered, Evaluation, Evaluator, Retrial, summarise
 from stridewise.analysis.retrial import Retrier
 from stridewise.commands.options import EvalOptions, MoreSettings
 from stridewise.commands.verify import carried_prompts
 from stridewise.config.recipes import EvalRecipe
 from stridewise.config.resolve import flatten, resolve
-from stridewise.methods.feedback.client import Critic
+from stridewise.methods.feedback.client import VerifierClient
 from stridewise.methods.feedback.redirection import Redirector
 from stridewise.methods.feedback.schedule import Cast
 from stridewise.runs.folder import EvalFolder
 from stridewise.runs.manifest import FORMAT, claim, read_manifest, refuse_changes, versions
-from stridewise.session.data import fitting_problems, gradable_problems, is_world, task_for
+from stridewise.session.data import fitting_problems, gradable_problems, is_environment, task_for
 from stridewise.session.libraries import finder_for, read_library
 from stridewise.tasks.data.problems import ProblemSet
-from stridewise.tasks.graders.manager import Judge
+from stridewise.tasks.graders.manager import RewardManager
 from stridewise.trainer.rollout import Sampling
 from stridewise.utils import console, files
 from stridewise.utils.errors import InputError
@@ -40,34 +40,40 @@ def evaluate(
     library = read_library(recipe.patterns)
     if recipe.samples > 1 and not recipe.temperature:
         raise InputError("Greedy responses are all the same. Use --samples 1, or a --temperature above 0.")
-    with Judge(recipe) as judge, ExitStack() as stack:
-        sets = [gradable_problems(source, recipe, judge, True, recipe.limit) for source in recipe.data]
+    with RewardManager(recipe) as reward_manager, ExitStack() as stack:
+        sets = [gradable_problems(source, recipe, reward_manager, True, recipe.limit) for source in recipe.data]
 
         from stridewise.engine.actors import sampler_for
-        from stridewise.engine.model.model import load_network
+        from stridewise.engine.model.model import load_model
         from stridewise.engine.model.source import ModelSource
 
         source = ModelSource(recipe)
-        env = stack.enter_context(task_for(recipe, source.codec, judge))
+        env = stack.enter_context(task_for(recipe, source.tokenizer, reward_manager))
         sets = [fitting_problems(found, recipe, env) for found in sets]
-        critic = _verifier_source(recipe, sets) if verifier else None
+        client = _verifier_source(recipe, sets) if verifier else None
         with _store(out, recipe, source.revision, sets) as stores:
-            sampler = sampler_for(load_network(source, recipe), recipe.cache_gb)
+            sampler = sampler_for(load_model(source, recipe), recipe.cache_gb)
             sampling = Sampling(recipe.samples, recipe.max_new_tokens, recipe.temperature)
-            examiner = Examiner(
-                sampler, env, env.codec, judge.same_answer, sampling, recipe.seed, finder_for(library, env.codec)
+            evaluator = Evaluator(
+                sampler,
+                env,
+                env.tokenizer,
+                reward_manager.same_answer,
+                sampling,
+                recipe.seed,
+                finder_for(library, env.tokenizer),
             )
             results = [
-                summarise(found.name, _answer(examiner, found, store), sampling, recipe.seed)
+                summarise(found.name, _answer(evaluator, found, store), sampling, recipe.seed)
                 for found, store in zip(sets, stores, strict=True)
             ]
-            if critic:
+            if client:
                 cast = Cast(
-                    Critic(recipe.feedback, critic.codec, recipe.max_new_tokens),
-                    Redirector(recipe.feedback, env, env.codec, recipe.max_new_tokens),
+                    VerifierClient(recipe.feedback, client.tokenizer, recipe.max_new_tokens),
+                    Redirector(recipe.feedback, env, env.tokenizer, recipe.max_new_tokens),
                 )
                 retrier = Retrier(
-                    examiner, sampler_for(load_network(critic, recipe), recipe.cache_gb), cast, recipe.retries
+                    evaluator, sampler_for(load_model(client, recipe), recipe.cache_gb), cast, recipe.retries
                 )
                 results = [replace(r, retrial=_retry(retrier, found)) for r, found in zip(results, sets, strict=True)]
             if out:
@@ -78,7 +84,7 @@ def evaluate(
 def _verifier_source(recipe: EvalRecipe, sets: Sequence[ProblemSet]) -> "ModelSource":
     from stridewise.engine.model.source import ModelSource
 
-    if any(map(is_world, recipe.data)) or any(problem.images for found in sets for problem in found.problems):
+    if any(map(is_environment, recipe.data)) or any(problem.images for found in sets for problem in found.problems):
         raise InputError("A verifier reads text questions with one answer, not images or worlds. Leave out --verifier.")
     return ModelSource(recipe.model_copy(update={"model": recipe.feedback.verifier, "revision": None}))
 
@@ -110,14 +116,14 @@ def _store(
         yield [EvalFolder(out).responses(place) for place in range(len(sets))]
 
 
-def _answer(examiner: Examiner, found: ProblemSet, store: Path | None) -> list[Answered]:
+def _answer(evaluator: Evaluator, found: ProblemSet, store: Path | None) -> list[Answered]:
     answered = []
     if store:
         lines = files.read_lines(store)
         files.write_lines(store, lines)  # without a torn last line
         answered = [Answered.restored(line) for line in lines]
     with console.Progress(f"{found.name}: problem", len(found.problems), len(answered), log_every=10) as progress:
-        for batch in examiner.answer(found.problems, len(answered)):
+        for batch in evaluator.answer(found.problems, len(answered)):
             answered += batch
             if store:
                 files.append_lines(store, (problem.stored() for problem in batch))

@@ -77,7 +77,7 @@ def _write(
     from stridewise.engine.model.export import write_model
 
     try:
-        with files.whole(out.resolve()) as scratch:
+        with files.atomic_write(out.resolve()) as scratch:
             write_model(source, scratch, checkpoint, lora, dtype)
             files.write_json(scratch / "stridewise.json", stamp)
     except OSError as error:

@@ -16,7 +16,7 @@ from stridewise.tasks.data.problems import ReadingSettings
 from stridewise.tasks.data.readers.cells import Row, RowError, cell_text, find_column, listed
 from stridewise.tasks.data.readers.names import ANSWERS, OPTIONS, QUESTIONS, TESTS, WORKED
 from stridewise.tasks.data.readers.rows import read_rows
-from stridewise.tasks.graders.manager import Judge, Response
+from stridewise.tasks.graders.manager import Completion, RewardManager
 from stridewise.tasks.graders.settings import GradingSettings, grader_name
 from stridewise.utils import console
 from stridewise.utils.errors import InputError
@@ -41,16 +41,16 @@ def grade(
 ) -> list[Verdict]:
     """A verdict for each record of a file that has the columns `answer` and `response`, in the file's order."""
     chosen = resolve(_GradeSettings, settings or {}, {"grader": grader, "strict": strict, "reward": reward})
-    with Judge(chosen) as judge:
+    with RewardManager(chosen) as reward_manager:
         rows = list(read_rows(str(file), replace(chosen.reading(), names=_RESPONSES)))
         if not rows:
             raise InputError(f"{file} has no records. Each needs an 'answer' and a 'response'.")
         usual = chosen.grader or _usual_grader(rows)
-        responses = [_response(row, chosen.grader, usual, judge.uses_grader) for row in rows]
+        responses = [_response(row, chosen.grader, usual, reward_manager.uses_grader) for row in rows]
         verdicts: list[Verdict] = []
         with console.Progress("record", len(responses), log_every=10) as progress:
             for start in range(0, len(responses), _BATCH):
-                verdicts += judge.judge(responses[start : start + _BATCH])
+                verdicts += reward_manager.judge(responses[start : start + _BATCH])
                 progress.update(len(verdicts))
     return verdicts
 
@@ -71,7 +71,7 @@ def _golds(row: Row) -> list[str]:
     return []
 
 
-def _response(row: Row, override: str | None, usual: str, needs_gold: bool) -> Response:
+def _response(row: Row, override: str | None, usual: str, needs_gold: bool) -> Completion:
     try:
         problem = _problem(row, override, usual, needs_gold)
         column = find_column(row.columns, *_RESPONSES)
@@ -84,7 +84,7 @@ def _response(row: Row, override: str | None, usual: str, needs_gold: bool) -> R
         raise RowError(row.where, str(error)) from None
     cut_off = cell_text(optional(row.columns, "cut_off")).lower() in ("true", "1")
     prompt = optional(row.columns, "prompt")
-    return Response(problem, text, cut_off, thinking=isinstance(prompt, str) and prompt.rstrip().endswith("<think>"))
+    return Completion(problem, text, cut_off, thinking=isinstance(prompt, str) and prompt.rstrip().endswith("<think>"))
 
 
 def _text(value: Any) -> str:

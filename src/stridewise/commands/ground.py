@@ -94,11 +94,11 @@ def _warm_up(out: Path, lengths: tuple[int, int], seed: int, variant: Variant) -
     words = [*grammar.WORDS, *corpus.demand(), "}", *own_words]
     if not (out / "model").exists():
         rng = Random(derive(seed, "corpus"))
-        with files.whole(out / "model") as scratch:
+        with files.atomic_write(out / "model") as scratch:
             pretrain(scratch, words, lessons(grammar.chains("train", *lengths, rng), rng), WARM_UP_STEPS, seed)
     if variant == "feedback" and not (out / "verifier").exists():
         rng = Random(derive(seed, "critiques"))
         critiques = corpus.critique_lessons(grammar.chains("train", *lengths, rng), rng)
-        with files.whole(out / "verifier") as scratch:
+        with files.atomic_write(out / "verifier") as scratch:
             pretrain(scratch, words, critiques, VERIFIER_STEPS, seed, start=out / "model")
             files.write_json(scratch / "stridewise.json", {"feedback": corpus.PROMPTS.model_dump(include=set(CARRIED))})

@@ -55,7 +55,7 @@ def report(
             "Name the folder that train, sft or study wrote."
         )
     try:
-        with files.whole(target) as scratch:
+        with files.atomic_write(target) as scratch:
             scratch.write_bytes(render(page.name, page).encode())
     except OSError as error:
         raise InputError(f"{target} cannot be written: {error.strerror}. Choose another --out.") from None

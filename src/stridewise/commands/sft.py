@@ -9,28 +9,28 @@ from typing import TYPE_CHECKING, Unpack
 
 from stridewise.commands.options import MoreSettings, SftOptions
 from stridewise.config.recipes import SftRecipe
-from stridewise.core.protocols import Codec, Loss
+from stridewise.core.protocols import Loss, Tokenizer
 from stridewise.core.ranks import Ranks
 from stridewise.core.types import Group, Metrics
 from stridewise.runs.folder import RunFolder
 from stridewise.session.data import (
     Task,
+    environment_problems,
     fitting_problems,
     held_out_problems,
-    is_world,
-    problems_of_world,
+    is_environment,
     task_for,
     without,
 )
 from stridewise.session.driver import Work
 from stridewise.session.experts import expert_batches
 from stridewise.session.lessons import lessons
-from stridewise.session.run import Run, examiner_for, opened, run_recipe
+from stridewise.session.run import Run, evaluator_for, opened, run_recipe
 from stridewise.tasks.data.demonstrations import from_records, from_rollouts
 from stridewise.tasks.data.problems import ProblemSet
 from stridewise.tasks.data.readers.cells import RowError
 from stridewise.tasks.data.readers.rows import read_rows, scan_rows
-from stridewise.tasks.graders.manager import Judge
+from stridewise.tasks.graders.manager import RewardManager
 from stridewise.trainer.data_order import Order
 from stridewise.utils.errors import InputError
 from stridewise.utils.paths import PathLike
@@ -48,38 +48,40 @@ def sft(
 ) -> Run:
     """Imitate a file's responses, a run's right rollouts or a world's expert. The same call again resumes."""
     resolved, folder = run_recipe(SftRecipe, recipe, out, settings or {}, options)
-    with opened(folder, "sft", resolved) as run, Judge(resolved) as judge, ExitStack() as stack:
+    with opened(folder, "sft", resolved) as run, RewardManager(resolved) as reward_manager, ExitStack() as stack:
         data = _read(resolved)
         held_out = held_out_problems(
-            resolved.model_copy(update={"question_column": None, "answer_column": None}), judge
+            resolved.model_copy(update={"question_column": None, "answer_column": None}), reward_manager
         )
         source = run.source()
-        env = stack.enter_context(task_for(resolved, source.codec, judge))
+        env = stack.enter_context(task_for(resolved, source.tokenizer, reward_manager))
         if isinstance(data, ProblemSet):
             batches, digest = expert_batches(data, env, resolved, run.ranks), data.digest
         else:
-            examples = _fitting(data(source.codec), resolved, source.codec.context)
+            examples = _fitting(data(source.tokenizer), resolved, source.tokenizer.context)
             batches, digest = Order(examples, resolved.prompts, resolved.seed).batch, _digest(examples)
         held_out = held_out and fitting_problems(held_out, resolved, env)
         hashes = {"data": digest, "eval_data": held_out.digest if held_out else None}
-        return run.finish(source, hashes, lambda: _work(resolved, source, env, judge, batches, held_out, run.ranks))
+        return run.finish(
+            source, hashes, lambda: _work(resolved, source, env, reward_manager, batches, held_out, run.ranks)
+        )
 
 
-def _read(recipe: SftRecipe) -> ProblemSet | Callable[[Codec], list[Group]]:
+def _read(recipe: SftRecipe) -> ProblemSet | Callable[[Tokenizer], list[Group]]:
     """A world's problems, or examples to be tokenized. Their faults are found before a tokenizer loads."""
-    if is_world(recipe.data):
-        return problems_of_world(recipe.data, recipe, held_out=False, needs_expert=True)
+    if is_environment(recipe.data):
+        return environment_problems(recipe.data, recipe, held_out=False, needs_expert=True)
     earlier = RunFolder(Path(recipe.data).expanduser())
     if earlier.begun:
         rows = (row for step in earlier.steps("rollouts") for row in read_rows(str(earlier.rollouts(step))))
-        return lambda codec: list(from_rollouts(rows, codec))
+        return lambda tokenizer: list(from_rollouts(rows, tokenizer))
     reading = recipe.reading(held_out=False)
     records = list(from_records(scan_rows(recipe.data, reading), recipe.question_column, recipe.answer_column))
     records = without(
         records, [(r, r.where, r.reason) for r in records if isinstance(r, RowError)], recipe.skip_bad_rows
     )
     taught = lessons([r for r in records if not isinstance(r, RowError)], recipe)
-    return lambda codec: [lesson.tokenized(codec, recipe.system_prompt) for lesson in taught]
+    return lambda tokenizer: [lesson.tokenized(tokenizer, recipe.system_prompt) for lesson in taught]
 
 
 def _fitting(examples: Sequence[Group], recipe: SftRecipe, context: int) -> list[Group]:
@@ -108,15 +110,15 @@ def _work(
     recipe: SftRecipe,
     source: "ModelSource",
     env: Task,
-    judge: Judge,
+    reward_manager: RewardManager,
     batches: Callable[[int], Sequence[Group]],
     held_out: ProblemSet | None,
     ranks: Ranks,
 ) -> Work:
     from stridewise.engine.actors import actor_for
-    from stridewise.engine.model.model import load_network
+    from stridewise.engine.model.model import load_model
 
-    network = load_network(source, recipe, recipe, recipe.seed)
+    network = load_model(source, recipe, recipe, recipe.seed)
     actor = actor_for(network, recipe, 1.0, recipe.cache_gb, needs_reference=False, ranks=ranks)
 
     def step(number: int, commit: Callable[[], None]) -> Metrics:
@@ -128,4 +130,6 @@ def _work(
         kept = {name: updated.get(name) for name in ("trained_tokens", "grad_norm", "lr")}
         return {"loss": updated.get("nll"), **kept, "sampled_tokens": 0, "seconds": perf_counter() - started}
 
-    return Work(step, {"policy": actor.learner}, examiner_for(recipe, actor.sampler, env, judge, ranks), held_out)
+    return Work(
+        step, {"policy": actor.learner}, evaluator_for(recipe, actor.sampler, env, reward_manager, ranks), held_out
+    )

@@ -21,8 +21,8 @@ from stridewise.session.driver import stored_evaluation
 from stridewise.session.run import refuse_other_settings
 from stridewise.session.servers import servers_for
 from stridewise.session.study_plan import StudyPlan, read_plan
-from stridewise.session.study_workers import Trial, Workers
-from stridewise.tasks.graders.manager import Judge
+from stridewise.session.study_workers import StudyRun, Workers
+from stridewise.tasks.graders.manager import RewardManager
 from stridewise.utils import console, files
 from stridewise.utils.errors import InputError, RunError
 from stridewise.utils.paths import PathLike
@@ -58,7 +58,9 @@ def study(file: PathLike, *, out: PathLike | None = None, settings: MoreSettings
         record = {"format": FORMAT, "arms": list(plan.arms), "seeds": plan.seeds}
         rates = _tune(plan, folder, lambda trials: _run(workers, trials, failures, manifest, stored | record))
         trials = [
-            Trial(folder.run(arm, seed).path, {**changes, "seed": seed, **({"lr": rates[arm]} if arm in rates else {})})
+            StudyRun(
+                folder.run(arm, seed).path, {**changes, "seed": seed, **({"lr": rates[arm]} if arm in rates else {})}
+            )
             for seed in plan.seeds
             for arm, changes in plan.arms.items()
             if arm in rates or arm not in plan.tuned
@@ -78,23 +80,25 @@ def _check_inputs(plan: StudyPlan, first: TrainRecipe) -> None:
     """Faults that would fail every run are found once, here."""
     from stridewise.engine.model.source import ModelSource
 
-    with Judge(first) as judge:
-        gradable_problems(first.data, first, judge, held_out=False)
-        final = gradable_problems(first.eval_data or "", first, judge, held_out=True)
+    with RewardManager(first) as reward_manager:
+        gradable_problems(first.data, first, reward_manager, held_out=False)
+        final = gradable_problems(first.eval_data or "", first, reward_manager, held_out=True)
         source = plan.settings.validation_data
-        if source and (shared := count_overlap(final.problems, gradable_problems(source, first, judge, True).problems)):
+        if source and (
+            shared := count_overlap(final.problems, gradable_problems(source, first, reward_manager, True).problems)
+        ):
             raise InputError(
                 f"{shared:,} problems of validation_data are in eval_data too. Choose learning rates on others."
             )
     ModelSource(first)
 
 
-def _tune(plan: StudyPlan, folder: StudyFolder, run: Callable[[Sequence[Trial]], set[Path]]) -> dict[str, float]:
+def _tune(plan: StudyPlan, folder: StudyFolder, run: Callable[[Sequence[StudyRun]], set[Path]]) -> dict[str, float]:
     """Each arm's best rate; of equals, the first. A rate with a run that fails is not chosen."""
     apart = {"eval_data": plan.settings.validation_data, "eval_every": 0}
     trials = {
         (arm, rate): [
-            Trial(folder.tuning(arm, rate, n).path, {**plan.arms[arm], **apart, "lr": rate, "seed": TUNING_SEED + n})
+            StudyRun(folder.tuning(arm, rate, n).path, {**plan.arms[arm], **apart, "lr": rate, "seed": TUNING_SEED + n})
             for n in range(plan.settings.tuning_seeds)
         ]
         for arm in plan.tuned
@@ -113,14 +117,14 @@ def _tune(plan: StudyPlan, folder: StudyFolder, run: Callable[[Sequence[Trial]],
     return chosen
 
 
-def _score(trial: Trial) -> float:
+def _score(trial: StudyRun) -> float:
     recipe = resolve(TrainRecipe, trial.settings)
     result = stored_evaluation(RunFolder(trial.out), recipe, recipe.steps)
     return (result.reward or 0.0) if result.accuracy is None else result.accuracy
 
 
 def _run(
-    workers: Workers, trials: Sequence[Trial], failures: dict[str, str], manifest: Path, record: Mapping[str, Any]
+    workers: Workers, trials: Sequence[StudyRun], failures: dict[str, str], manifest: Path, record: Mapping[str, Any]
 ) -> set[Path]:
     """Returns the runs that finished. Changed settings are refused before anything is written."""
     for trial in trials:

@@ -6,7 +6,7 @@ from contextlib import ExitStack
 from dataclasses import asdict
 from typing import Unpack
 
-from stridewise.analysis.evaluation import Examiner
+from stridewise.analysis.evaluation import Evaluator
 from stridewise.analysis.faults import count_duplicates, count_overlap
 from stridewise.commands.options import MoreSettings, TrainOptions
 from stridewise.config.recipes import TrainRecipe
@@ -18,23 +18,23 @@ from stridewise.methods.ngram.table import PatternTable
 from stridewise.runs.folder import RunFolder
 from stridewise.runs.images import keep_thumbnail
 from stridewise.runs.rollouts import write_rollouts
-from stridewise.session.build import build_setup, extras_for, library_for
+from stridewise.session.build import build_trainer, extras_for, library_for
 from stridewise.session.data import (
+    check_method_supports_task,
     fitting_problems,
     gradable_problems,
     held_out_problems,
-    refuse_unfit,
     task_for,
 )
 from stridewise.session.driver import Work
 from stridewise.session.guiding import HmmStore
-from stridewise.session.run import Run, examiner_for, opened, run_recipe
+from stridewise.session.run import Run, evaluator_for, opened, run_recipe
 from stridewise.session.servers import refuse_short_context, servers_for, services_for
 from stridewise.tasks.data.problems import ProblemSet
-from stridewise.tasks.graders.manager import Judge
+from stridewise.tasks.graders.manager import RewardManager
 from stridewise.trainer.metrics import why_no_signal
 from stridewise.trainer.sharing import SharedState
-from stridewise.trainer.step import Setup, run_step
+from stridewise.trainer.step import Trainer, run_step
 from stridewise.utils import console, files
 from stridewise.utils.paths import PathLike
 
@@ -55,16 +55,16 @@ def train(
     """
     resolved, folder = run_recipe(TrainRecipe, recipe, out, settings or {}, options)
     servers_for(resolved)  # their faults, before an address is written anywhere
-    with opened(folder, "train", resolved) as run, Judge(resolved) as judge, ExitStack() as stack:
+    with opened(folder, "train", resolved) as run, RewardManager(resolved) as reward_manager, ExitStack() as stack:
         for warning in resolved.warnings():
             console.warn(warning)
-        data = gradable_problems(resolved.data, resolved, judge, held_out=False)
-        held_out = held_out_problems(resolved, judge)
-        refuse_unfit(resolved, data.problems)
+        data = gradable_problems(resolved.data, resolved, reward_manager, held_out=False)
+        held_out = held_out_problems(resolved, reward_manager)
+        check_method_supports_task(resolved, data.problems)
         _warn_of_repeats(data, held_out)
         library = library_for(resolved, data.problems)
         source = run.source()
-        env = stack.enter_context(task_for(resolved, source.codec, judge))
+        env = stack.enter_context(task_for(resolved, source.tokenizer, reward_manager))
         data, held_out = fitting_problems(data, resolved, env), held_out and fitting_problems(held_out, resolved, env)
         extras = extras_for(resolved, source, library, run.verifier_commit)
         hashes = {
@@ -80,28 +80,30 @@ def train(
                 problems = [*data.problems, *(held_out.problems if held_out else ())]
                 refuse_short_context(resolved, service.context, env, problems)
             store = HmmStore.of(folder, resolved, source.revision, data.digest)
-            setup = build_setup(resolved, source, env, data.problems, extras, store, run.ranks, services)
-            examiner = examiner_for(resolved, setup.actors[POLICY].sampler, env, judge, run.ranks, extras.library)
-            return _work(folder, setup, examiner, held_out)
+            trainer = build_trainer(resolved, source, env, data.problems, extras, store, run.ranks, services)
+            evaluator = evaluator_for(
+                resolved, trainer.actors[POLICY].sampler, env, reward_manager, run.ranks, extras.library
+            )
+            return _work(folder, trainer, evaluator, held_out)
 
         def keep_vocabularies() -> None:
             for name, own in sources.items():
-                folder.keep_pieces(name, own.codec.pieces)
+                folder.write_vocabulary(name, own.tokenizer.token_bytes)
 
         return run.finish(source, hashes, start, extras.verifier, keep_vocabularies)
 
 
-def _work(folder: RunFolder, setup: Setup, examiner: Examiner, held_out: ProblemSet | None) -> Work:
+def _work(folder: RunFolder, trainer: Trainer, evaluator: Evaluator, held_out: ProblemSet | None) -> Work:
     idle: list[Sequence[Group]] = []
-    ranks = setup.scene.ranks
+    ranks = trainer.rollout_context.ranks
 
     def record(number: int, groups: Sequence[Group]) -> None:
         for image in {image for group in groups for image in group.problem.images}:
             keep_thumbnail(folder.images, image)
-        write_rollouts(folder.rollouts(number), number, groups, setup.method.plan(number).model)
+        write_rollouts(folder.rollouts(number), number, groups, trainer.method.plan(number).model)
 
     def step(number: int, commit: Callable[[], None]) -> Metrics:
-        groups, metrics = run_step(setup, number, commit)
+        groups, metrics = run_step(trainer, number, commit)
         ranks.lead(lambda: record(number, groups))
         if metrics.get("uniform_groups") is None:
             return metrics
@@ -115,13 +117,15 @@ def _work(folder: RunFolder, setup: Setup, examiner: Examiner, held_out: Problem
         return metrics
 
     def write_patterns() -> None:
-        for part in setup.method.parts.values():
+        for part in trainer.method.parts.values():
             if isinstance(part, PatternTable):
-                files.write_lines(folder.patterns, map(asdict, part.extremes(PATTERNS_SHOWN, setup.scene.codec)))
+                files.write_lines(
+                    folder.patterns, map(asdict, part.extremes(PATTERNS_SHOWN, trainer.rollout_context.tokenizer))
+                )
 
-    learners = {name: actor.learner for name, actor in setup.actors.items()}
-    shared = {name: SharedState(part, ranks) for name, part in setup.method.parts.items()}
-    return Work(step, {**learners, **shared}, examiner, held_out, write_patterns)
+    learners = {name: actor.learner for name, actor in trainer.actors.items()}
+    shared = {name: SharedState(part, ranks) for name, part in trainer.method.parts.items()}
+    return Work(step, {**learners, **shared}, evaluator, held_out, write_patterns)
 
 
 def _warn_of_repeats(data: ProblemSet, held_out: ProblemSet | None) -> None:

@@ -13,7 +13,7 @@ from stridewise.config.recipes import VerifyRecipe
 from stridewise.config.resolve import resolve
 from stridewise.core.seeds import derive
 from stridewise.core.types import Message, Problem, Review
-from stridewise.methods.feedback.client import Critic, Solution
+from stridewise.methods.feedback.client import Solution, VerifierClient
 from stridewise.tasks.data.readers.cells import Row, RowError, cell_text, find_column
 from stridewise.tasks.data.readers.rows import read_rows
 from stridewise.trainer.metrics import mean
@@ -58,17 +58,17 @@ def verify(*, settings: MoreSettings = None, **options: Unpack[VerifyOptions]) -
     solutions, labels = zip(*(labelled[place] for place in chosen), strict=True)
 
     from stridewise.engine.actors import sampler_for
-    from stridewise.engine.model.model import load_network
+    from stridewise.engine.model.model import load_model
     from stridewise.engine.model.source import ModelSource
 
     source = ModelSource(recipe)
-    sampler = sampler_for(load_network(source, recipe), recipe.cache_gb)
-    critic, reviews = Critic(recipe.feedback, source.codec, recipe.max_new_tokens), []
+    sampler = sampler_for(load_model(source, recipe), recipe.cache_gb)
+    client, reviews = VerifierClient(recipe.feedback, source.tokenizer, recipe.max_new_tokens), []
     with console.Progress("solution", count, log_every=10) as progress:
         for start in range(0, count, AT_ONCE):
             batch = solutions[start : start + AT_ONCE]
             seeds = [derive(recipe.seed, place) for place in chosen[start : start + AT_ONCE]]
-            groups, _ = critic.critique(batch, 1, sampler.sample, recipe.temperature, seeds)
+            groups, _ = client.critique(batch, 1, sampler.sample, recipe.temperature, seeds)
             reviews += [group.rollouts[0].review if group else None for group in groups]
             progress.update(len(reviews))
     return score(recipe.data, [s.review.right for s in solutions], labels, reviews)

@@ -11,12 +11,12 @@ from stridewise.methods.ctrl_r.settings import PatternSettings
 from stridewise.methods.feedback.settings import FeedbackPrompts
 from stridewise.methods.registry import MethodSettings
 from stridewise.tasks.data.problems import DataSettings, ReadingSettings
-from stridewise.tasks.envs.settings import WorldSettings
+from stridewise.tasks.envs.settings import EnvSettings
 from stridewise.tasks.graders.settings import GradingSettings
 from stridewise.trainer.rollout import Sampling
 
 
-class TaskRecipe(PatternSettings, WorldSettings, GradingSettings, DataSettings, ModelSettings):
+class TaskRecipe(PatternSettings, EnvSettings, GradingSettings, DataSettings, ModelSettings):
     """A model that answers problems."""
 
     system_prompt: str | None = None

@@ -14,7 +14,7 @@ Indices = NDArray[np.int64]
 
 
 @dataclass(frozen=True, eq=False)
-class Tilt:
+class LogitBias:
     """μ(v) ∝ π(v) · exp(values[:, kinds[v]]). Tokens that a guide cannot tell apart are of one kind."""
 
     places: Indices
@@ -37,10 +37,10 @@ class Guidance:
     """Whatever the guide needs in order to learn from this response."""
 
 
-class Steering(Protocol):
+class GuideState(Protocol):
     """A guide at work on continuations that advance together. `members` are the numbers of those still under way."""
 
-    def tilt(self, members: Indices, hidden: Any) -> Tilt | None:
+    def logit_bias(self, members: Indices, hidden: Any) -> LogitBias | None:
         """For the next token, given [members, width] last hidden states."""
 
     def advance(self, members: Indices, tokens: Indices) -> None: ...
@@ -48,6 +48,6 @@ class Steering(Protocol):
     def finish(self, member: int, logratios: NDArray[np.floating[Any]]) -> Guidance: ...
 
 
-class Steerer(Protocol):
-    def begin(self, seeds: Sequence[int], limits: Indices) -> Steering:
+class LogitsGuide(Protocol):
+    def begin(self, seeds: Sequence[int], limits: Indices) -> GuideState:
         """Each continuation has a seed of its own, and at most so many tokens."""

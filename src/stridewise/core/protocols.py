@@ -7,7 +7,7 @@ from typing import Literal, Protocol, runtime_checkable
 
 from pydantic import Field
 
-from stridewise.core.guidance import Steerer
+from stridewise.core.guidance import LogitsGuide
 from stridewise.core.settings import Settings
 from stridewise.core.types import (
     Assignment,
@@ -44,7 +44,7 @@ class Loss(Settings):
     """Optimizer steps on each batch. Clipping only acts from the second one on."""
 
 
-class Codec(Protocol):
+class Tokenizer(Protocol):
     """The tokenizer, as far as other parts need it."""
 
     @property
@@ -55,7 +55,7 @@ class Codec(Protocol):
         """The most tokens that a prompt and its response can have together."""
 
     @property
-    def pieces(self) -> Sequence[bytes]:
+    def token_bytes(self) -> Sequence[bytes]:
         """What each token id stands for inside a text."""
 
     def render(self, messages: Sequence[Message], images: Sequence[bytes] = ()) -> Tokens:
@@ -113,7 +113,7 @@ class Env(Protocol):
         """For each attempt, the tokens that the policy sees before its next turn, or the verdict that ends it."""
 
 
-class Stage(Protocol):
+class StepContext(Protocol):
     """What a step offers to the parts that sample. It counts every token that they spend."""
 
     step: int
@@ -135,12 +135,12 @@ class Stage(Protocol):
 
 
 class Explorer(Protocol):
-    def explore(self, groups: Sequence[Group], stage: Stage) -> tuple[list[Group], Metrics]:
+    def explore(self, groups: Sequence[Group], context: StepContext) -> tuple[list[Group], Metrics]:
         """The groups to learn from, given those that were rolled out."""
 
 
 @dataclass(frozen=True, eq=False)
-class Demand:
+class ProbePrompt:
     """How to make the policy answer at once."""
 
     cue: Tokens
@@ -150,17 +150,17 @@ class Demand:
     """Whether the tokens after the cue are a complete answer."""
 
 
-class Forcer(Protocol):
+class AnswerProbe(Protocol):
     """A task's side of probing."""
 
-    def demand(self, problem: Problem, prompt: Tokens, prefix: Tokens) -> Demand: ...
+    def prompt(self, problem: Problem, prompt: Tokens, prefix: Tokens) -> ProbePrompt: ...
 
     def judge(self, answers: Sequence[tuple[Problem, Tokens]]) -> list[bool | None]:
         """Whether each forced answer is right."""
 
 
 class Prober(Protocol):
-    def probe(self, groups: Sequence[Group], stage: Stage) -> tuple[list[Group], Metrics]:
+    def probe(self, groups: Sequence[Group], context: StepContext) -> tuple[list[Group], Metrics]:
         """The groups, with what the credit needs from fresh samples. The credit itself stays a pure function."""
 
 
@@ -168,7 +168,7 @@ class Credit(Protocol):
     def assign(self, groups: Sequence[Group]) -> Assignment: ...
 
 
-class Guide(Steerer, Protocol):
+class Guide(LogitsGuide, Protocol):
     def learn(self, groups: Sequence[Group]) -> Metrics:
         """From the credited groups that it steered. A guide that learns owns its optimizer."""
 

@@ -8,7 +8,7 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from stridewise.core.guidance import Guidance, Steerer
+from stridewise.core.guidance import Guidance, LogitsGuide
 
 Tokens = NDArray[np.int64]
 Floats = NDArray[np.floating[Any]]
@@ -105,7 +105,7 @@ class Request:
     """The continuations will be parents, so their cache is worth keeping."""
     given: Tokens | None = None
     """Score this continuation, in place of drawing one."""
-    guide: Steerer | None = None
+    guide: LogitsGuide | None = None
     images: tuple[bytes, ...] = ()
     """Those whose placeholders `prompt` holds."""
 

@@ -10,10 +10,10 @@ from torch import Tensor, nn
 from stridewise.core.protocols import Actor, Sampler
 from stridewise.core.ranks import ALONE, Ranks
 from stridewise.core.types import Request, Sample
-from stridewise.engine.cpu.memory import if_memory_ends
+from stridewise.engine.cpu.memory import catch_oom
 from stridewise.engine.learner.checkpoint import gathered
 from stridewise.engine.learner.learner import TorchLearner
-from stridewise.engine.model.model import Network
+from stridewise.engine.model.model import Model
 from stridewise.engine.sampler.fast import FastSampler
 from stridewise.engine.sampler.plain import PlainSampler
 from stridewise.engine.settings import LearnerSettings
@@ -22,13 +22,13 @@ if TYPE_CHECKING:
     from stridewise.engine.vllm.service import Service
 
 
-def sampler_for(network: Network, cache_gb: float | None = None) -> FastSampler | PlainSampler:
+def sampler_for(network: Model, cache_gb: float | None = None) -> FastSampler | PlainSampler:
     return FastSampler(network, cache_gb) if network.fast else PlainSampler(network)
 
 
-@if_memory_ends("hold the model", "Train with --lora, on more ranks, or a smaller model.")
+@catch_oom("hold the model", "Train with --lora, on more ranks, or a smaller model.")
 def actor_for(
-    network: Network,
+    network: Model,
     settings: LearnerSettings,
     temperature: float,
     cache_gb: float | None,
@@ -64,7 +64,7 @@ def actor_for(
     return Actor(learner, _ByGuide(*samplers) if samplers[1:] else samplers[0])
 
 
-def _placed(network: Network, shard: bool) -> Network:
+def _placed(network: Model, shard: bool) -> Model:
     if shard:
         from stridewise.engine.learner.sharding import sharded
 
@@ -73,7 +73,7 @@ def _placed(network: Network, shard: bool) -> Network:
     return network
 
 
-def _for_sampling(network: Network) -> Network:
+def _for_sampling(network: Model) -> Model:
     """A copy for a sampler, which cannot wait for other ranks at each token. It has the precision of the products."""
 
     def converted(tensor: Tensor) -> Tensor:
@@ -90,7 +90,7 @@ def _like(tensor: Tensor, values: Tensor, trained: bool) -> Tensor:
 
 
 @torch.no_grad()
-def _copy_weights(source: Network, target: Network) -> None:
+def _copy_weights(source: Model, target: Model) -> None:
     theirs = target.trainable()
     for name, weight in source.trainable().items():
         theirs[name].copy_(gathered(weight))

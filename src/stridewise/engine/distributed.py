@@ -51,7 +51,7 @@ def joined(device: str, patience: float) -> Iterator[Ranks]:
             if ours := not dist.is_initialized():
                 dist.init_process_group("cpu:gloo,cuda:nccl" if on_cuda else "gloo", timeout=LONGEST_WAIT)
             ranks = TorchRanks()
-            stack.callback(_Pulse(ranks, patience).stop)
+            stack.callback(Heartbeat(ranks, patience).stop)
             yield ranks
         except RuntimeError as error:
             if isinstance(error, RunError) or not (isinstance(error, dist.DistError) or "gloo" in str(error).lower()):
@@ -61,7 +61,7 @@ def joined(device: str, patience: float) -> Iterator[Ranks]:
             dist.destroy_process_group()
 
 
-class _Pulse:
+class Heartbeat:
     """Each rank counts up in the launcher's store. If one's count stands still, the others end their processes.
 
     Nothing less will do: a process that waits in a collective cannot be interrupted.

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 
 from pydantic import Field
 
-from stridewise.core.protocols import Stage
+from stridewise.core.protocols import StepContext
 from stridewise.core.settings import Settings
 from stridewise.core.types import Group, Metrics, Rollout
 from stridewise.trainer.metrics import why_no_signal
@@ -32,7 +32,7 @@ class Refill:
     tries: int
     _warnings: console.Warnings = field(default_factory=console.Warnings)
 
-    def explore(self, groups: Sequence[Group], stage: Stage) -> tuple[list[Group], Metrics]:
+    def explore(self, groups: Sequence[Group], context: StepContext) -> tuple[list[Group], Metrics]:
         """Groups that are still uniform after the last try stay in the step, so that its size never changes."""
         groups, refilled = list(groups), 0
         for attempt in range(self.tries):
@@ -40,7 +40,7 @@ class Refill:
             if not places:
                 break
             purpose = f"refill {attempt}"
-            fresh = stage.roll_out(stage.spare_problems(len(places), purpose), purpose)
+            fresh = context.roll_out(context.spare_problems(len(places), purpose), purpose)
             for place, group in zip(places, fresh, strict=True):
                 groups[place] = group
             refilled += len(places)

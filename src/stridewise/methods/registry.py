@@ -6,7 +6,7 @@ from typing import Any
 
 from pydantic import field_validator
 
-from stridewise.core.protocols import Codec, Credit, Forcer, Guide, Loss, Method, Phase, Stateful
+from stridewise.core.protocols import AnswerProbe, Credit, Guide, Loss, Method, Phase, Stateful, Tokenizer
 from stridewise.core.settings import Settings
 from stridewise.core.types import Rollout
 from stridewise.methods.ctrl_r.baselines import PhraseBonus
@@ -143,7 +143,7 @@ class MethodSettings(Settings):
 def build_method(
     settings: MethodSettings,
     max_new_tokens: int,
-    probing: tuple[Forcer, Codec] | None = None,
+    probing: tuple[AnswerProbe, Tokenizer] | None = None,
     guide: Guide | None = None,
     cast: Cast | None = None,
 ) -> Method:

@@ -52,11 +52,11 @@ class RunFolder:
         """What each token id of a model's rollouts stands for, so that they can be shown with no tokenizer."""
         return self.path / "vocabulary" / f"{model}.parquet"
 
-    def keep_pieces(self, model: str, pieces: Sequence[bytes]) -> None:
+    def write_vocabulary(self, model: str, pieces: Sequence[bytes]) -> None:
         import pyarrow as pa
         import pyarrow.parquet as pq
 
-        with files.whole(self.vocabulary(model)) as scratch:
+        with files.atomic_write(self.vocabulary(model)) as scratch:
             pq.write_table(pa.table({"piece": pa.array(pieces, pa.binary())}), scratch, compression="zstd")
 
     def steps(self, kind: str) -> list[int]:
@@ -75,7 +75,7 @@ class RunFolder:
         return files.read_json(stamp)["step"] if stamp.is_file() else 0
 
     def save(self, step: int, parts: Mapping[str, Stateful], keep: int, ranks: Ranks) -> None:
-        with ranks.leading(lambda: files.whole(self.checkpoint(step))) as scratch:
+        with ranks.leading(lambda: files.atomic_write(self.checkpoint(step))) as scratch:
             for name, part in parts.items():
                 ranks.lead(partial((scratch / name).mkdir, parents=True))
                 part.save(scratch / name)

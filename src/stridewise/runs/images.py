@@ -18,5 +18,5 @@ def keep_thumbnail(folder: Path, image: bytes) -> None:
         return
     picture = upright(image)
     picture.thumbnail((LONGEST_SIDE, LONGEST_SIDE))
-    with files.whole(file) as scratch:
+    with files.atomic_write(file) as scratch:
         picture.save(scratch, "JPEG")

@@ -98,7 +98,7 @@ def write_rollouts(file: Path, step: int, groups: Sequence[Group], model: str = 
         for number, group in enumerate(groups)
         for r in group.rollouts
     ]
-    with files.whole(file) as scratch:
+    with files.atomic_write(file) as scratch:
         pq.write_table(pa.Table.from_pylist(rows, SCHEMA), scratch, compression="zstd")
 
 

@@ -10,19 +10,19 @@ from stridewise.core.ranks import ALONE, Ranks
 from stridewise.core.types import Problem
 from stridewise.methods.ctrl_r.baselines import hinted
 from stridewise.methods.ctrl_r.library import BUILT_IN, FOR_IMAGES, FOR_TEXT, Library, PhraseFinder
-from stridewise.methods.feedback.client import VERIFIER, Critic
+from stridewise.methods.feedback.client import VERIFIER, VerifierClient
 from stridewise.methods.feedback.redirection import Redirector
 from stridewise.methods.feedback.schedule import Cast
 from stridewise.methods.registry import build_method
-from stridewise.session.data import Task, forcer_for
+from stridewise.session.data import Task, answer_probe_for
 from stridewise.session.guiding import HmmStore, guide_for, read_hmm
 from stridewise.session.libraries import fitting, read_library
-from stridewise.trainer.context import Scene
+from stridewise.trainer.context import RolloutContext
 from stridewise.trainer.data_order import Order
-from stridewise.trainer.prefetch import Ahead
+from stridewise.trainer.prefetch import RolloutPrefetcher
 from stridewise.trainer.rollout import Sampling
-from stridewise.trainer.sharing import SharedEnv, SharedForcer, SharedSampler
-from stridewise.trainer.step import Setup
+from stridewise.trainer.sharing import SharedAnswerProbe, SharedEnv, SharedSampler
+from stridewise.trainer.step import Trainer
 
 if TYPE_CHECKING:
     from stridewise.engine.model.source import ModelSource
@@ -48,9 +48,9 @@ def extras_for(
     from stridewise.engine.model.source import ModelSource
 
     if recipe.ctrl_r.uses_patterns:
-        library = fitting(library, source.codec, recipe.max_new_tokens, named=recipe.patterns is not None)
+        library = fitting(library, source.tokenizer, recipe.max_new_tokens, named=recipe.patterns is not None)
     if recipe.ctrl_r.guide == "hmm" and recipe.ctrl_r.hmm:
-        read_hmm(recipe.ctrl_r.hmm, source.codec)
+        read_hmm(recipe.ctrl_r.hmm, source.tokenizer)
     verifier = source if recipe.feedback.use else None
     if verifier and recipe.feedback.verifier not in (None, recipe.model):
         own = recipe.model_copy(update={"model": recipe.feedback.verifier, "revision": None})
@@ -58,7 +58,7 @@ def extras_for(
     return Extras(library, verifier)
 
 
-def build_setup(
+def build_trainer(
     recipe: TrainRecipe,
     source: "ModelSource",
     env: Task,
@@ -67,28 +67,28 @@ def build_setup(
     store: HmmStore | None = None,
     ranks: Ranks = ALONE,
     services: Mapping[str, "Service"] | None = None,
-) -> Setup:
+) -> Trainer:
     """Loads the weights. `run_step` needs nothing else. A model with no service samples in this process."""
     from stridewise.engine.actors import actor_for
-    from stridewise.engine.model.model import load_network
+    from stridewise.engine.model.model import load_model
 
     extras, services = extras or extras_for(recipe, source, library_for(recipe, problems)), services or {}
-    if probing := forcer_for(recipe, env, problems):
-        probing = SharedForcer(probing[0], ranks), probing[1]
+    if probing := answer_probe_for(recipe, env, problems):
+        probing = SharedAnswerProbe(probing[0], ranks), probing[1]
     sampling = Sampling(recipe.group_size, recipe.max_new_tokens, recipe.temperature, keep=recipe.credit_kind.probes)
     order = Order(hinted(problems, extras.library, recipe.ctrl_r, recipe.seed), recipe.prompts, recipe.seed)
-    finder = PhraseFinder(extras.library, env.codec) if recipe.ctrl_r.uses_patterns or recipe.patterns else None
-    scene = Scene(env, env.codec, order, sampling, recipe.seed, finder, ranks)
+    finder = PhraseFinder(extras.library, env.tokenizer) if recipe.ctrl_r.uses_patterns or recipe.patterns else None
+    rollout_context = RolloutContext(env, env.tokenizer, order, sampling, recipe.seed, finder, ranks)
 
-    network = load_network(source, recipe, recipe, recipe.seed)
+    network = load_model(source, recipe, recipe, recipe.seed)
     models = {POLICY: (network, recipe)}
     guide = cast = None
     if verifier := extras.verifier:
-        second = network.twin() if verifier is source else load_network(verifier, recipe, recipe, recipe.seed)
+        second = network.twin() if verifier is source else load_model(verifier, recipe, recipe, recipe.seed)
         models[VERIFIER] = second, _of_verifier(recipe)
         cast = Cast(
-            Critic(recipe.feedback, verifier.codec, recipe.max_new_tokens),
-            Redirector(recipe.feedback, SharedEnv(env, ranks), env.codec, recipe.max_new_tokens),
+            VerifierClient(recipe.feedback, verifier.tokenizer, recipe.max_new_tokens),
+            Redirector(recipe.feedback, SharedEnv(env, ranks), env.tokenizer, recipe.max_new_tokens),
         )
     actors = {}
     for name, (model, own) in models.items():
@@ -96,9 +96,11 @@ def build_setup(
         actors[name] = actor_for(model, own, own.temperature, own.cache_gb, own.loss.kl > 0, ranks, service, guided)
     if recipe.ctrl_r.guide:
         width = source.config.get_text_config().hidden_size
-        guide = guide_for(recipe, extras.library, scene, SharedSampler(actors[POLICY].sampler, ranks), width, store)
-    ahead = Ahead(recipe.steps if recipe.sample_ahead and POLICY in services else 0)
-    return Setup(build_method(recipe, recipe.max_new_tokens, probing, guide, cast), actors, scene, ahead)
+        guide = guide_for(
+            recipe, extras.library, rollout_context, SharedSampler(actors[POLICY].sampler, ranks), width, store
+        )
+    ahead = RolloutPrefetcher(recipe.steps if recipe.sample_ahead and POLICY in services else 0)
+    return Trainer(build_method(recipe, recipe.max_new_tokens, probing, guide, cast), actors, rollout_context, ahead)
 
 
 def _of_verifier(recipe: TrainRecipe) -> TrainRecipe:

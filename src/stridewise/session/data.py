@@ -6,15 +6,15 @@ from dataclasses import replace
 from typing import TypeVar
 
 from stridewise.config.recipes import RunRecipe, TaskRecipe, TrainRecipe
-from stridewise.core.protocols import Codec, Forcer
+from stridewise.core.protocols import AnswerProbe, Tokenizer
 from stridewise.core.types import Problem
 from stridewise.tasks.data.problems import ProblemSet, load_problems
-from stridewise.tasks.envs.multi_turn import QuestionsAndWorlds
+from stridewise.tasks.envs.multi_turn import TaskEnv
 from stridewise.tasks.envs.question import QuestionEnv
-from stridewise.tasks.envs.sources import is_world as is_world
-from stridewise.tasks.envs.sources import maker_of, world_problems
-from stridewise.tasks.graders.manager import Judge
-from stridewise.tasks.graders.probes import AnswerForcer, refuse_unprobeable
+from stridewise.tasks.envs.sources import is_environment as is_environment
+from stridewise.tasks.envs.sources import list_env_problems, maker_of
+from stridewise.tasks.graders.manager import RewardManager
+from stridewise.tasks.graders.probes import GraderProbe, refuse_unprobeable
 from stridewise.utils import console
 from stridewise.utils.errors import InputError
 
@@ -23,13 +23,13 @@ Task = QuestionEnv
 
 
 @contextmanager
-def task_for(recipe: TaskRecipe, codec: Codec, judge: Judge) -> Iterator[QuestionsAndWorlds]:
+def task_for(recipe: TaskRecipe, tokenizer: Tokenizer, reward_manager: RewardManager) -> Iterator[TaskEnv]:
     """The Env of the recipe's problems."""
-    with closing(QuestionsAndWorlds(codec, judge, recipe.system_prompt, settings=recipe)) as env:
+    with closing(TaskEnv(tokenizer, reward_manager, recipe.system_prompt, settings=recipe)) as env:
         yield env
 
 
-def refuse_unfit(recipe: TrainRecipe, problems: Sequence[Problem]) -> None:
+def check_method_supports_task(recipe: TrainRecipe, problems: Sequence[Problem]) -> None:
     """A method that cannot work on these problems says so before any weights load."""
     if problems and maker_of(problems[0]):
         if part := recipe.needs_one_turn:
@@ -49,31 +49,31 @@ def refuse_unfit(recipe: TrainRecipe, problems: Sequence[Problem]) -> None:
         )
 
 
-def problems_of_world(source: str, recipe: TaskRecipe, held_out: bool, needs_expert: bool = False) -> ProblemSet:
+def environment_problems(source: str, recipe: TaskRecipe, held_out: bool, needs_expert: bool = False) -> ProblemSet:
     if recipe.reward:
         raise InputError(
             f"--reward does not apply to {source}: a world gives its own rewards. Leave it out, or write a world "
             "whose step returns yours."
         )
-    return world_problems(source, recipe.reading(held_out), recipe.world_seconds, needs_expert)
+    return list_env_problems(source, recipe.reading(held_out), recipe.world_seconds, needs_expert)
 
 
 def gradable_problems(
-    source: str, recipe: TaskRecipe, judge: Judge, held_out: bool, limit: int | None = None
+    source: str, recipe: TaskRecipe, reward_manager: RewardManager, held_out: bool, limit: int | None = None
 ) -> ProblemSet:
-    if is_world(source):
-        found = problems_of_world(source, recipe, held_out)
+    if is_environment(source):
+        found = environment_problems(source, recipe, held_out)
         return replace(found, problems=found.problems[:limit])
     found = load_problems(source, recipe, held_out, need_answers=not recipe.reward)
     found = replace(found, problems=found.problems[:limit])
-    faults = zip(found.problems, judge.gold_faults(found.problems), strict=True)
+    faults = zip(found.problems, reward_manager.gold_faults(found.problems), strict=True)
     return _without(found, [(p, f"its gold answer cannot be graded: {fault}") for p, fault in faults if fault], recipe)
 
 
 def fitting_problems(found: ProblemSet, recipe: TaskRecipe, env: QuestionEnv) -> ProblemSet:
-    if isinstance(env, QuestionsAndWorlds) and env.world_of(found.problems[0]):
+    if isinstance(env, TaskEnv) and env.multi_turn_env(found.problems[0]):
         return found  # the chat template can serve a world, whose prompts are known only when an episode begins
-    context = env.codec.context
+    context = env.tokenizer.context
     tight = env.longer_than(found.problems, context - recipe.max_new_tokens)
     over = [
         (p, f"its prompt has {n:,} tokens, and the model's context is {context:,}") for p, n in tight if n >= context
@@ -87,18 +87,24 @@ def fitting_problems(found: ProblemSet, recipe: TaskRecipe, env: QuestionEnv) ->
     return found
 
 
-def held_out_problems(recipe: RunRecipe, judge: Judge) -> ProblemSet | None:
+def held_out_problems(recipe: RunRecipe, reward_manager: RewardManager) -> ProblemSet | None:
     """`split` speaks of the training data alone."""
     unsplit = recipe.model_copy(update={"split": None})
-    return gradable_problems(recipe.eval_data, unsplit, judge, True, recipe.eval_limit) if recipe.eval_data else None
+    return (
+        gradable_problems(recipe.eval_data, unsplit, reward_manager, True, recipe.eval_limit)
+        if recipe.eval_data
+        else None
+    )
 
 
-def forcer_for(recipe: TrainRecipe, env: QuestionEnv, problems: Sequence[Problem]) -> tuple[Forcer, Codec] | None:
+def answer_probe_for(
+    recipe: TrainRecipe, env: QuestionEnv, problems: Sequence[Problem]
+) -> tuple[AnswerProbe, Tokenizer] | None:
     """What the recipe's credit needs for its probes, if it has any. Problems that cannot be probed are refused."""
     if not recipe.credit_kind.probes:
         return None
-    refuse_unprobeable(problems, env.judge, recipe.grader)
-    return AnswerForcer(env.codec, env.judge, recipe.grader), env.codec
+    refuse_unprobeable(problems, env.reward_manager, recipe.grader)
+    return GraderProbe(env.tokenizer, env.reward_manager, recipe.grader), env.tokenizer
 
 
 def without(records: Sequence[T], faults: Sequence[tuple[T, str, str]], skip: bool) -> list[T]:

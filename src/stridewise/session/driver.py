@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from stridewise.analysis.evaluation import Answered, Evaluation, Examiner, summarise
+from stridewise.analysis.evaluation import Answered, Evaluation, Evaluator, summarise
 from stridewise.config.recipes import RunRecipe
 from stridewise.core.protocols import Stateful
 from stridewise.core.ranks import Ranks
@@ -35,7 +35,7 @@ class Work:
     step: Callable[[int, Callable[[], None]], Metrics]
     """Runs a step, and calls its second argument just before it changes any state."""
     parts: Mapping[str, Stateful]
-    examiner: Examiner
+    evaluator: Evaluator
     held_out: ProblemSet | None
     after_save: Callable[[], None] = lambda: None
 
@@ -97,7 +97,7 @@ class Driver:
         if not (due and work.held_out) or self._ranks.lead(self._folder.evaluation(step).exists):
             return
         console.note(f"Evaluating {len(work.held_out.problems):,} held-out problems at step {step}.")
-        answered = [problem for batch in work.examiner.answer(work.held_out.problems) for problem in batch]
+        answered = [problem for batch in work.evaluator.answer(work.held_out.problems) for problem in batch]
         self._ranks.lead(lambda: files.write_lines(self._folder.evaluation(step), (p.stored() for p in answered)))
         result = summarise(recipe.eval_data or "", answered, recipe.held_out_sampling, recipe.seed)
         figures = {name: getattr(result, name) for name in ("accuracy", "reward", "tokens", "cut_off")}

@@ -11,17 +11,15 @@ from stridewise.core.ranks import Ranks
 from stridewise.core.seeds import derive
 from stridewise.core.types import Group
 from stridewise.tasks.data.problems import ProblemSet
-from stridewise.tasks.envs.multi_turn import QuestionsAndWorlds
+from stridewise.tasks.envs.multi_turn import TaskEnv
 from stridewise.trainer.data_order import Order
 from stridewise.trainer.sharing import collect_groups
 from stridewise.utils import console
 
 
-def expert_batches(
-    found: ProblemSet, env: QuestionsAndWorlds, recipe: SftRecipe, ranks: Ranks
-) -> Callable[[int], list[Group]]:
+def expert_batches(found: ProblemSet, env: TaskEnv, recipe: SftRecipe, ranks: Ranks) -> Callable[[int], list[Group]]:
     """From a step's number to its examples. Only the expert's turns carry a loss."""
-    world, context = env.world_of(found.problems[0]), env.codec.context
+    world, context = env.multi_turn_env(found.problems[0]), env.tokenizer.context
     order = Order(found.problems, recipe.prompts, recipe.seed)
     assert world
 

@@ -10,14 +10,14 @@ from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save
 
 from stridewise.config.recipes import TrainRecipe
-from stridewise.core.protocols import Codec, Guide, Sampler
+from stridewise.core.protocols import Guide, Sampler, Tokenizer
 from stridewise.core.seeds import derive
 from stridewise.core.types import Request, Tokens, as_tokens
 from stridewise.methods.ctrl_r import hmm
 from stridewise.methods.ctrl_r.automaton import compile_library
 from stridewise.methods.ctrl_r.library import Library, usual_tokens
 from stridewise.runs.folder import RunFolder
-from stridewise.trainer.context import Scene
+from stridewise.trainer.context import RolloutContext
 from stridewise.utils import console, files
 from stridewise.utils.errors import InputError, brief
 
@@ -37,68 +37,82 @@ class HmmStore:
 
 
 def guide_for(
-    recipe: TrainRecipe, library: Library, scene: Scene, sampler: Sampler, width: int, store: HmmStore | None
+    recipe: TrainRecipe,
+    library: Library,
+    rollout_context: RolloutContext,
+    sampler: Sampler,
+    width: int,
+    store: HmmStore | None,
 ) -> Guide:
     """`sampler` must still have the starting weights."""
-    settings, codec = recipe.ctrl_r, scene.codec
-    automaton = compile_library(library, codec.pieces, codec.stop_ids)
+    settings, tokenizer = recipe.ctrl_r, rollout_context.tokenizer
+    automaton = compile_library(library, tokenizer.token_bytes, tokenizer.stop_ids)
     if settings.guide == "learned":
         from stridewise.methods.ctrl_r.learned import LearnedGuide
 
-        usual = [tokens for phrases in library.values() for phrase in phrases for tokens in usual_tokens(phrase, codec)]
-        return LearnedGuide(settings, automaton, usual, codec.pieces, width)
+        usual = [
+            tokens for phrases in library.values() for phrase in phrases for tokens in usual_tokens(phrase, tokenizer)
+        ]
+        return LearnedGuide(settings, automaton, usual, tokenizer.token_bytes, width)
     from stridewise.methods.ctrl_r.tractable import HmmGuide
 
-    return HmmGuide(_hmm_for(recipe, scene, sampler, store), automaton, settings.unguided)
+    return HmmGuide(_hmm_for(recipe, rollout_context, sampler, store), automaton, settings.unguided)
 
 
-def read_hmm(source: str | Path, codec: Codec) -> tuple[hmm.Hmm, str]:
+def read_hmm(source: str | Path, tokenizer: Tokenizer) -> tuple[hmm.Hmm, str]:
     """An HMM and its origin, from a run or from the file itself."""
     path = Path(source).expanduser()
     file = RunFolder(path).hmm if path.is_dir() else path
     try:
         with safe_open(file, "np") as stored:
-            tokenizer, origin = ((stored.metadata() or {})[key] for key in ("tokenizer", "origin"))
+            fitted_for, origin = ((stored.metadata() or {})[key] for key in ("tokenizer", "origin"))
             model = hmm.Hmm(*(stored.get_tensor(field.name) for field in fields(hmm.Hmm)))
     except (OSError, KeyError, SafetensorError) as error:
         raise InputError(
             f"{file} is not the HMM of a ctrl-r run: {brief(error)}. Leave it out, and one will be fitted."
         ) from None
-    if tokenizer != _fingerprint(codec):
+    if fitted_for != _fingerprint(tokenizer):
         raise InputError(f"The HMM {file} was fitted for another tokenizer. Leave it out, and one will be fitted.")
     return model, origin
 
 
-def _hmm_for(recipe: TrainRecipe, scene: Scene, sampler: Sampler, store: HmmStore | None) -> hmm.Hmm:
-    if store and scene.ranks.lead(store.file.exists):
-        kept, origin = read_hmm(store.file, scene.codec)
+def _hmm_for(recipe: TrainRecipe, rollout_context: RolloutContext, sampler: Sampler, store: HmmStore | None) -> hmm.Hmm:
+    if store and rollout_context.ranks.lead(store.file.exists):
+        kept, origin = read_hmm(store.file, rollout_context.tokenizer)
         if origin == store.origin:
             return kept
-    model = read_hmm(recipe.ctrl_r.hmm, scene.codec)[0] if recipe.ctrl_r.hmm else _fit(recipe, scene, sampler)
+    model = (
+        read_hmm(recipe.ctrl_r.hmm, rollout_context.tokenizer)[0]
+        if recipe.ctrl_r.hmm
+        else _fit(recipe, rollout_context, sampler)
+    )
     model = hmm.Hmm(*(np.ascontiguousarray(values) for values in vars(model).values()))  # as a resumed run reads it
     if store:
-        scene.ranks.lead(lambda: _keep(model, store, scene.codec))
+        rollout_context.ranks.lead(lambda: _keep(model, store, rollout_context.tokenizer))
     return model
 
 
-def _keep(model: hmm.Hmm, store: HmmStore, codec: Codec) -> None:
-    with files.whole(store.file) as scratch:
-        scratch.write_bytes(save(vars(model), {"tokenizer": _fingerprint(codec), "origin": store.origin}))
+def _keep(model: hmm.Hmm, store: HmmStore, tokenizer: Tokenizer) -> None:
+    with files.atomic_write(store.file) as scratch:
+        scratch.write_bytes(save(vars(model), {"tokenizer": _fingerprint(tokenizer), "origin": store.origin}))
 
 
-def _fit(recipe: TrainRecipe, scene: Scene, sampler: Sampler) -> hmm.Hmm:
-    settings, codec = recipe.ctrl_r, scene.codec
+def _fit(recipe: TrainRecipe, rollout_context: RolloutContext, sampler: Sampler) -> hmm.Hmm:
+    settings, tokenizer = recipe.ctrl_r, rollout_context.tokenizer
     console.note(f"Fitting the guide's HMM to {settings.fit_tokens:,} tokens from the starting policy.")
     responses: list[Tokens] = []
     total, length = 0, float(recipe.max_new_tokens)
     with console.Progress("token", settings.fit_tokens, log_every=10) as progress:
         while total < settings.fit_tokens:
             count, requests = min(64, math.ceil((settings.fit_tokens - total) / length / 2)), []
-            for place, problem in enumerate(scene.order.spare(count, len(responses), "hmm"), len(responses)):
-                prompt = scene.env.prompt(problem)
-                room, seed = min(recipe.max_new_tokens, codec.context - len(prompt)), derive(recipe.seed, "hmm", place)
+            for place, problem in enumerate(rollout_context.order.spare(count, len(responses), "hmm"), len(responses)):
+                prompt = rollout_context.env.prompt(problem)
+                room, seed = (
+                    min(recipe.max_new_tokens, tokenizer.context - len(prompt)),
+                    derive(recipe.seed, "hmm", place),
+                )
                 requests.append(
-                    Request(prompt, 2, room, recipe.temperature, seed, codec.stop_ids, images=problem.images)
+                    Request(prompt, 2, room, recipe.temperature, seed, tokenizer.stop_ids, images=problem.images)
                 )
             responses += [sample.tokens for samples in sampler.sample(requests) for sample in samples]
             total = sum(map(len, responses))
@@ -110,12 +124,14 @@ def _fit(recipe: TrainRecipe, scene: Scene, sampler: Sampler) -> hmm.Hmm:
             progress.update(iteration, f"log-likelihood {likelihood:.3f}")
 
         seed = derive(recipe.seed, "em")
-        fitted = scene.ranks.lead(lambda: hmm.fit_hmm(responses, len(codec.pieces), settings.states, seed, report))
+        fitted = rollout_context.ranks.lead(
+            lambda: hmm.fit_hmm(responses, len(tokenizer.token_bytes), settings.states, seed, report)
+        )
     # An HMM cannot tell that a response is about to end. Unless it is made to expect that, it puts the phrase off too
     # long, and must then force it in after the answer.
-    stops = as_tokens([token for token in sorted(codec.stop_ids) if token < len(codec.pieces)])
+    stops = as_tokens([token for token in sorted(tokenizer.stop_ids) if token < len(tokenizer.token_bytes)])
     return fitted.with_floor(stops[:1], min(settings.haste / length, 0.5))
 
 
-def _fingerprint(codec: Codec) -> str:
-    return hashlib.sha256(b"\xff".join(codec.pieces)).hexdigest()
+def _fingerprint(tokenizer: Tokenizer) -> str:
+    return hashlib.sha256(b"\xff".join(tokenizer.token_bytes)).hexdigest()

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from stridewise.config.resolve import read_toml
-from stridewise.core.protocols import Codec
+from stridewise.core.protocols import Tokenizer
 from stridewise.methods.ctrl_r.library import BUILT_IN, Library, PhraseFinder, expression, usual_tokens
 from stridewise.runs.folder import RunFolder
 from stridewise.utils import console, files
@@ -36,16 +36,16 @@ def read_library(sources: Sequence[str] | None, default: Library = BUILT_IN) -> 
     return library
 
 
-def finder_for(library: Library, codec: Codec) -> PhraseFinder:
+def finder_for(library: Library, tokenizer: Tokenizer) -> PhraseFinder:
     """For evaluations, which count verification tokens whatever the library is."""
-    return PhraseFinder({**library, "verification": library.get("verification", BUILT_IN["verification"])}, codec)
+    return PhraseFinder({**library, "verification": library.get("verification", BUILT_IN["verification"])}, tokenizer)
 
 
-def fitting(library: Library, codec: Codec, limit: int, named: bool) -> Library:
+def fitting(library: Library, tokenizer: Tokenizer, limit: int, named: bool) -> Library:
     """Refuses a phrase that no response could hold. Built-in phrases are left out instead, while others remain."""
     kept, first = {}, None
     for name, phrases in library.items():
-        faults = {phrase: _fault(phrase, codec, limit) for phrase in phrases}
+        faults = {phrase: _fault(phrase, tokenizer, limit) for phrase in phrases}
         fault = next((f"The phrase '{phrase}' of the pattern '{name}' {f}" for phrase, f in faults.items() if f), None)
         usable, first = tuple(phrase for phrase in phrases if not faults[phrase]), first or fault
         if fault and named and not (usable and phrases == BUILT_IN.get(name)):
@@ -59,8 +59,8 @@ def fitting(library: Library, codec: Codec, limit: int, named: bool) -> Library:
     return kept
 
 
-def _fault(phrase: str, codec: Codec, limit: int) -> str | None:
-    length = min(map(len, usual_tokens(phrase, codec)), default=None)
+def _fault(phrase: str, tokenizer: Tokenizer, limit: int) -> str | None:
+    length = min(map(len, usual_tokens(phrase, tokenizer)), default=None)
     if length is None:
         return "cannot be written in this model's tokens. Reword it."
     if length > MOST_PHRASE_TOKENS:

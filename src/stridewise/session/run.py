@@ -7,7 +7,7 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from stridewise.analysis.evaluation import Evaluation, Examiner
+from stridewise.analysis.evaluation import Evaluation, Evaluator
 from stridewise.commands.export import write_run_model
 from stridewise.config.recipes import RunRecipe
 from stridewise.config.resolve import flatten, recipe_values, resolve
@@ -24,7 +24,7 @@ from stridewise.session.data import Task
 from stridewise.session.driver import Driver, Work, stored_evaluation
 from stridewise.session.launch import ranks_of, refuse_differences, refuse_unshared
 from stridewise.session.libraries import finder_for, read_library
-from stridewise.tasks.graders.manager import Judge
+from stridewise.tasks.graders.manager import RewardManager
 from stridewise.utils import files
 from stridewise.utils.errors import InputError
 from stridewise.utils.paths import PathLike
@@ -212,8 +212,15 @@ def refuse_other_settings(folder: RunFolder, job: str, recipe: RunRecipe) -> dic
     return before
 
 
-def examiner_for(
-    recipe: RunRecipe, sampler: Sampler, env: Task, judge: Judge, ranks: Ranks, library: Library | None = None
-) -> Examiner:
-    finder = finder_for(library or read_library(recipe.patterns), env.codec)
-    return Examiner(sampler, env, env.codec, judge.same_answer, recipe.held_out_sampling, recipe.seed, finder, ranks)
+def evaluator_for(
+    recipe: RunRecipe,
+    sampler: Sampler,
+    env: Task,
+    reward_manager: RewardManager,
+    ranks: Ranks,
+    library: Library | None = None,
+) -> Evaluator:
+    finder = finder_for(library or read_library(recipe.patterns), env.tokenizer)
+    return Evaluator(
+        sampler, env, env.tokenizer, reward_manager.same_answer, recipe.held_out_sampling, recipe.seed, finder, ranks
+    )

@@ -61,11 +61,11 @@ def services_for(
 
 def refuse_short_context(recipe: TrainRecipe, context: int, env: Task, problems: Sequence[Problem]) -> None:
     """`context` is the servers'. How long a world's episodes are shows only when they are played."""
-    if context >= env.codec.context:
+    if context >= env.tokenizer.context:
         return
     limit = max(recipe.max_new_tokens, recipe.held_out_sampling.max_new_tokens if recipe.eval_data else 0)
     if long := env.longer_than([p for p in problems if not maker_of(p)], context - limit):
-        needed = min(max(length for _, length in long) + limit, env.codec.context)
+        needed = min(max(length for _, length in long) + limit, env.tokenizer.context)
         raise InputError(
             f"A server takes {context:,} tokens, and the longest prompt with its response needs {needed:,}. "
             "Start it with a larger --max-model-len, or lower --max-new-tokens."

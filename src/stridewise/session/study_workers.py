@@ -24,7 +24,7 @@ from stridewise.utils.machine import cores
 
 
 @dataclass(frozen=True)
-class Trial:
+class StudyRun:
     out: Path
     settings: Mapping[str, Any]
 
@@ -39,7 +39,7 @@ class _Worker:
         self._process: subprocess.Popen[str] | None = None
         self._lock = threading.Lock()
 
-    def run(self, trial: Trial) -> str | None:
+    def run(self, trial: StudyRun) -> str | None:
         """Why the run failed, if it did."""
         trial.log.parent.mkdir(parents=True, exist_ok=True)
         with self._lock, suppress(BrokenPipeError):
@@ -83,7 +83,7 @@ class Workers:
             self._idle.put(worker)
         self._threads = ThreadPoolExecutor(count)
 
-    def run(self, trials: Sequence[Trial]) -> Iterator[tuple[Trial, str | None]]:
+    def run(self, trials: Sequence[StudyRun]) -> Iterator[tuple[StudyRun, str | None]]:
         """Each trial as it ends, with the reason if it failed."""
         futures = {self._threads.submit(self._run, trial): trial for trial in trials}
         return ((futures[future], future.result()) for future in as_completed(futures))
@@ -96,7 +96,7 @@ class Workers:
         for worker in self._all:
             worker.wait()
 
-    def _run(self, trial: Trial) -> str | None:
+    def _run(self, trial: StudyRun) -> str | None:
         worker = self._idle.get()
         try:
             return worker.run(trial)

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from stridewise.core.protocols import POLICY, Codec, Env, Finder, Guide, Sampler
+from stridewise.core.protocols import POLICY, Env, Finder, Guide, Sampler, Tokenizer
 from stridewise.core.ranks import ALONE, Ranks
 from stridewise.core.seeds import derive
 from stridewise.core.types import Group, Metrics, Problem, Request, Sample, rollouts_of
@@ -17,9 +17,9 @@ from stridewise.trainer.sharing import collect_groups
 
 
 @dataclass(frozen=True)
-class Scene:
+class RolloutContext:
     env: Env
-    codec: Codec
+    tokenizer: Tokenizer
     order: Order[Problem]
     sampling: Sampling
     seed: int
@@ -27,23 +27,25 @@ class Scene:
     ranks: Ranks = ALONE
 
 
-class StepStage:
-    """The Stage of one step. It deals the sampling out to the ranks, and keeps the accounts of tokens and seconds."""
+class LocalStepContext:
+    """It shares the sampling out among the ranks, and counts tokens and seconds."""
 
-    def __init__(self, scene: Scene, samplers: Mapping[str, Sampler], step: int, guide: Guide | None = None) -> None:
-        self._scene, self._samplers, self.step, self._guide = scene, samplers, step, guide
+    def __init__(
+        self, rollout_context: RolloutContext, samplers: Mapping[str, Sampler], step: int, guide: Guide | None = None
+    ) -> None:
+        self._rollout_context, self._samplers, self.step, self._guide = rollout_context, samplers, step, guide
         self._started = time.perf_counter()
         self._seconds: dict[str, float] = {}
         self._homes: dict[int, int] = {}
         """By the hash of a prompt and its response, the rank that has their cache."""
         self.sampled_tokens = 0
-        self.temperature = scene.sampling.temperature
+        self.temperature = rollout_context.sampling.temperature
 
     def seed(self, purpose: str, number: int) -> int:
-        return derive(self._scene.seed, self.step, purpose, number)
+        return derive(self._rollout_context.seed, self.step, purpose, number)
 
     def sample(self, requests: Sequence[Request], model: str = POLICY) -> list[list[Sample]]:
-        ranks = self._scene.ranks
+        ranks = self._rollout_context.ranks
         owners = [
             turn if r.parent is None or not self._homes else self._homes.get(hash(r.parent.tobytes()), turn)
             for r, turn in zip(requests, ranks.in_turn(len(requests)), strict=True)
@@ -59,28 +61,32 @@ class StepStage:
 
     def own_groups(self, problems: Sequence[Problem], purpose: str, group_size: int | None) -> list[Group]:
         """Those of this rank's share of the problems. It waits for no other rank, and so can run in a thread."""
-        scene, own = self._scene, self._scene.ranks.own
-        sampling = replace(scene.sampling, group_size=group_size or scene.sampling.group_size, guide=self._guide)
+        rollout_context, own = self._rollout_context, self._rollout_context.ranks.own
+        sampling = replace(
+            rollout_context.sampling, group_size=group_size or rollout_context.sampling.group_size, guide=self._guide
+        )
         seeds = [self.seed(purpose, place) for place in own(range(len(problems)))]
-        groups = roll_out(own(problems), seeds, self._samplers[POLICY], scene.env, scene.codec, sampling)
-        if finder := scene.finder:
+        groups = roll_out(
+            own(problems), seeds, self._samplers[POLICY], rollout_context.env, rollout_context.tokenizer, sampling
+        )
+        if finder := rollout_context.finder:
             return [group.having(replace(r, phrases=finder.find(r)) for r in group.rollouts) for group in groups]
         return groups
 
     def collect(self, problems: Sequence[Problem], own_groups: Callable[[], Sequence[Group]]) -> list[Group]:
-        ranks = self._scene.ranks
+        ranks = self._rollout_context.ranks
         groups = collect_groups(ranks, problems, own_groups)
         self.sampled_tokens += sum(rollout.length for rollout in rollouts_of(groups))
-        if self._scene.sampling.keep and ranks.count > 1:
+        if self._rollout_context.sampling.keep and ranks.count > 1:
             for group, rank in zip(groups, ranks.in_turn(len(groups)), strict=True):
                 self._homes |= {hash(np.concatenate([group.prompt, r.tokens]).tobytes()): rank for r in group.rollouts}
         return groups
 
     def problems(self, step: int) -> list[Problem]:
-        return self._scene.order.batch(step)
+        return self._rollout_context.order.batch(step)
 
     def spare_problems(self, count: int, purpose: str) -> list[Problem]:
-        return self._scene.order.spare(count, self.step, purpose)
+        return self._rollout_context.order.spare(count, self.step, purpose)
 
     @contextmanager
     def timing(self, activity: str) -> Iterator[None]:

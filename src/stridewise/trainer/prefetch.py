@@ -7,40 +7,40 @@ from dataclasses import replace
 from threading import Thread
 
 from stridewise.core.types import Group
-from stridewise.trainer.context import StepStage
+from stridewise.trainer.context import LocalStepContext
 
 PURPOSE = "rollout"
 
 
-class Ahead:
+class RolloutPrefetcher:
     """Gives a step its own rollouts. Up to `last_step` they are sampled one step early, if they can be."""
 
     def __init__(self, last_step: int = 0) -> None:
         self._last_step = last_step
         self._ready: dict[int, Future[list[Group]]] = {}
 
-    def groups(self, stage: StepStage, group_size: int | None) -> list[Group]:
-        problems = stage.problems(stage.step)
-        if (ready := self._ready.pop(stage.step, None)) is None:
-            return stage.roll_out(problems, PURPOSE, group_size)
-        groups = stage.collect(problems, ready.result)
+    def groups(self, context: LocalStepContext, group_size: int | None) -> list[Group]:
+        problems = context.problems(context.step)
+        if (ready := self._ready.pop(context.step, None)) is None:
+            return context.roll_out(problems, PURPOSE, group_size)
+        groups = context.collect(problems, ready.result)
         return [group.having(replace(r, stale=True) for r in group.rollouts) for group in groups]
 
     @contextmanager
-    def sampling(self, stage: StepStage, group_size: int | None) -> Iterator[None]:
-        """For `stage`, during the block and beyond if need be: so new weights never arrive in mid-response.
+    def sampling(self, context: LocalStepContext, group_size: int | None) -> Iterator[None]:
+        """For `context`, during the block and beyond if need be: so new weights never arrive in mid-response.
 
         An error waits for that stage's step, so that this one is finished first.
         """
-        if stage.step > self._last_step or group_size == 0:
+        if context.step > self._last_step or group_size == 0:
             yield
             return
-        ready = self._ready[stage.step] = Future()
-        problems = stage.problems(stage.step)
+        ready = self._ready[context.step] = Future()
+        problems = context.problems(context.step)
 
         def sample() -> None:
             try:
-                ready.set_result(stage.own_groups(problems, PURPOSE, group_size))
+                ready.set_result(context.own_groups(problems, PURPOSE, group_size))
             except Exception as error:
                 ready.set_exception(error)
 

@@ -6,7 +6,7 @@ from typing import Protocol, runtime_checkable
 
 import numpy as np
 
-from stridewise.core.protocols import Attempt, Codec, Env, Guide, Sampler
+from stridewise.core.protocols import Attempt, Env, Guide, Sampler, Tokenizer
 from stridewise.core.seeds import derive
 from stridewise.core.types import (
     Group,
@@ -53,25 +53,30 @@ class LiveEnv(Protocol):
 
 
 @runtime_checkable
-class HasWorlds(Protocol):
+class HasMultiTurnEnvs(Protocol):
     """An Env that hands some problems on."""
 
-    def world_of(self, problem: Problem) -> LiveEnv | None: ...
+    def multi_turn_env(self, problem: Problem) -> LiveEnv | None: ...
 
 
 def roll_out(
-    problems: Sequence[Problem], seeds: Sequence[int], sampler: Sampler, env: Env, codec: Codec, sampling: Sampling
+    problems: Sequence[Problem],
+    seeds: Sequence[int],
+    sampler: Sampler,
+    env: Env,
+    tokenizer: Tokenizer,
+    sampling: Sampling,
 ) -> list[Group]:
     """A graded group for each problem, drawn from that problem's seed. The problems are all of one set."""
     size = sampling.group_size
-    if not (problems and isinstance(env, HasWorlds) and (world := env.world_of(problems[0]))):
-        return _play(problems, seeds, [[env.prompt(p)] * size for p in problems], sampler, env, codec, sampling)
+    if not (problems and isinstance(env, HasMultiTurnEnvs) and (world := env.multi_turn_env(problems[0]))):
+        return _play(problems, seeds, [[env.prompt(p)] * size for p in problems], sampler, env, tokenizer, sampling)
     groups: list[Group] = []
     most = max(1, world.at_once // size)
     for start in range(0, len(problems), most):
         some, their_seeds = problems[start : start + most], seeds[start : start + most]
         openings = world.begin(some, their_seeds, size)
-        groups += _play(some, their_seeds, openings, sampler, world, codec, replace(sampling, keep=True))
+        groups += _play(some, their_seeds, openings, sampler, world, tokenizer, replace(sampling, keep=True))
     return groups
 
 
@@ -81,21 +86,21 @@ def _play(
     openings: Sequence[Sequence[Tokens | Verdict]],
     sampler: Sampler,
     env: Env | LiveEnv,
-    codec: Codec,
+    tokenizer: Tokenizer,
     sampling: Sampling,
 ) -> list[Group]:
     """A group's prompt is what its openings share. Where they differ, the rest is each rollout's first reply."""
     prompts = [_shared([o for o in own if not isinstance(o, Verdict)]) for own in openings]
 
     def request(g: int, prompt: Tokens, count: int, seed: int, parent: Tokens | None = None) -> Request:
-        room = min(sampling.max_new_tokens, codec.context - len(prompt))
+        room = min(sampling.max_new_tokens, tokenizer.context - len(prompt))
         return Request(
             prompt,
             count,
             room,
             sampling.temperature,
             seed,
-            codec.stop_ids,
+            tokenizer.stop_ids,
             parent=parent,
             keep=sampling.keep or parent is not None,
             guide=sampling.guide,
@@ -116,7 +121,7 @@ def _play(
     ]
     first = sampler.sample(requests) if requests else []
     attempts = [
-        Attempt((g, member), problems[g], prompts[g], _continued(_NOTHING, opening[len(prompts[g]) :], turn, codec))
+        Attempt((g, member), problems[g], prompts[g], _continued(_NOTHING, opening[len(prompts[g]) :], turn, tokenizer))
         for ((g, _), (opening, members)), turns in zip(alike.items(), first, strict=True)
         for member, turn in zip(members, turns, strict=True)
     ]
@@ -126,7 +131,7 @@ def _play(
             so_far = np.concatenate([attempt.prompt, attempt.rollout.tokens])
             if isinstance(reply, Verdict):
                 ended[attempt.episode] = replace(attempt.rollout, verdict=reply)
-            elif len(so_far) + len(reply) >= codec.context:
+            elif len(so_far) + len(reply) >= tokenizer.context:
                 ended[attempt.episode] = replace(attempt.rollout, cut_off=True, verdict=Verdict.of(Reason.CUT_OFF))
             else:
                 g, member = attempt.episode
@@ -136,7 +141,7 @@ def _play(
                 )
         later = sampler.sample(requests) if requests else []
         attempts = [
-            replace(attempt, rollout=_continued(attempt.rollout, reply, turn, codec))
+            replace(attempt, rollout=_continued(attempt.rollout, reply, turn, tokenizer))
             for (attempt, reply), [turn] in zip(waiting, later, strict=True)
         ]
     return [
@@ -152,7 +157,7 @@ def _shared(openings: Sequence[Tokens]) -> Tokens:
 _NOTHING = Rollout(as_tokens([]), np.zeros(0, bool), np.zeros(0, np.float32), np.zeros(0, np.float32))
 
 
-def _continued(rollout: Rollout, reply: Tokens, turn: Sample, codec: Codec) -> Rollout:
+def _continued(rollout: Rollout, reply: Tokens, turn: Sample, tokenizer: Tokenizer) -> Rollout:
     blank, tokens = np.zeros(len(reply), np.float32), np.concatenate([rollout.tokens, reply, turn.tokens])
     return Rollout(
         tokens,
@@ -160,6 +165,6 @@ def _continued(rollout: Rollout, reply: Tokens, turn: Sample, codec: Codec) -> R
         np.concatenate([rollout.logprobs, blank, turn.logprobs]),
         np.concatenate([rollout.entropy, blank, turn.entropy]),
         turn.cut_off,
-        codec.decode(tokens),
+        tokenizer.decode(tokens),
         guidance=None if len(tokens) > len(turn.tokens) else turn.guidance,  # a guide's accounts are of one turn
     )

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from stridewise.core.protocols import Attempt, Demand, Env, Forcer, Sampler, Stateful
+from stridewise.core.protocols import AnswerProbe, Attempt, Env, ProbePrompt, Sampler, Stateful
 from stridewise.core.ranks import Ranks
 from stridewise.core.types import Group, Problem, Request, Sample, Tokens, Verdict
 
@@ -39,17 +39,17 @@ class SharedEnv:
 
 
 @dataclass(frozen=True)
-class SharedForcer:
-    forcer: Forcer
+class SharedAnswerProbe:
+    answer_probe: AnswerProbe
     ranks: Ranks
 
-    def demand(self, problem: Problem, prompt: Tokens, prefix: Tokens) -> Demand:
-        return self.forcer.demand(problem, prompt, prefix)
+    def prompt(self, problem: Problem, prompt: Tokens, prefix: Tokens) -> ProbePrompt:
+        return self.answer_probe.prompt(problem, prompt, prefix)
 
     def judge(self, answers: Sequence[tuple[Problem, Tokens]]) -> list[bool | None]:
         """In unbroken stretches, since neighbours are often equal and then graded once."""
         owners = [place * self.ranks.count // len(answers) for place in range(len(answers))]
-        return self.ranks.spread(answers, self.forcer.judge, owners)
+        return self.ranks.spread(answers, self.answer_probe.judge, owners)
 
 
 @dataclass(frozen=True)

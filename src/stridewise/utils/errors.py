@@ -38,3 +38,8 @@ def import_extra(module: str, extra: str, purpose: str) -> ModuleType:
         lines = (line.replace('"', "'").partition(";") for line in requires("stridewise") or ())
         wanted = " ".join(f'"{library.strip()}"' for library, _, marker in lines if f"'{extra}'" in marker)
         raise InputError(f"{purpose} needs the '{extra}' extra. Run: python -m pip install {wanted}") from None
+
+
+def quoted(text: str, limit: int = 60) -> str:
+    """Shorten and quote a user's text for a message."""
+    return repr(text if len(text) <= limit else text[: limit - 3] + "...")

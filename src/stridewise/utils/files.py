@@ -14,7 +14,7 @@ PARTIAL = ".partial"
 
 
 @contextmanager
-def whole(path: Path) -> Iterator[Path]:
+def atomic_write(path: Path) -> Iterator[Path]:
     """Yields a scratch path. The file or folder written there takes the place of `path` once it is on disk."""
     scratch = path.with_name(f".{path.name}{PARTIAL}")
     path.parent.mkdir(parents=True, exist_ok=True)
@@ -45,7 +45,7 @@ def sweep(folder: Path) -> None:
 
 
 def write_json(path: Path, value: Any) -> None:
-    with whole(path) as scratch:
+    with atomic_write(path) as scratch:
         scratch.write_text(json.dumps(value, indent=2) + "\n")
 
 
@@ -57,7 +57,7 @@ def read_json(path: Path) -> Any:
 
 
 def write_lines(path: Path, records: Iterable[Mapping[str, Any]]) -> None:
-    with whole(path) as scratch:
+    with atomic_write(path) as scratch:
         append_lines(scratch, records)
 
 

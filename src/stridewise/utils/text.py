@@ -11,9 +11,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, cast
 
-from stridewise.tasks.data.readers.cells import quoted
 from stridewise.utils.console import warn
-from stridewise.utils.errors import InputError, brief
+from stridewise.utils.errors import InputError, brief, quoted
 
 _MARKS = (
     (codecs.BOM_UTF32_LE, "utf-32"),

@@ -111,7 +111,7 @@ def run(path, rollouts=(), lines=None, evaluations=None, job="train", **settings
         folder.rollouts(step).parent.mkdir(exist_ok=True)
         pq.write_table(pa.Table.from_pylist(rows, SCHEMA), folder.rollouts(step))
     for model in ("policy", "verifier") if rollouts else ():
-        folder.keep_pieces(model, PIECES)
+        folder.write_vocabulary(model, PIECES)
     return folder
 
 

@@ -264,7 +264,7 @@ def test_shapes_are_answered_by_their_pixels_and_the_splits_share_nothing(load, 
     assert [p.images for p in load("shapes")] == [p.images for p in training]
     assert Counter((p.subject, p.answer) for p in held_out).most_common()[-1][1] == 6
 
-    def scene(problem):
+    def rollout_context(problem):
         pixels, found = np.asarray(Image.open(io.BytesIO(problem.images[0])).convert("RGB")), set()
         for colour, value in shapes.COLOURS.items():
             mask = (pixels == value).all(-1)
@@ -275,4 +275,4 @@ def test_shapes_are_answered_by_their_pixels_and_the_splits_share_nothing(load, 
         assert sum(wanted in (kind + "s", colour) for _, _, kind, colour in found) == int(problem.answer)
         return frozenset(found)
 
-    assert not set(map(scene, training)) & set(map(scene, held_out))
+    assert not set(map(rollout_context, training)) & set(map(rollout_context, held_out))

@@ -7,9 +7,9 @@ import pytest
 
 from stridewise.core.types import Sample
 from stridewise.tasks.data.readers.cells import Reading
-from stridewise.tasks.envs.multi_turn import QuestionsAndWorlds
-from stridewise.tasks.envs.settings import WorldSettings
-from stridewise.tasks.envs.sources import world_problems
+from stridewise.tasks.envs.multi_turn import TaskEnv
+from stridewise.tasks.envs.settings import EnvSettings
+from stridewise.tasks.envs.sources import list_env_problems
 from stridewise.trainer.rollout import Sampling, roll_out
 
 CHATML = (
@@ -25,11 +25,11 @@ def worlds():
 
 @pytest.fixture(scope="session")
 def byte_codec():
-    """Makes a Codec whose tokens are bytes and ChatML's markers, so that any text can be read back."""
+    """Makes a Tokenizer whose tokens are bytes and ChatML's markers, so that any text can be read back."""
     from tokenizers import Tokenizer, decoders, models, pre_tokenizers
     from transformers import LlamaConfig, PreTrainedTokenizerFast
 
-    from stridewise.engine.model.tokenizer import TokenizerCodec
+    from stridewise.engine.model.tokenizer import HfTokenizer
 
     def make(template=CHATML, context=100_000):
         core = Tokenizer(models.BPE({c: n for n, c in enumerate(sorted(pre_tokenizers.ByteLevel.alphabet()))}, []))
@@ -41,7 +41,7 @@ def byte_codec():
             extra_special_tokens=["<|im_start|>", "[INST]"],
         )
         config = LlamaConfig(vocab_size=len(tokenizer), eos_token_id=None, max_position_embeddings=context)
-        return TokenizerCodec(tokenizer, config, None, {})
+        return HfTokenizer(tokenizer, config, None, {})
 
     return make
 
@@ -50,17 +50,17 @@ def byte_codec():
 def play(byte_codec):
     """Rolls out a world's problems with a policy that says these things, one a turn."""
 
-    def run(source, turns, count=1, codec=None, first=None, **settings):
-        codec, settings = codec or byte_codec(), WorldSettings(**settings)
+    def run(source, turns, count=1, tokenizer=None, first=None, **settings):
+        tokenizer, settings = tokenizer or byte_codec(), EnvSettings(**settings)
 
         def sample(requests):
-            said = [codec.complete(turns[codec.decode(r.prompt).count("assistant\n") - 1])[0] for r in requests]
+            said = [tokenizer.complete(turns[tokenizer.decode(r.prompt).count("assistant\n") - 1])[0] for r in requests]
             samples = [Sample(tokens, np.zeros(len(tokens)), np.zeros(len(tokens)), False) for tokens in said]
             return [[sample] * request.count for sample, request in zip(samples, requests, strict=True)]
 
-        problems = world_problems(str(source), Reading(), 60).problems[:first]
-        with closing(QuestionsAndWorlds(codec, None, settings=settings)) as env:
+        problems = list_env_problems(str(source), Reading(), 60).problems[:first]
+        with closing(TaskEnv(tokenizer, None, settings=settings)) as env:
             sampler = SimpleNamespace(sample=sample)
-            return roll_out(problems, range(len(problems)), sampler, env, codec, Sampling(count, 50, 1.0))
+            return roll_out(problems, range(len(problems)), sampler, env, tokenizer, Sampling(count, 50, 1.0))
 
     return run

@@ -8,7 +8,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 
 from stridewise.core.types import rollouts_of
-from stridewise.tasks.envs.agentgym import DIALECTS, AgentGym, ServerError
+from stridewise.tasks.envs.agentgym import DIALECTS, AgentGym, AgentGymError
 from stridewise.utils.errors import InputError
 
 
@@ -126,7 +126,7 @@ def test_each_world_is_played_in_its_own_fields(server, name):
 def test_a_busy_server_is_asked_again_and_a_wrong_name_is_told(server):
     server.kind, server.busy = SERVERS["babyai"], 2
     assert "Find item 0." in AgentGym("babyai", server.address).reset(0)
-    with pytest.raises(ServerError, match="status 422"):
+    with pytest.raises(AgentGymError, match="status 422"):
         AgentGym("maze", server.address).reset(0)
 
 

@@ -5,7 +5,7 @@ import pytest
 
 from stridewise.tasks.data.readers.cells import Reading
 from stridewise.tasks.envs.games import games_in
-from stridewise.tasks.envs.sources import is_world, world_problems
+from stridewise.tasks.envs.sources import is_environment, list_env_problems
 from stridewise.utils.errors import InputError
 
 GAME = {"pddl_domain": "", "pddl_problem": "", "grammar": ""}
@@ -33,7 +33,7 @@ def test_games_are_found_by_split(tmp_path):
     save(tmp_path, "train/pick_two-Pen/trial_1", {"solvable": False})
     save(tmp_path, "valid_seen/look_at-Pen/trial_2")
     save(tmp_path, "valid_unseen/look_at-Cup/trial_3")
-    assert is_world(str(tmp_path))
+    assert is_environment(str(tmp_path))
     assert [(g.name, g.kind) for g in games_in(tmp_path, Reading(held_out=False))] == [
         ("pick_two-Mug/trial_1", "pick_two")
     ]
@@ -53,4 +53,4 @@ def test_a_missing_extra_is_named(tmp_path, monkeypatch):
     (tmp_path / "fast_downward.py").write_text("raise ImportError")
     monkeypatch.setenv("PYTHONPATH", str(tmp_path))
     with pytest.raises(InputError, match=r"""Run: python -m pip install "textworld\[pddl]>=[\d.]+"$"""):
-        world_problems(str(tmp_path), Reading(), 60)
+        list_env_problems(str(tmp_path), Reading(), 60)

@@ -7,7 +7,7 @@ import pytest
 
 import stridewise
 from stridewise.tasks.data.readers.cells import Reading
-from stridewise.tasks.envs.sources import world_problems
+from stridewise.tasks.envs.sources import list_env_problems
 from stridewise.utils.errors import InputError
 
 pytestmark = pytest.mark.skipif(not find_spec("minigrid"), reason="needs the babyai extra")
@@ -50,7 +50,7 @@ def test_the_bot_wins_in_words_after_an_invalid_action(level, capsys):
 
 def test_a_misspelt_level_is_named():
     with pytest.raises(InputError, match="Did you mean 'GoToLocal'"):
-        world_problems("babyai:gotolocal", Reading(), 60)
+        list_env_problems("babyai:gotolocal", Reading(), 60)
 
 
 def test_the_recipes_model_learns_from_the_bot(tmp_path, capfd):

@@ -13,9 +13,9 @@ import stridewise
 from stridewise.core.types import Reason, rollouts_of
 from stridewise.methods.ngram.credit import NgramSettings, find_patterns
 from stridewise.tasks.data.readers.cells import Reading
-from stridewise.tasks.envs.multi_turn import QuestionsAndWorlds
-from stridewise.tasks.envs.settings import WorldSettings
-from stridewise.tasks.envs.sources import world_problems
+from stridewise.tasks.envs.multi_turn import TaskEnv
+from stridewise.tasks.envs.settings import EnvSettings
+from stridewise.tasks.envs.sources import list_env_problems
 from stridewise.trainer.rollout import Sampling, roll_out
 from stridewise.utils.errors import RunError
 
@@ -36,7 +36,7 @@ def sampled(folder, source, spy=lambda requests, samples: None):
     from stridewise.engine.model.source import ModelSource
     from stridewise.engine.settings import ModelSettings
 
-    codec, sampler = ModelSource(ModelSettings(model=str(folder))).codec, sampler_for(tiny.network(folder))
+    tokenizer, sampler = ModelSource(ModelSettings(model=str(folder))).tokenizer, sampler_for(tiny.network(folder))
 
     class Spied:
         def sample(self, requests):
@@ -44,9 +44,9 @@ def sampled(folder, source, spy=lambda requests, samples: None):
             spy(requests, samples)
             return samples
 
-    with closing(QuestionsAndWorlds(codec, None, settings=WorldSettings(max_turns=3))) as env:
-        problems = world_problems(source, Reading(), 60).problems
-        return roll_out(problems, [0, 1], Spied(), env, codec, Sampling(6, 3, 1.0))
+    with closing(TaskEnv(tokenizer, None, settings=EnvSettings(max_turns=3))) as env:
+        problems = list_env_problems(source, Reading(), 60).problems
+        return roll_out(problems, [0, 1], Spied(), env, tokenizer, Sampling(6, 3, 1.0))
 
 
 def assert_logprobs_are_of_these_ids(folder, groups):
@@ -183,7 +183,7 @@ def test_rewards_add_up_and_the_seed_decides_a_worlds_dice(play, worlds):
 
 
 def test_a_full_context_ends_the_episode(play, byte_codec, worlds):
-    [group] = play(f"{worlds}:Echo", ["a"] * 9, codec=byte_codec(context=150), first=1)
+    [group] = play(f"{worlds}:Echo", ["a"] * 9, tokenizer=byte_codec(context=150), first=1)
     [r] = group.rollouts
     assert (r.verdict.reason, r.reward) == (Reason.CUT_OFF, 0)
     assert 100 < len(group.prompt) + len(r.tokens) <= 150

@@ -1,19 +1,19 @@
 import pytest
 
 from stridewise.core.types import Problem
-from stridewise.tasks.graders.manager import Judge, Response
+from stridewise.tasks.graders.manager import Completion, RewardManager
 from stridewise.tasks.graders.settings import GradingSettings
 
 
 @pytest.fixture(scope="session")
-def judge():
-    with Judge(GradingSettings(grading_workers=1, grading_seconds=20)) as judge:
-        yield judge
+def reward_manager():
+    with RewardManager(GradingSettings(grading_workers=1, grading_seconds=20)) as reward_manager:
+        yield reward_manager
 
 
 @pytest.fixture(scope="session")
-def verdict(judge):
-    def of(gold, text, grader="math", cut_off=False, thinking=False, by=judge, **grading):
-        return by.judge([Response(Problem("test", (), gold, grader, grading), text, cut_off, thinking)])[0]
+def verdict(reward_manager):
+    def of(gold, text, grader="math", cut_off=False, thinking=False, by=reward_manager, **grading):
+        return by.judge([Completion(Problem("test", (), gold, grader, grading), text, cut_off, thinking)])[0]
 
     return of

@@ -9,7 +9,7 @@ import pytest
 
 from stridewise.core.types import Problem, Reason
 from stridewise.tasks.graders.code import sandbox
-from stridewise.tasks.graders.manager import Judge
+from stridewise.tasks.graders.manager import RewardManager
 from stridewise.tasks.graders.settings import GradingSettings
 
 SUMS = [{"input": "1 2\n", "output": "3\n"}, {"input": "5 5\n", "output": "10"}]
@@ -24,8 +24,8 @@ def run(request, monkeypatch, verdict):
         pytest.skip("bubblewrap does not work here")
 
     def run(program, seconds=20, **grading):
-        with Judge(GradingSettings(grading_seconds=seconds, grading_memory_gb=0.5)) as judge:
-            return verdict("", f"Here:\n```python\n{program}\n```", "code", by=judge, **grading)
+        with RewardManager(GradingSettings(grading_seconds=seconds, grading_memory_gb=0.5)) as reward_manager:
+            return verdict("", f"Here:\n```python\n{program}\n```", "code", by=reward_manager, **grading)
 
     run.contained = request.param == "bubblewrap"
     return run
@@ -114,9 +114,9 @@ def test_decimals_are_close_and_integers_exact(verdict):
     assert not verdict("", "print(10**18 + 1)", "code", tests=[{"input": "", "output": str(10**18)}]).correct
 
 
-def test_tests_that_check_nothing_are_faults(judge):
+def test_tests_that_check_nothing_are_faults(reward_manager):
     gradings = [{}, {"asserts": ["def check(f):\n    assert f()"]}, {"asserts": ["assert ("]}]
-    assert all(judge.gold_faults([Problem("p", (), "", "code", grading) for grading in gradings]))
+    assert all(reward_manager.gold_faults([Problem("p", (), "", "code", grading) for grading in gradings]))
 
 
 @pytest.mark.parametrize(
@@ -149,7 +149,7 @@ def test_input_prediction(verdict, answer, correct):
     assert found.correct is correct
 
 
-def test_an_input_that_does_not_give_its_output_is_a_fault(judge):
+def test_an_input_that_does_not_give_its_output_is_a_fault(reward_manager):
     grading = {"code": "def f(a): return a", "output": "3"}
-    good, bad = judge.gold_faults([Problem("p", (), gold, "code-input", grading) for gold in "34"])
+    good, bad = reward_manager.gold_faults([Problem("p", (), gold, "code-input", grading) for gold in "34"])
     assert bad and not good

@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from stridewise.core.types import Problem, Reason
-from stridewise.tasks.graders.manager import Judge
+from stridewise.tasks.graders.manager import RewardManager
 from stridewise.tasks.graders.settings import GradingSettings
 
 
@@ -304,7 +304,7 @@ def test_a_cut_off_response_with_a_complete_answer(verdict, text):
 
 
 def test_strict_takes_marked_answers_only(verdict):
-    with Judge(GradingSettings(strict=True)) as strict:
+    with RewardManager(GradingSettings(strict=True)) as strict:
         assert verdict("4", "It is 4.", by=strict).reason is Reason.NO_ANSWER
         assert verdict("4", "The answer is 4.", by=strict).reason is Reason.RIGHT
 
@@ -316,18 +316,18 @@ def test_stated_tolerances(verdict):
     assert not verdict("\\pi", "\\boxed{3.1}", relative_tolerance=0.001).correct
 
 
-def test_faulty_golds_are_named_and_give_no_reward(judge, verdict):
+def test_faulty_golds_are_named_and_give_no_reward(reward_manager, verdict):
     golds = ["", "\\frac{1}{", "???", "nan", "1/0", "2 +", "She adds the two numbers and then " * 9]
-    assert all(judge.gold_faults([Problem("p", (), gold) for gold in golds]))
-    assert not any(judge.gold_faults([Problem("p", (), gold) for gold, _ in EQUAL]))
+    assert all(reward_manager.gold_faults([Problem("p", (), gold) for gold in golds]))
+    assert not any(reward_manager.gold_faults([Problem("p", (), gold) for gold, _ in EQUAL]))
     assert verdict("\\frac{1}{", "\\boxed{1}").reward is None
 
 
-def test_votes_are_counted_by_value(judge):
+def test_votes_are_counted_by_value(reward_manager):
     problem = Problem("p", (), "7", grading={"tolerance": 5})
-    assert judge.same_answer(problem, "1/2", "0.5")
-    assert judge.same_answer(problem, "\\sqrt{8}", "2\\sqrt2")
-    assert not judge.same_answer(problem, "1", "2")
+    assert reward_manager.same_answer(problem, "1/2", "0.5")
+    assert reward_manager.same_answer(problem, "\\sqrt{8}", "2\\sqrt2")
+    assert not reward_manager.same_answer(problem, "1", "2")
 
 
 def spellings(value):

@@ -9,7 +9,7 @@ import pytest
 from stridewise.commands.grade import grade
 from stridewise.core.types import Problem
 from stridewise.tasks.data.problems import DataSettings, load_problems
-from stridewise.tasks.graders.manager import Response
+from stridewise.tasks.graders.manager import Completion
 
 MATHS = {
     "gsm8k/train.jsonl": "gsm8k",
@@ -28,8 +28,8 @@ def lines(path):
     return [json.loads(line) for line in path.read_text().splitlines()]
 
 
-def misjudged(judge, responses, labels):
-    verdicts = zip(responses, judge.judge(responses), labels, strict=True)
+def misjudged(reward_manager, responses, labels):
+    verdicts = zip(responses, reward_manager.judge(responses), labels, strict=True)
     return [(r.problem.answer, r.text[-80:], v) for r, v, label in verdicts if v.correct is not label]
 
 
@@ -46,47 +46,49 @@ def changed(gold):
 
 
 @pytest.mark.parametrize("file", MATHS)
-def test_each_gold_is_accepted_and_a_changed_one_refused(shared, judge, file):
+def test_each_gold_is_accepted_and_a_changed_one_refused(shared, reward_manager, file):
     problems = load_problems(f"{MATHS[file]}={shared / 'data' / file}", DataSettings(), True).problems
-    assert not any(judge.gold_faults(problems))
+    assert not any(reward_manager.gold_faults(problems))
     for spell, label in (str, True), (changed, False):
-        responses = [Response(problem, f"So \\boxed{{{spell(problem.answer)}}}") for problem in problems]
-        assert misjudged(judge, responses, [label] * len(problems)) == []
+        responses = [Completion(problem, f"So \\boxed{{{spell(problem.answer)}}}") for problem in problems]
+        assert misjudged(reward_manager, responses, [label] * len(problems)) == []
 
 
-def test_gsm8k_model_solutions(shared, judge):
+def test_gsm8k_model_solutions(shared, reward_manager):
     responses, labels = [], []
     for record in lines(shared / "data/gsm8k/example_model_solutions.jsonl"):
         problem = Problem("p", (), record["ground_truth"].rpartition("A: ")[2])
         for solution in (value for value in record.values() if isinstance(value, dict)):
-            responses.append(Response(problem, solution["solution"]))
+            responses.append(Completion(problem, solution["solution"]))
             labels.append(solution["is_correct"])
     assert len(labels) == 1200
-    assert misjudged(judge, responses, labels) == []
+    assert misjudged(reward_manager, responses, labels) == []
 
 
-def test_cruxeval_published_scores(shared, judge):
+def test_cruxeval_published_scores(shared, reward_manager):
     folder = shared / "data/cruxeval"
     stored = json.loads(next(folder.glob("sample_scored_*_output.json")).read_text())
     right = []
     for record in lines(folder / "cruxeval.jsonl"):
         problem = Problem(record["id"], (), record["output"], "code-output", record)
-        responses = [Response(problem, text) for text in stored["raw_generations"][record["id"]]]
+        responses = [Completion(problem, text) for text in stored["raw_generations"][record["id"]]]
         labels = stored["raw_scored_generations"][record["id"]]
-        assert misjudged(judge, responses, labels) == []
-        right.append(sum(verdict.correct for verdict in judge.judge(responses)))
+        assert misjudged(reward_manager, responses, labels) == []
+        right.append(sum(verdict.correct for verdict in reward_manager.judge(responses)))
     scores = [sum(1 - math.comb(10 - n, k) / math.comb(10, k) for n in right) / len(right) for k in (1, 5)]
     assert [round(100 * score, 2) for score in scores] == [34.21, 40.29]
 
 
-def test_cruxeval_inputs_give_their_outputs(shared, judge):
+def test_cruxeval_inputs_give_their_outputs(shared, reward_manager):
     records = lines(shared / "data/cruxeval/cruxeval.jsonl")[::40]
-    assert not any(judge.gold_faults([Problem(r["id"], (), r["input"], "code-input", r) for r in records]))
+    assert not any(reward_manager.gold_faults([Problem(r["id"], (), r["input"], "code-input", r) for r in records]))
 
 
-def test_tablebench_published_scores(shared, judge):
+def test_tablebench_published_scores(shared, reward_manager):
     records = lines(next((shared / "data/tablebench").glob("o3-mini*.jsonl")))
     for kind, published in ("FactChecking", 83.33), ("NumericalReasoning", 87.5):
         chosen = [record for record in records if record["qtype"] == kind]
-        verdicts = judge.judge([Response(Problem("p", (), r["answer"], "table", r), r["prediction"]) for r in chosen])
+        verdicts = reward_manager.judge(
+            [Completion(Problem("p", (), r["answer"], "table", r), r["prediction"]) for r in chosen]
+        )
         assert round(100 * sum(verdict.reward for verdict in verdicts) / len(chosen), 2) == published

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from stridewise.core.types import Message, Problem, Reason, as_tokens
-from stridewise.tasks.graders.manager import Judge, Response
+from stridewise.tasks.graders.manager import Completion, RewardManager
 from stridewise.tasks.graders.settings import GradingSettings
 from stridewise.utils.errors import InputError
 from stridewise.utils.user_code import load_function
@@ -44,8 +44,8 @@ def file(tmp_path):
 def judged(file):
     def judged(names, *texts, problem=PROBLEM):
         specs = [name if name.startswith("grader") else f"{file}:{name}" for name in names.split()]
-        with Judge(GradingSettings(reward=specs)) as judge:
-            verdicts = judge.judge([Response(problem, text, tokens=as_tokens([4, 5])) for text in texts])
+        with RewardManager(GradingSettings(reward=specs)) as reward_manager:
+            verdicts = reward_manager.judge([Completion(problem, text, tokens=as_tokens([4, 5])) for text in texts])
         return [(verdict.reason, verdict.reward) for verdict in verdicts]
 
     return judged
@@ -105,7 +105,7 @@ def test_what_a_trl_function_is_given(judged, file):
 )
 def test_bad_specs(file, spec, message):
     with pytest.raises(InputError, match=message):
-        Judge(GradingSettings(reward=spec.format(file=file)))
+        RewardManager(GradingSettings(reward=spec.format(file=file)))
 
 
 def test_sibling_imports_and_dataclasses(tmp_path):
@@ -129,11 +129,13 @@ def test_a_file_that_fails_to_load(tmp_path):
 
 
 def test_user_rewards_need_no_gold(file):
-    with Judge(GradingSettings(reward=f"{file}:half")) as judge:
-        assert judge.gold_faults([Problem("p", (), "")]) == [None]
+    with RewardManager(GradingSettings(reward=f"{file}:half")) as reward_manager:
+        assert reward_manager.gold_faults([Problem("p", (), "")]) == [None]
 
 
 def test_the_example():
     example = Path(__file__).parents[3] / "examples" / "reward.py"
-    with Judge(GradingSettings(reward=[f"{example}:brevity=0.1", f"{example}:compute_score"])) as judge:
-        assert judge.judge([Response(PROBLEM, "It is 1.")])[0].reward == pytest.approx(1.0985)
+    with RewardManager(
+        GradingSettings(reward=[f"{example}:brevity=0.1", f"{example}:compute_score"])
+    ) as reward_manager:
+        assert reward_manager.judge([Completion(PROBLEM, "It is 1.")])[0].reward == pytest.approx(1.0985)

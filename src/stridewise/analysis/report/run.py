@@ -7,7 +7,7 @@ from typing import Any, Literal
 from stridewise.analysis.comparison import Point, Standing, Trace, compare_arms
 from stridewise.analysis.evaluation import Answered, Evaluation
 from stridewise.analysis.report.curves import Curve, Line, known, metric_curves, steps_per_point
-from stridewise.analysis.report.sample import Sample
+from stridewise.analysis.report.sample import ShownRollouts
 from stridewise.analysis.report.symptoms import Symptom, find_symptoms
 from stridewise.methods.ngram.table import Pattern
 from stridewise.utils.errors import InputError
@@ -53,7 +53,7 @@ class RunPage:
     patterns: Sequence[Pattern]
     phases: Mapping[int, str]
     """Of the steps in the sample."""
-    sample: Sample
+    sample: ShownRollouts
     sample_note: str
     kind: Literal["run"] = "run"
 

@@ -34,7 +34,7 @@ class Shelf:
 
 
 @dataclass(frozen=True)
-class Sample:
+class ShownRollouts:
     groups: Sequence[ShownGroup]
     images: Mapping[str, str]
     """Data URIs, by file name."""
@@ -42,7 +42,7 @@ class Sample:
     """Nothing that was asked for is left out."""
 
 
-def draw_sample(shelf: Shelf, steps: Sequence[int], problems: Sequence[str]) -> Sample:
+def draw_sample(shelf: Shelf, steps: Sequence[int], problems: Sequence[str]) -> ShownRollouts:
     groups: list[ShownGroup] = []
     images: dict[str, str] = {}
     wanted = _matcher(problems)
@@ -56,17 +56,17 @@ def draw_sample(shelf: Shelf, steps: Sequence[int], problems: Sequence[str]) -> 
             found = {name: uri for name in sorted(names) if (uri := data_uri(shelf.images, name))}
             size = len(encode([bundle, found]).encode())
             if size > left:
-                return Sample(_in_order(groups), images, whole=False)
+                return ShownRollouts(_in_order(groups), images, whole=False)
             if size > share and groups and groups[-1].step == step:
                 whole = False
                 break
             groups += bundle
             images |= found
             left, share = left - size, share - size
-    return Sample(_in_order(groups), images, whole and all(len(g.responses) == g.size for g in groups))
+    return ShownRollouts(_in_order(groups), images, whole and all(len(g.responses) == g.size for g in groups))
 
 
-def explain(sample: Sample, stored: int, steps: Sequence[int], problems: Sequence[str]) -> str:
+def explain(sample: ShownRollouts, stored: int, steps: Sequence[int], problems: Sequence[str]) -> str:
     """How the sample was chosen. `steps` and `problems` are what was asked for, if anything."""
     responses = sum(len(group.responses) for group in sample.groups)
     shown = len({group.step for group in sample.groups})

@@ -18,7 +18,7 @@ MOST_POINTS = 25
 
 
 @dataclass(frozen=True)
-class Estimate:
+class ShownEstimate:
     """A mean over seeds with its interval over them; with one seed, the interval is over problems."""
 
     value: float
@@ -31,8 +31,8 @@ class Level:
 
     step: int
     seeds: int
-    score: Estimate | None
-    tokens: Estimate | None
+    score: ShownEstimate | None
+    tokens: ShownEstimate | None
     pass_at_k: Curve
 
 
@@ -113,9 +113,9 @@ def _level(runs: Sequence[History], step: int) -> Level | None:
     )
 
 
-def _estimate(seeds: Sequence[float | None], over_problems: Interval | None) -> Estimate | None:
+def _estimate(seeds: Sequence[float | None], over_problems: Interval | None) -> ShownEstimate | None:
     values = [value for value in seeds if value is not None]
-    return Estimate(fmean(values), mean_interval(values) if len(seeds) > 1 else over_problems) if values else None
+    return ShownEstimate(fmean(values), mean_interval(values) if len(seeds) > 1 else over_problems) if values else None
 
 
 def _symptoms(arms: Mapping[str, Sequence[History]]) -> list[Symptom]:

@@ -32,7 +32,7 @@ def keeping_freed_memory() -> Iterator[None]:
 
 
 @contextmanager
-def if_memory_ends(activity: str, mend: str) -> Iterator[None]:
+def catch_oom(activity: str, mend: str) -> Iterator[None]:
     try:
         yield
     except (MemoryError, RuntimeError) as error:

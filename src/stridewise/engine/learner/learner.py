@@ -13,13 +13,13 @@ from torch import Tensor
 from stridewise.core.protocols import Loss
 from stridewise.core.ranks import ALONE, Ranks
 from stridewise.core.types import Floats, Group, Metrics, Rollout, rollouts_of
-from stridewise.engine.cpu.memory import if_memory_ends
+from stridewise.engine.cpu.memory import catch_oom
 from stridewise.engine.learner import checkpoint as weights
 from stridewise.engine.learner.loss import token_losses
 from stridewise.engine.learner.optimizer import Optimizer
-from stridewise.engine.learner.partition import FILLER, deal, own_batches
+from stridewise.engine.learner.partition import DUMMY_BATCH, deal, own_batches
 from stridewise.engine.learner.passes import run_pass
-from stridewise.engine.model.model import Network
+from stridewise.engine.model.model import Model
 from stridewise.engine.settings import LearnerSettings
 from stridewise.utils.errors import RunError
 
@@ -28,7 +28,7 @@ FEW_TOKENS = 32
 
 
 @dataclass(frozen=True)
-class Correction:
+class TruncatedIS:
     """For a sampler that rounds otherwise, or lags: a token's loss is weighted by min(π_old / π_sampler, cap)."""
 
     cap: float
@@ -38,13 +38,13 @@ class Correction:
 class TorchLearner:
     def __init__(
         self,
-        network: Network,
+        network: Model,
         settings: LearnerSettings,
         temperature: float,
         on_publish: Callable[[], None],
-        reference: Network | None = None,
+        reference: Model | None = None,
         ranks: Ranks = ALONE,
-        correction: Correction | None = None,
+        correction: TruncatedIS | None = None,
     ) -> None:
         """`reference` is the starting model, for a KL term. One with an adapter needs none."""
         self._network, self._settings, self._temperature, self._on_publish = network, settings, temperature, on_publish
@@ -71,7 +71,7 @@ class TorchLearner:
         gaps = np.concatenate([np.zeros(0), *(np.abs(ours - r.logprobs[r.mask]) for r, (ours, _) in pairs)])
         return float(gaps.sum()) / max(len(gaps), 1)
 
-    @if_memory_ends("learn", "Lower micro_batch_tokens, set gradient_checkpointing=true, or begin anew with --lora.")
+    @catch_oom("learn", "Lower micro_batch_tokens, set gradient_checkpointing=true, or begin anew with --lora.")
     def update(self, groups: Sequence[Group], loss: Loss, step: int) -> Metrics:
         lr = self._optimizer.rate(step)
         if not groups:
@@ -102,7 +102,7 @@ class TorchLearner:
 
         own: Any = Counter()
         for index, batch in enumerate(self._batches(trained, deal(trained, self._ranks))):
-            counts, before = batch is not FILLER, old[index] if index < len(old) else None
+            counts, before = batch is not DUMMY_BATCH, old[index] if index < len(old) else None
             logprobs = self._backward(
                 batch, loss, share if counts else lambda _: 0, before, own if counts else Counter()
             )
@@ -136,7 +136,7 @@ class TorchLearner:
     def _batches(self, groups: Sequence[Group], owners: Sequence[int]) -> list[list[Group]]:
         return own_batches(groups, owners, self._ranks, self._budget, in_step=bool(self._network.root))
 
-    @if_memory_ends("score responses", "Lower micro_batch_tokens.")
+    @catch_oom("score responses", "Lower micro_batch_tokens.")
     def _statistics(self, groups: Sequence[Group], temperature: float) -> list[tuple[Floats, Floats]]:
         """For each rollout, the log-probs and the entropies of the policy's tokens."""
         owners, own = deal(groups, self._ranks), []
@@ -144,7 +144,7 @@ class TorchLearner:
             ends = np.cumsum([rollout.length for rollout in rollouts_of(batch)])[:-1]
             values = run_pass(self._network, batch, temperature)
             logprobs, entropy = (np.split(each.cpu().numpy(), ends) for each in values)
-            own += [] if batch is FILLER else list(zip(logprobs, entropy, strict=True))
+            own += [] if batch is DUMMY_BATCH else list(zip(logprobs, entropy, strict=True))
         return self._ranks.collect(lambda: own, [o for g, o in zip(groups, owners, strict=True) for _ in g.rollouts])
 
     def _backward(

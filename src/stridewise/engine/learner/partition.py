@@ -9,7 +9,7 @@ from stridewise.core.types import Group, Problem, Rollout, as_tokens
 from stridewise.engine.learner.passes import micro_batches
 
 _ZERO = np.zeros(1, np.float32)
-FILLER = [
+DUMMY_BATCH = [
     Group(
         Problem("", (), ""),
         as_tokens([0, 0]),
@@ -36,6 +36,6 @@ def deal(groups: Sequence[Group], ranks: Ranks) -> list[int]:
 def own_batches(
     groups: Sequence[Group], owners: Sequence[int], ranks: Ranks, budget: int, in_step: bool
 ) -> list[list[Group]]:
-    """This rank's micro-batches. Ranks that must stay `in_step` get equally many, made up with FILLER."""
+    """This rank's micro-batches. Ranks that must stay `in_step` get equally many, made up with DUMMY_BATCH."""
     batches = list(micro_batches([g for g, owner in zip(groups, owners, strict=True) if owner == ranks.index], budget))
-    return batches + [FILLER] * (max(ranks.gather(len(batches))) - len(batches)) if in_step else batches
+    return batches + [DUMMY_BATCH] * (max(ranks.gather(len(batches))) - len(batches)) if in_step else batches

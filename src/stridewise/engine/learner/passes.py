@@ -9,7 +9,7 @@ from torch import Tensor
 
 from stridewise.core.types import Group, Rollout, rollouts_of
 from stridewise.engine.model.logprobs import token_statistics
-from stridewise.engine.model.model import Network
+from stridewise.engine.model.model import Model
 from stridewise.engine.model.packing import Packing
 
 LOGITS_AT_ONCE = 2**26
@@ -41,7 +41,7 @@ def micro_batches(groups: Sequence[Group], budget: int) -> Iterator[list[Group]]
 
 
 def run_pass(
-    network: Network, batch: Sequence[Group], temperature: float, objective: Objective | None = None
+    network: Model, batch: Sequence[Group], temperature: float, objective: Objective | None = None
 ) -> tuple[Tensor, Tensor]:
     """The log-probs and entropies of the policy's tokens, end to end. An objective's gradient is accumulated."""
     targets = torch.from_numpy(np.concatenate([r.tokens[r.mask] for r in rollouts_of(batch)])).to(network.device)
@@ -60,7 +60,7 @@ def run_pass(
     return logprobs, entropy
 
 
-def _packed_logits(network: Network, batch: Sequence[Group]) -> Iterator[Tensor]:
+def _packed_logits(network: Model, batch: Sequence[Group]) -> Iterator[Tensor]:
     """Logits in chunks. Each chunk's backward pass stops at the hidden states; the body's runs once, at the end."""
     # A branch starts with the prompt's last token, so that its t-th hidden state predicts the response's t-th token.
     trees = [(g.prompt[:-1], [np.concatenate([g.prompt[-1:], r.tokens[:-1]]) for r in g.rollouts]) for g in batch]
@@ -76,12 +76,12 @@ def _packed_logits(network: Network, batch: Sequence[Group]) -> Iterator[Tensor]
         hidden.backward(torch.cat([chunk.grad for chunk in chunks if chunk.grad is not None]))
 
 
-def _head(network: Network, hidden: Tensor) -> Tensor:
+def _head(network: Model, hidden: Tensor) -> Tensor:
     with network.autocast():
         return network.head(hidden)
 
 
-def _plain_logits(network: Network, batch: Sequence[Group]) -> Iterator[Tensor]:
+def _plain_logits(network: Model, batch: Sequence[Group]) -> Iterator[Tensor]:
     """One response at a time through the model's own forward pass."""
     for group in batch:
         for rollout in group.rollouts:
@@ -90,5 +90,5 @@ def _plain_logits(network: Network, batch: Sequence[Group]) -> Iterator[Tensor]:
             yield logits[torch.from_numpy(rollout.mask).to(network.device)]
 
 
-def _all_logits(network: Network, tokens: Tensor) -> Tensor:
+def _all_logits(network: Model, tokens: Tensor) -> Tensor:
     return network.model(input_ids=tokens, use_cache=False).logits

@@ -16,7 +16,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from transformers.modeling_layers import GradientCheckpointingLayer
 
-from stridewise.engine.model.model import Network
+from stridewise.engine.model.model import Model
 from stridewise.engine.model.vision import tower_modules
 
 
@@ -31,13 +31,13 @@ class _Root(nn.Module):
         return work()
 
 
-def sharded(network: Network) -> Network:
+def sharded(network: Model) -> Model:
     """In place, from a network that is still on the host, so that no device ever holds all of it."""
     model, mesh = network.model, init_device_mesh(network.device.type, (dist.get_world_size(),))
-    tower = [module for _, module in tower_modules(model)] if network.sight else []
+    tower = [module for _, module in tower_modules(model)] if network.vision else []
     whole = {w for w in model.parameters() if w.ndim < 2 or (network.adapter and w.requires_grad)}
     whole.update(weight for module in tower for weight in module.parameters())
-    body = model.get_decoder() if network.sight else model
+    body = model.get_decoder() if network.vision else model
     layers = [module for module in body.modules() if isinstance(module, GradientCheckpointingLayer)]
     products = MixedPrecisionPolicy(network.dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
     units: list[Any] = [fully_shard(layer, mesh=mesh, mp_policy=products, ignored_params=whole) for layer in layers]

@@ -1,4 +1,4 @@
-"""The fast path's hook into transformers: its own modules run, and a Layout decides what each token attends to."""
+"""The fast path runs the modules of transformers, and an AttentionLayout decides what each token attends to."""
 
 from typing import Any, Protocol
 
@@ -13,12 +13,12 @@ ARCHITECTURES = ("llama", "mistral", "qwen2", "qwen3", "gemma3_text", "gpt2", "o
 """A test compares each of these with a plain forward pass."""
 
 
-class Layout(Protocol):
+class AttentionLayout(Protocol):
     def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None) -> Tensor:
         """Takes [rows, heads, tokens, dim] and returns [rows, tokens, heads, dim]."""
 
 
-def obstacle(config: Any) -> str | None:
+def fast_path_blocker(config: Any) -> str | None:
     """What keeps the fast path from serving this model exactly, if anything does."""
     if config.model_type in FAMILIES:
         config = config.get_text_config()
@@ -41,7 +41,7 @@ def _attend(
     value: Tensor,
     _mask: Tensor | None,
     *,
-    layout: Layout,
+    layout: AttentionLayout,
     scaling: float,
     sliding_window: int | None = None,
     **_: Any,

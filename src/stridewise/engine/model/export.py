@@ -15,16 +15,16 @@ def write_model(source: ModelSource, folder: Path, checkpoint: Path | None, lora
     """The source with a checkpoint's weights, and any adapter merged in. Merging is done in float32."""
     model = source.load(torch.float32)
     if checkpoint:
-        tower = tuple(f"{name}." for name, _ in tower_modules(model)) if source.eyes else ()
+        tower = tuple(f"{name}." for name, _ in tower_modules(model)) if source.image_processor else ()
         frozen = bool(tower) and not any(name.startswith(tower) for name in stored_names(checkpoint))
         adapter = choose_trained(model, lora, 0, frozen)
         load_weights(checkpoint, {name: w for name, w in model.named_parameters() if w.requires_grad})
         if adapter:
             model = adapter.merge_and_unload()
-    if source.eyes and source.eyes.size:
-        setattr(model.config, TRAINED_SIZE, source.eyes.size)
+    if source.image_processor and source.image_processor.size:
+        setattr(model.config, TRAINED_SIZE, source.image_processor.size)
     generation = model.generation_config
-    if stops := sorted(source.codec.stop_ids):
+    if stops := sorted(source.tokenizer.stop_ids):
         generation.eos_token_id = stops if len(stops) > 1 else stops[0]
     try:
         generation.validate(strict=True)
@@ -32,6 +32,6 @@ def write_model(source: ModelSource, folder: Path, checkpoint: Path | None, lora
         generation.do_sample = True
     with writing(), no_progress_bars():
         model.to(getattr(torch, dtype)).save_pretrained(folder)
-    source.codec.tokenizer.save_pretrained(folder)
-    if source.eyes:
-        source.eyes.save(folder)
+    source.tokenizer.hf.save_pretrained(folder)
+    if source.image_processor:
+        source.image_processor.save(folder)

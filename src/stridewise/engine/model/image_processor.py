@@ -24,7 +24,7 @@ TRAINED_SIZE = "stridewise_image_size"
 """In an exported config: the `image_size` of its run, which is then the default."""
 
 
-class Eyes(ABC):
+class ImageProcessor(ABC):
     """One for each family."""
 
     inputs: ClassVar[tuple[str, ...]]
@@ -71,7 +71,7 @@ class Eyes(ABC):
         """Set the processor to `size`."""
 
 
-class TiledEyes(Eyes):
+class TiledImageProcessor(ImageProcessor):
     """Idefics3 and SmolVLM see square tiles: the whole image in one, and if it is split, its parts in more."""
 
     inputs = ("pixel_values", "pixel_attention_mask")
@@ -99,7 +99,7 @@ class TiledEyes(Eyes):
         self._per_tile = self._saved["image_seq_len"] = (tile // step) ** 2
 
 
-class GridEyes(Eyes):
+class GridImageProcessor(ImageProcessor):
     """Qwen2.5-VL sees a grid of patches in the image's own proportions, and knows each one's row and column."""
 
     inputs = ("pixel_values", "image_grid_thw")
@@ -124,7 +124,11 @@ class GridEyes(Eyes):
             limits.shortest_edge, limits.longest_edge = min(limits.shortest_edge, self.size**2), self.size**2
 
 
-FAMILIES: Mapping[str, type[Eyes]] = {"idefics3": TiledEyes, "smolvlm": TiledEyes, "qwen2_5_vl": GridEyes}
+FAMILIES: Mapping[str, type[ImageProcessor]] = {
+    "idefics3": TiledImageProcessor,
+    "smolvlm": TiledImageProcessor,
+    "qwen2_5_vl": GridImageProcessor,
+}
 """By `model_type`. A test compares each with its own processor and a plain forward pass."""
 
 

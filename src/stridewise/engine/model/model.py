@@ -13,18 +13,18 @@ from torch import Tensor
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from stridewise.core.seeds import derive
-from stridewise.engine.cpu.memory import if_memory_ends
+from stridewise.engine.cpu.memory import catch_oom
 from stridewise.engine.model import attention
 from stridewise.engine.model.packing import Packing
 from stridewise.engine.model.source import ModelSource
-from stridewise.engine.model.vision import Images, Memory, Sight, tower_modules
+from stridewise.engine.model.vision import FeatureCache, Images, VisionEncoder, tower_modules
 from stridewise.engine.settings import LearnerSettings, ModelSettings
 from stridewise.utils import console
 from stridewise.utils.errors import InputError
 
 
 @dataclass(frozen=True)
-class Network:
+class Model:
     model: Any
     """The transformers model, with any LoRA layers inside it."""
     device: torch.device
@@ -33,7 +33,7 @@ class Network:
     fast: bool
     adapter: Any = None
     """The PEFT model around `model`, if it has LoRA layers."""
-    sight: Sight | None = None
+    vision: VisionEncoder | None = None
     """Of a vision-language model."""
     root: Any = None
     """The FSDP module around `model`, if its weights are sharded."""
@@ -66,7 +66,7 @@ class Network:
             for layer in layers:
                 layer.training = False
 
-    def hidden(self, tokens: Tensor, positions: Tensor, layout: attention.Layout) -> Tensor:
+    def hidden(self, tokens: Tensor, positions: Tensor, layout: attention.AttentionLayout) -> Tensor:
         """The last hidden states on the fast path: [rows, tokens] to [rows, tokens, width]."""
         return self._body(self.model.get_input_embeddings()(tokens).float(), positions, layout)
 
@@ -74,22 +74,22 @@ class Network:
         """As `hidden`, with the images of each tree's stem in the places of their placeholders."""
         if not any(images):
             return self.hidden(packing.tokens, packing.positions, packing)
-        assert self.sight, "only a vision model's codec renders images"
+        assert self.vision, "only a vision model's codec renders images"
         places, positions = [], packing.positions
         for (stem, tree), shown in zip(packing.trees, images, strict=True):
-            places.append(tree.start + self.sight.places(stem, shown))
-            if (moved := self.sight.displacement(stem, shown)) is not None:
+            places.append(tree.start + self.vision.places(stem, shown))
+            if (moved := self.vision.displacement(stem, shown)) is not None:
                 positions = positions if positions.ndim == 3 else positions.repeat(3, 1, 1)
                 whole = moved[:, np.arange(tree.stop - tree.start).clip(max=len(stem))]
                 positions[:, 0, tree] += torch.from_numpy(whole).to(self.device)
         with self.autocast():
-            features = self.sight.features(self.model, list(chain(*images)))
+            features = self.vision.features(self.model, list(chain(*images)))
         embedded = self.model.get_input_embeddings()(packing.tokens).float()
         embedded = embedded.index_copy(1, torch.from_numpy(np.concatenate(places)).to(self.device), features[None])
         return self._body(embedded, positions, packing)
 
-    def _body(self, embedded: Tensor, positions: Tensor, layout: attention.Layout) -> Tensor:
-        body = self.model.get_decoder() if self.sight else self.model.base_model
+    def _body(self, embedded: Tensor, positions: Tensor, layout: attention.AttentionLayout) -> Tensor:
+        body = self.model.get_decoder() if self.vision else self.model.base_model
         return body(inputs_embeds=embedded, position_ids=positions, use_cache=False, layout=layout).last_hidden_state
 
     def head(self, hidden: Tensor) -> Tensor:
@@ -98,43 +98,49 @@ class Network:
     def trainable(self) -> dict[str, torch.nn.Parameter]:
         return {name: weight for name, weight in self.model.named_parameters() if weight.requires_grad}
 
-    def twin(self) -> "Network":
+    def twin(self) -> "Model":
         """A copy that trains on its own and shares all that is frozen: with LoRA, a second adapter on the same base."""
         return self.copied(lambda weight: copy.deepcopy(weight) if weight.requires_grad else weight)
 
-    def copied(self, convert: Callable[[Tensor], Tensor]) -> "Network":
+    def copied(self, convert: Callable[[Tensor], Tensor]) -> "Model":
         """New modules, with what `convert` makes of each weight and buffer."""
         converted = {id(tensor): convert(tensor) for tensor in chain(self.model.parameters(), self.model.buffers())}
         model, adapter = copy.deepcopy((self.model, self.adapter), converted)
         return replace(self, model=model, adapter=adapter)
 
 
-@if_memory_ends("load the model", "Choose a smaller one, or another device.")
-def load_network(
+@catch_oom("load the model", "Choose a smaller one, or another device.")
+def load_model(
     source: ModelSource, settings: ModelSettings, training: LearnerSettings | None = None, seed: int = 0
-) -> Network:
+) -> Model:
     """Without `training`, nothing in it is trainable. With it, the weights stay on the host until `actor_for`."""
     device = _device(settings.device)
     dtype = _dtype(settings.dtype, device, source.config.get_text_config())
-    obstacle = attention.obstacle(source.config)
-    if obstacle and source.eyes:
-        raise InputError(f"{source.name} has {obstacle}, which is not served in a vision model. Choose another.")
-    if obstacle:
-        console.note(f"Taking the plain transformers path, which is slower: the fast one does not serve {obstacle}.")
+    fast_path_blocker = attention.fast_path_blocker(source.config)
+    if fast_path_blocker and source.image_processor:
+        raise InputError(
+            f"{source.name} has {fast_path_blocker}, which is not served in a vision model. Choose another."
+        )
+    if fast_path_blocker:
+        console.note(
+            f"Taking the plain transformers path, which is slower: the fast one does not serve {fast_path_blocker}."
+        )
     full = training is not None and not training.lora
-    ours = {"text_config": attention.NAME} if source.eyes else attention.NAME
-    options = {} if obstacle else {"attn_implementation": ours}
+    ours = {"text_config": attention.NAME} if source.image_processor else attention.NAME
+    options = {} if fast_path_blocker else {"attn_implementation": ours}
     model = source.load(torch.float32 if full else dtype, **options).requires_grad_(full)
     for weight in model.parameters():
-        if weight.ndim == 1 and not obstacle:  # norms, which act on the float32 residual stream
+        if weight.ndim == 1 and not fast_path_blocker:  # norms, which act on the float32 residual stream
             weight.data = weight.data.float()
     frozen = training is None or training.freeze_vision
-    adapter = choose_trained(model, training.lora, seed, bool(source.eyes) and frozen) if training else None
+    adapter = choose_trained(model, training.lora, seed, bool(source.image_processor) and frozen) if training else None
     model.to("cpu" if training else device).eval()  # no dropout: the learner must see the distribution that was sampled
     if training and training.gradient_checkpointing:
         _checkpoint_layers(model)
-    sight = Sight(source.eyes, Memory() if frozen else None) if source.eyes else None
-    return Network(model, device, dtype, fast=not obstacle, adapter=adapter, sight=sight)
+    vision = (
+        VisionEncoder(source.image_processor, FeatureCache() if frozen else None) if source.image_processor else None
+    )
+    return Model(model, device, dtype, fast=not fast_path_blocker, adapter=adapter, vision=vision)
 
 
 def choose_trained(model: Any, lora: int, seed: int, freeze_tower: bool) -> Any:

@@ -18,7 +18,7 @@ Tree = tuple[Tokens, Sequence[Tokens]]
 
 
 class Packing:
-    """The Layout of the learner, and of the sampler's prefill."""
+    """The AttentionLayout of the learner, and of the sampler's prefill."""
 
     def __init__(self, trees: Sequence[Tree], device: torch.device) -> None:
         pieces, spans, branches, end = [], [], [], 0

@@ -13,7 +13,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageText
 from transformers.utils import cached_file, logging
 
 from stridewise.engine.model.image_processor import FAMILIES
-from stridewise.engine.model.tokenizer import TokenizerCodec
+from stridewise.engine.model.tokenizer import HfTokenizer
 from stridewise.engine.settings import ModelSettings
 from stridewise.utils.errors import InputError, brief
 
@@ -48,15 +48,17 @@ class ModelSource:
             tokenizer = AutoTokenizer.from_pretrained(self.name, **self._where)
         if not tokenizer.encode("a 1", add_special_tokens=False):
             raise InputError(f"The model {self.name} has no tokenizer. Save one beside it with save_pretrained.")
-        self.eyes = None
+        self.image_processor = None
         if family := FAMILIES.get(self.config.model_type):
             with self._reading():
-                self.eyes = family(self.name, self._where, self.config, tokenizer, settings.image_size)
-            tokenizer.chat_template = self.eyes.template or tokenizer.chat_template
+                self.image_processor = family(self.name, self._where, self.config, tokenizer, settings.image_size)
+            tokenizer.chat_template = self.image_processor.template or tokenizer.chat_template
         generation = None
         with suppress(OSError):
             generation = GenerationConfig.from_pretrained(self.name, revision=wanted)
-        self.codec = TokenizerCodec(tokenizer, self.config, generation, settings.chat_template_kwargs, self.eyes)
+        self.tokenizer = HfTokenizer(
+            tokenizer, self.config, generation, settings.chat_template_kwargs, self.image_processor
+        )
 
     @property
     def revision(self) -> str:
@@ -73,7 +75,7 @@ class ModelSource:
         return f"sha256:{digest.hexdigest()}"
 
     def load(self, dtype: torch.dtype, **options: Any) -> Any:
-        kind = AutoModelForImageTextToText if self.eyes else AutoModelForCausalLM
+        kind = AutoModelForImageTextToText if self.image_processor else AutoModelForCausalLM
         with self._reading(), no_progress_bars():
             return kind.from_pretrained(self.name, dtype=dtype, **self._where, **options)
 

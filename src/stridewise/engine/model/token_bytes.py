@@ -11,7 +11,7 @@ _BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {
 """The alphabet in which byte-level tokenizers name their tokens."""
 
 
-def token_pieces(tokenizer: Any, size: int) -> list[bytes]:
+def token_bytes(tokenizer: Any, size: int) -> list[bytes]:
     """Each token is decoded after another, since many tokenizers drop or add a space at the start of a text."""
     known = min(size, len(tokenizer))
     anchor = tokenizer.encode("a 1", add_special_tokens=False)[-1]

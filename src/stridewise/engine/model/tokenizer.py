@@ -1,4 +1,4 @@
-"""The Codec of a Hugging Face model."""
+"""The Tokenizer of a Hugging Face model."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -9,24 +9,24 @@ import numpy as np
 from jinja2 import TemplateError
 
 from stridewise.core.types import Message, Tokens, as_tokens
-from stridewise.engine.model.image_processor import FAMILIES, Eyes
-from stridewise.engine.model.token_bytes import token_pieces
+from stridewise.engine.model.image_processor import FAMILIES, ImageProcessor
+from stridewise.engine.model.token_bytes import token_bytes
 from stridewise.utils.errors import InputError, brief
 from stridewise.utils.images import MARK
 
 UNLIMITED = 2**31
 
 
-class TokenizerCodec:
+class HfTokenizer:
     def __init__(
         self,
         tokenizer: Any,
         config: Any,
         generation_config: Any,
         template_kwargs: Mapping[str, Any],
-        eyes: Eyes | None = None,
+        image_processor: ImageProcessor | None = None,
     ) -> None:
-        self.tokenizer, self._template_kwargs, self._eyes = tokenizer, template_kwargs, eyes
+        self.hf, self._template_kwargs, self._image_processor = tokenizer, template_kwargs, image_processor
         self._model_type: str = config.model_type
         config = config.get_text_config()
         self.context: int = getattr(config, "max_position_embeddings", None) or UNLIMITED
@@ -38,28 +38,28 @@ class TokenizerCodec:
         self.stop_ids, self._ending = frozenset(stops), stops[:1]
 
     @cached_property
-    def pieces(self) -> list[bytes]:
-        return token_pieces(self.tokenizer, self._size)
+    def token_bytes(self) -> list[bytes]:
+        return token_bytes(self.hf, self._size)
 
     def render(self, messages: Sequence[Message], images: Sequence[bytes] = ()) -> Tokens:
         """Through the chat template; a model without one gets the contents as they are, a blank line apart."""
         if images:
             return self.encode(self._illustrated(messages, images))
-        if self.tokenizer.chat_template:
+        if self.hf.chat_template:
             return self.encode(self._chat(messages, add_generation_prompt=True))  # a template writes its own BOS
         text = "\n\n".join(message.content for message in messages)
-        ids = self.tokenizer.encode(text, verbose=False)
-        if ids and ids[-1] == self.tokenizer.eos_token_id and not text.endswith(self.tokenizer.eos_token):
+        ids = self.hf.encode(text, verbose=False)
+        if ids and ids[-1] == self.hf.eos_token_id and not text.endswith(self.hf.eos_token):
             ids = ids[:-1]
-        if len(ids) > 1 and ids[0] == ids[1] == self.tokenizer.bos_token_id:
+        if len(ids) > 1 and ids[0] == ids[1] == self.hf.bos_token_id:
             ids = ids[1:]
         return as_tokens(ids)
 
     def encode(self, text: str) -> Tokens:
-        return as_tokens(self.tokenizer.encode(text, add_special_tokens=False, verbose=False))
+        return as_tokens(self.hf.encode(text, add_special_tokens=False, verbose=False))
 
     def complete(self, text: str) -> tuple[Tokens, Tokens]:
-        encoded = self.tokenizer(text, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
+        encoded = self.hf(text, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
         ids, spans = encoded["input_ids"], encoded["offset_mapping"]
         ending = [] if ids and ids[-1] in self.stop_ids else self._ending
         spans += [(len(text), len(text))] * len(ending)
@@ -69,11 +69,11 @@ class TokenizerCodec:
         ids = tokens.tolist()
         if ids and ids[-1] in self.stop_ids:
             ids.pop()
-        return self.tokenizer.decode(ids, clean_up_tokenization_spaces=False)
+        return self.hf.decode(ids, clean_up_tokenization_spaces=False)
 
     def _illustrated(self, messages: Sequence[Message], images: Sequence[bytes]) -> str:
-        eyes = self._eyes
-        if eyes is None:
+        image_processor = self._image_processor
+        if image_processor is None:
             raise InputError(
                 f"it has an image, which Stridewise cannot show to a model of the type '{self._model_type}'. "
                 f"Give a --model of one of the types {', '.join(FAMILIES)}."
@@ -84,24 +84,25 @@ class TokenizerCodec:
             {"role": message.role, "content": _parts(MARK * unmarked * (place == first) + message.content)}
             for place, message in enumerate(messages)
         ]
-        opening, *rest = (self._apply(turns, True) if self.tokenizer.chat_template else "").split(eyes.placeholder)
+        opening, *rest = (self._apply(turns, True) if self.hf.chat_template else "").split(image_processor.placeholder)
         if len(rest) != len(images):
             raise InputError(
-                f"its prompt has {len(rest)} of {eyes.placeholder} for {len(images)} images. Take that token out of "
-                "the text and --system-prompt, and check that the model has a chat template for images."
+                f"its prompt has {len(rest)} of {image_processor.placeholder} for {len(images)} images. "
+                "Take that token out of the text and --system-prompt, "
+                "and check that the model has a chat template for images."
             )
-        return opening + "".join(eyes.text(image) + text for image, text in zip(images, rest, strict=True))
+        return opening + "".join(image_processor.text(image) + text for image, text in zip(images, rest, strict=True))
 
     def _chat(self, messages: Sequence[Message], add_generation_prompt: bool) -> str:
         turns = [  # a vision model's template may take only lists of parts
-            {"role": m.role, "content": [{"type": "text", "text": m.content}] if self._eyes else m.content}
+            {"role": m.role, "content": [{"type": "text", "text": m.content}] if self._image_processor else m.content}
             for m in messages
         ]
         return self._apply(turns, add_generation_prompt)
 
     def _apply(self, turns: Sequence[Mapping[str, Any]], add_generation_prompt: bool) -> str:
         try:
-            return self.tokenizer.apply_chat_template(
+            return self.hf.apply_chat_template(
                 turns, tokenize=False, add_generation_prompt=add_generation_prompt, **self._template_kwargs
             )
         except (TemplateError, TypeError) as error:
@@ -112,13 +113,13 @@ class TokenizerCodec:
 
     def _end_of_turn(self) -> set[int]:
         """The special token with which the template ends an answer. Many configs leave it out of their stop ids."""
-        if not self.tokenizer.chat_template:
+        if not self.hf.chat_template:
             return set()
         mark = "stridewise"
         ending = self._chat([Message("user", "?"), Message("assistant", mark)], False).rpartition(mark)
         first = self.encode(ending[2].strip())[:1].tolist() if ending[1] else []
-        added = self.tokenizer.added_tokens_decoder
-        return {token for token in first if token in added and added[token].special} - {self.tokenizer.unk_token_id}
+        added = self.hf.added_tokens_decoder
+        return {token for token in first if token in added and added[token].special} - {self.hf.unk_token_id}
 
 
 def _parts(content: str) -> list[dict[str, str]]:

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from stridewise.core.types import Tokens
-from stridewise.engine.model.image_processor import Eyes
+from stridewise.engine.model.image_processor import ImageProcessor
 from stridewise.utils.errors import RunError
 
 Images = tuple[bytes, ...]
@@ -22,7 +22,7 @@ Images = tuple[bytes, ...]
 MEMORY_BYTES = 2**29
 
 
-class Memory:
+class FeatureCache:
     """The features of the images that were used last, within MEMORY_BYTES."""
 
     def __init__(self) -> None:
@@ -44,16 +44,16 @@ class Memory:
 
 
 @dataclass(frozen=True)
-class Sight:
-    eyes: Eyes
-    memory: Memory | None
+class VisionEncoder:
+    image_processor: ImageProcessor
+    memory: FeatureCache | None
     """None while the tower learns, since its features then change and need a gradient."""
 
     def features(self, model: Any, images: Sequence[bytes]) -> Tensor:
         """[placeholders, width], end to end. Each image goes through the tower alone, whatever it is batched with."""
 
         def encode(image: bytes) -> Tensor:
-            pixels = [part.to(model.device) for part in self.eyes.pixels(image)]
+            pixels = [part.to(model.device) for part in self.image_processor.pixels(image)]
             parts = model.base_model.get_image_features(*pixels, return_dict=True).pooler_output
             return torch.cat([part.flatten(0, -2) for part in parts]).float()
 
@@ -62,7 +62,10 @@ class Sight:
 
     def places(self, tokens: Tokens, images: Images) -> Tokens:
         """Of the placeholders that stand for the images."""
-        count, places = sum(map(self.eyes.count, images)), np.flatnonzero(tokens == self.eyes.placeholder_id)
+        count, places = (
+            sum(map(self.image_processor.count, images)),
+            np.flatnonzero(tokens == self.image_processor.placeholder_id),
+        )
         if len(places) < count:
             raise RunError(f"A prompt has {len(places)} placeholders for images that need {count}.")
         return places[:count]
@@ -72,7 +75,7 @@ class Sight:
 
         None where positions have one dimension and are the indices.
         """
-        grids = [grid for image in images if (grid := self.eyes.offsets(image)) is not None]
+        grids = [grid for image in images if (grid := self.image_processor.offsets(image)) is not None]
         if not grids:
             return None
         places, moved = self.places(tokens, images), np.zeros((3, len(tokens) + 1), np.int64)

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
-from stridewise.engine.model.model import Network
+from stridewise.engine.model.model import Model
 from stridewise.engine.model.vision import tower_modules
 
 SIBLINGS = ("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj")
@@ -81,13 +81,13 @@ def _can_pack() -> bool:
     return torch.backends.mkldnn.is_available() and bool(torch.ops.mkldnn._is_mkldnn_bf16_supported())
 
 
-def served(network: Network) -> Network:
+def served(network: Model) -> Model:
     exact = network.dtype == torch.float32
     if exact and not (network.device.type == "cpu" and torch.backends.mkl.is_available()):
         return network
     shared = {id(tensor): tensor for tensor in chain(network.model.parameters(), network.model.buffers())}
     model = copy.deepcopy(network.model, shared)
-    tower = tuple(f"{name}." for name, _ in tower_modules(model)) if network.sight else ()
+    tower = tuple(f"{name}." for name, _ in tower_modules(model)) if network.vision else ()
     for place, parent in list(model.named_modules()):
         if not exact and not f"{place}.".startswith(tower):
             _join_siblings(parent)
@@ -121,7 +121,7 @@ def _served_linear(layer: nn.Module) -> ServedLinear:
     return _LAYERS.get(id(layer.weight)) or _LAYERS.setdefault(id(layer.weight), ServedLinear(layer))
 
 
-def refresh(network: Network) -> None:
+def refresh(network: Model) -> None:
     """Take up the weights as they are now."""
     for module in network.model.modules():
         if isinstance(module, ServedLinear) and any(weight.requires_grad for weight in module.parameters()):

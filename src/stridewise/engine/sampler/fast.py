@@ -13,9 +13,9 @@ import torch
 from torch import Tensor
 
 from stridewise.core.types import Request, Sample, Tokens, as_tokens
-from stridewise.engine.cpu.memory import if_memory_ends
-from stridewise.engine.model.model import Network
-from stridewise.engine.model.vision import Memory
+from stridewise.engine.cpu.memory import catch_oom
+from stridewise.engine.model.model import Model
+from stridewise.engine.model.vision import FeatureCache
 from stridewise.engine.sampler import decode_linear
 from stridewise.engine.sampler.kv_cache import DecodeCache, prefill
 from stridewise.engine.sampler.scheduler import LaneKey, Start, Wave, lane_key, plan_waves
@@ -26,12 +26,12 @@ PREFILL_TOKENS = 2048
 
 
 class FastSampler:
-    def __init__(self, network: Network, cache_gb: float | None) -> None:
+    def __init__(self, network: Model, cache_gb: float | None) -> None:
         self._network = decode_linear.served(network)
-        self._seen = Memory()
+        self._seen = FeatureCache()
         """The features of a tower that learns hold until the next update. A frozen one has a memory already."""
-        if network.sight and not network.sight.memory:
-            self._network = replace(self._network, sight=replace(network.sight, memory=self._seen))
+        if network.vision and not network.vision.memory:
+            self._network = replace(self._network, vision=replace(network.vision, memory=self._seen))
         on_cuda = network.device.type == "cuda"
         default = torch.cuda.get_device_properties(network.device).total_memory / 4 if on_cuda else 2 * 2**30
         self._bytes = cache_gb * 2**30 if cache_gb else default
@@ -46,7 +46,7 @@ class FastSampler:
         self._seen.clear()
 
     @torch.inference_mode()
-    @if_memory_ends("sample", "Lower cache_gb or --max-new-tokens.")
+    @catch_oom("sample", "Lower cache_gb or --max-new-tokens.")
     def sample(self, requests: Sequence[Request]) -> list[list[Sample]]:
         kinds = [(request.given is None, id(request.guide)) for request in requests]
         streams = {
@@ -61,15 +61,15 @@ class FastSampler:
 
     def _rooted(self, request: Request) -> Request:
         """Only a lane can hold images, so a parent is of no use unless it agrees with the prompt past them."""
-        sight = self._network.sight
-        if not (sight and request.images) or request.parent is None:
+        vision = self._network.vision
+        if not (vision and request.images) or request.parent is None:
             return request
-        end = sight.places(request.prompt, request.images)[-1] + 2
+        end = vision.places(request.prompt, request.images)[-1] + 2
         return request if np.array_equal(request.parent[:end], request.prompt[:end]) else replace(request, parent=None)
 
     def _shift(self, start: Start) -> int:
-        sight = self._network.sight
-        moved = sight.displacement(start.lane, start.request.images) if sight else None
+        vision = self._network.vision
+        moved = vision.displacement(start.lane, start.request.images) if vision else None
         return 0 if moved is None else int(moved[0, -1])
 
     def _score(self, wave: Wave) -> list[Sample]:

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from stridewise.core.types import Tokens
-from stridewise.engine.model.model import Network
+from stridewise.engine.model.model import Model
 from stridewise.engine.model.packing import Packing
 from stridewise.engine.model.vision import Images
 from stridewise.engine.sampler.token_sampling import places_within
@@ -29,7 +29,7 @@ class _Prefill(Packing):
         return super().attend(layer, query, key, value, scale, window)
 
 
-def prefill(network: Network, sequences: Sequence[Tokens], images: Sequence[Images] = ()) -> list[Tensor]:
+def prefill(network: Model, sequences: Sequence[Tokens], images: Sequence[Images] = ()) -> list[Tensor]:
     """Each sequence's keys and values: [layers, 2, heads, tokens, dim]."""
     layout = _Prefill(sequences, network.device)
     network.packed_hidden(layout, images)
@@ -37,7 +37,7 @@ def prefill(network: Network, sequences: Sequence[Tokens], images: Sequence[Imag
 
 
 class DecodeCache:
-    """The Layout of decoding. Rows begin with their suffixes padded on the left, so all tails are equally long."""
+    """The layout of decoding. Rows begin with their suffixes padded on the left, so all tails are equally long."""
 
     def __init__(
         self,
@@ -63,7 +63,7 @@ class DecodeCache:
         self._biases: dict[int | None, Tensor] = {}
         self._index_rows()
 
-    def forward(self, network: Network, tokens: Tokens) -> Tensor:
+    def forward(self, network: Model, tokens: Tokens) -> Tensor:
         """Add [rows, count] tokens to the tails, and return their hidden states."""
         self._fresh = tokens.shape[1]
         self._filled += self._fresh

@@ -9,20 +9,20 @@ from torch import Tensor
 from transformers import GenerationConfig
 
 from stridewise.core.types import Request, Sample, Tokens
-from stridewise.engine.cpu.memory import if_memory_ends
-from stridewise.engine.model.model import Network
+from stridewise.engine.cpu.memory import catch_oom
+from stridewise.engine.model.model import Model
 from stridewise.engine.sampler.token_sampling import Draws, Member, scored
 
 
 class PlainSampler:
-    def __init__(self, network: Network) -> None:
+    def __init__(self, network: Model) -> None:
         self._network = network
         network.model.generation_config = GenerationConfig()  # the model's own would add penalties and forced tokens
 
     def refresh(self) -> None:
         """It samples from the learner's own modules, so there is nothing to take up."""
 
-    @if_memory_ends("sample", "Lower --group-size or --max-new-tokens.")
+    @catch_oom("sample", "Lower --group-size or --max-new-tokens.")
     def sample(self, requests: Sequence[Request]) -> list[list[Sample]]:
         return [self._continue(r) if r.given is None else [self._score(r, r.given)] * r.count for r in requests]
 

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from stridewise.core.guidance import Tilt
+from stridewise.core.guidance import LogitBias
 from stridewise.core.seeds import derive
 from stridewise.core.types import Mask, Request, Sample, Tokens
 from stridewise.engine.model.logprobs import distribution, rows_at_once, token_statistics
@@ -71,7 +71,9 @@ class Draws:
         temperatures = np.ones((len(hidden), 1), np.float32)
         temperatures[rows, 0] = self._temperatures[live]
         all_uniforms, all_temperatures = (torch.from_numpy(values).to(device) for values in (uniforms, temperatures))
-        tilt = self._steering.tilt(live, hidden[torch.from_numpy(rows).to(device)]) if self._steering else None
+        logit_bias = (
+            self._steering.logit_bias(live, hidden[torch.from_numpy(rows).to(device)]) if self._steering else None
+        )
 
         drawn = []
         for start in range(0, len(hidden), 256):
@@ -79,7 +81,7 @@ class Draws:
             size = rows_at_once(logits)
             for offset, part in zip(range(start, start + len(logits), size), logits.split(size), strict=True):
                 chosen = slice(offset, offset + len(part))
-                steered = _Steered.among(tilt, rows - offset, places, len(part)) if tilt else None
+                steered = _Steered.among(logit_bias, rows - offset, places, len(part)) if logit_bias else None
                 drawn.append(
                     _draw(part, all_temperatures[chosen], all_uniforms[chosen], not temperatures.all(), steered)
                 )
@@ -118,11 +120,11 @@ class _Steered:
     """[draws, vocabulary]"""
 
     @classmethod
-    def among(cls, tilt: Tilt, rows: Tokens, places: Tokens, count: int) -> "_Steered":
-        inside = np.flatnonzero((rows[tilt.places] >= 0) & (rows[tilt.places] < count))
-        which = np.stack([inside, rows[tilt.places[inside]], places[tilt.places[inside]]])
-        own, its_rows, its_places = torch.from_numpy(which).to(tilt.values.device)
-        return cls(its_rows, its_places, tilt.values[own].gather(1, tilt.kinds.expand(len(own), -1)))
+    def among(cls, logit_bias: LogitBias, rows: Tokens, places: Tokens, count: int) -> "_Steered":
+        inside = np.flatnonzero((rows[logit_bias.places] >= 0) & (rows[logit_bias.places] < count))
+        which = np.stack([inside, rows[logit_bias.places[inside]], places[logit_bias.places[inside]]])
+        own, its_rows, its_places = torch.from_numpy(which).to(logit_bias.values.device)
+        return cls(its_rows, its_places, logit_bias.values[own].gather(1, logit_bias.kinds.expand(len(own), -1)))
 
 
 def _draw(

@@ -111,12 +111,12 @@ class ServerSampler:
         self, server: Server, request: Request, common: Mapping[str, Any], sampling: Mapping[str, Any]
     ) -> list[_Choice]:
         """The server takes one placeholder for an image, and must make of it the tokens that the learner has."""
-        eyes, prompt = self._source.eyes, request.prompt.tobytes()
-        assert eyes
+        image_processor, prompt = self._source.image_processor, request.prompt.tobytes()
+        assert image_processor
         parts = []
         for image in request.images:
-            before, _, prompt = prompt.partition(self._source.codec.encode(eyes.text(image)).tobytes())
-            parts += [before, as_tokens([eyes.placeholder_id]).tobytes()]
+            before, _, prompt = prompt.partition(self._source.tokenizer.encode(image_processor.text(image)).tobytes())
+            parts += [before, as_tokens([image_processor.placeholder_id]).tobytes()]
         body = {
             "token_ids": np.frombuffer(b"".join([*parts, prompt]), np.int64).tolist(),
             "content_parts": [{"type": "image_url", "url": _data_url(image)} for image in request.images],
@@ -127,7 +127,7 @@ class ServerSampler:
             raise ServerError(
                 f"The server {server.address} makes {len(answer['prompt_token_ids'])} tokens of a prompt with images, "
                 f"which differ from the learner's {len(request.prompt)}. Start it with --mm-processor-kwargs "
-                f"'{eyes.processor_settings()}'."
+                f"'{image_processor.processor_settings()}'."
             )
         return [
             _Choice(

@@ -10,13 +10,13 @@ from typing import Any
 from stridewise.core.ranks import Ranks
 from stridewise.core.seeds import derive
 from stridewise.core.types import Group, Message, Problem, Request, Rollout, as_tokens
-from stridewise.engine.learner.learner import Correction, TorchLearner
-from stridewise.engine.model.model import Network
+from stridewise.engine.learner.learner import TorchLearner, TruncatedIS
+from stridewise.engine.model.model import Model
 from stridewise.engine.model.source import ModelSource
 from stridewise.engine.settings import ServerSettings
 from stridewise.engine.vllm.client import Server, ServerError, run_calls
 from stridewise.engine.vllm.sampler import ServerSampler
-from stridewise.engine.vllm.weight_sync import Outbox, Publisher, base_card
+from stridewise.engine.vllm.weight_sync import Publisher, WeightSync, base_card
 from stridewise.utils.errors import InputError
 
 TRIAL = "What is 17 × 23? Say so in words, 日本語 too."
@@ -34,9 +34,9 @@ class Service:
     ) -> None:
         """`folder` is this model's own, for the weights on their way. The servers are checked, and not yet changed."""
         self._servers, self._source, self._ranks = servers, source, ranks
-        self.correction = Correction(settings.gap_cap, settings.max_gap)
+        self.correction = TruncatedIS(settings.gap_cap, settings.max_gap)
         self.sampler = ServerSampler(servers, source, settings.requests, ranks.index, ranks.lead(token_hex))
-        self._outbox = Outbox(servers, folder, f"stridewise-{derive(str(folder.resolve())):x}-", lora)
+        self._outbox = WeightSync(servers, folder, f"stridewise-{derive(str(folder.resolve())):x}-", lora)
         with _at_the_start():
             self.context: int = min(min(own) for own in ranks.each(lambda: self._on_all(self._check)))
             """The most tokens that all the servers take."""
@@ -52,7 +52,7 @@ class Service:
             if not self._ranks.index:
                 self._outbox.close()
 
-    def publisher(self, network: Network) -> Publisher:
+    def publisher(self, network: Model) -> Publisher:
         return Publisher(network, self._outbox, self._ranks, self.sampler.use)
 
     def begin(self, learner: TorchLearner, temperature: float) -> None:
@@ -80,17 +80,17 @@ class Service:
                 )
 
     def _trial(self, temperature: float, server: Server) -> Group:
-        prompt = self._source.codec.render([Message("user", TRIAL)])
+        prompt = self._source.tokenizer.render([Message("user", TRIAL)])
         samples = self.sampler.draw(server, Request(prompt, 4, 16, temperature, seed=0))
         return Group(Problem("", (), ""), prompt, tuple(map(Rollout.of, samples)))
 
     def _check(self, server: Server) -> int:
         """Returns its context."""
-        card, codec = base_card(server), self._source.codec
-        size = len(codec.tokenizer)
-        text = f"{TRIAL} {codec.decode(as_tokens(range(0, size, max(1, size // 64))))}"
+        card, tokenizer = base_card(server), self._source.tokenizer
+        size = len(tokenizer.hf)
+        text = f"{TRIAL} {tokenizer.decode(as_tokens(range(0, size, max(1, size // 64))))}"
         answer = server.call("/tokenize", {"prompt": text, "add_special_tokens": False})
-        if not isinstance(answer, dict) or answer.get("tokens") != codec.encode(text).tolist():
+        if not isinstance(answer, dict) or answer.get("tokens") != tokenizer.encode(text).tolist():
             raise InputError(
                 f"The server {server.address} holds {card['root']}, which has another tokenizer than "
                 f"{self._source.name}. Start it with that model."

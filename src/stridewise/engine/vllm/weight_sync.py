@@ -19,7 +19,7 @@ from torch import Tensor, nn
 
 from stridewise.core.ranks import Ranks
 from stridewise.engine.learner.checkpoint import gathered, writing
-from stridewise.engine.model.model import Network
+from stridewise.engine.model.model import Model
 from stridewise.engine.model.source import no_progress_bars
 from stridewise.engine.vllm.client import Server, ServerError, run_calls
 from stridewise.engine.vllm.sampler import Weights
@@ -27,13 +27,13 @@ from stridewise.engine.vllm.sampler import Weights
 
 class Publisher:
     def __init__(
-        self, network: Network, outbox: "Outbox", ranks: Ranks, on_published: Callable[[Weights], None]
+        self, network: Model, outbox: "WeightSync", ranks: Ranks, on_published: Callable[[Weights], None]
     ) -> None:
         """`network` is not sharded yet. Its form is kept, to write the weights by the names of its own files."""
         self._form = network.copied(_hollow)
         self._outbox, self._ranks, self._on_published = outbox, ranks, on_published
 
-    def publish(self, network: Network) -> None:
+    def publish(self, network: Model) -> None:
         adapter, tensors = network.adapter, {}
         by_weight: dict[int, Tensor] = {}  # tied weights stay one tensor
         for name, weight in (network.trainable() if adapter else network.model.state_dict(keep_vars=True)).items():
@@ -63,7 +63,7 @@ def _hollow(tensor: Tensor) -> Tensor:
     return nn.Parameter(empty, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else empty
 
 
-class Outbox:
+class WeightSync:
     """One model's versions, on disk and on the servers. Only the first rank uses it."""
 
     def __init__(self, servers: Sequence[Server], folder: Path, prefix: str, lora: bool) -> None:

@@ -22,7 +22,7 @@ import torch
 from safetensors.torch import load, save
 from torch import Tensor, nn
 
-from stridewise.core.guidance import Guidance, Tilt
+from stridewise.core.guidance import Guidance, LogitBias
 from stridewise.core.types import Floats, Group, Metrics, Rollout, Tokens, rollouts_of
 from stridewise.methods.ctrl_r.automaton import HELD, Automaton
 from stridewise.methods.ctrl_r.settings import CtrlRSettings
@@ -66,8 +66,8 @@ class LearnedGuide:
         )
         self._optimizer = torch.optim.Adam(self.heads.parameters(), lr=settings.lr)
 
-    def begin(self, seeds: Sequence[int], limits: Tokens) -> "LearnedSteering":
-        return LearnedSteering(self, seeds)
+    def begin(self, seeds: Sequence[int], limits: Tokens) -> "LearnedGuideState":
+        return LearnedGuideState(self, seeds)
 
     def log_q(self, features: Tensor) -> Tensor:
         return (features @ self.heads["selector"].T + self.heads["preference"]).log_softmax(dim=-1)
@@ -121,7 +121,7 @@ class LearnedGuide:
             self._optimizer.state[self.heads[name]][kind] = value.clone()
 
 
-class LearnedSteering:
+class LearnedGuideState:
     def __init__(self, guide: LearnedGuide, seeds: Sequence[int]) -> None:
         self._guide, self._turn = guide, 0
         self._generators = [np.random.default_rng(seed) for seed in seeds]
@@ -130,7 +130,7 @@ class LearnedSteering:
         self._states = np.full(len(seeds), HELD)
 
     @torch.no_grad()
-    def tilt(self, members: Tokens, hidden: Tensor) -> Tilt | None:
+    def logit_bias(self, members: Tokens, hidden: Tensor) -> LogitBias | None:
         guide = self._guide
         if len(choosing := np.flatnonzero(self._at_a_start[members])):
             self._choose(members[choosing], hidden[choosing].float().cpu())
@@ -142,7 +142,7 @@ class LearnedSteering:
         patterns = torch.tensor([trail.choices[-1][1] for trail in trails])
         bias = guide.bias(features, patterns, torch.from_numpy(states))
         values = bias[:, None] * torch.from_numpy(guide.advances[states])
-        return Tilt(places, values.to(hidden.device), guide.classes(hidden.device))
+        return LogitBias(places, values.to(hidden.device), guide.classes(hidden.device))
 
     def _choose(self, members: Tokens, hidden: Tensor) -> None:
         # At this scale a step of Adam moves a logit by at most the learning rate, however wide the model is.

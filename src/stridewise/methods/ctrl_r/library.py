@@ -10,7 +10,7 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from stridewise.core.protocols import Codec
+from stridewise.core.protocols import Tokenizer
 from stridewise.core.types import Phrase, Rollout, Tokens
 
 Library = Mapping[str, tuple[str, ...]]
@@ -58,15 +58,15 @@ def expression(phrases: Sequence[str]) -> re.Pattern[bytes]:
     return re.compile(b"|".join(map(one, sorted(phrases, key=len, reverse=True))))
 
 
-def usual_tokens(phrase: str, codec: Codec) -> list[Tokens]:
+def usual_tokens(phrase: str, tokenizer: Tokenizer) -> list[Tokens]:
     """How the tokenizer itself writes the phrase, at the start of a text or of a sentence, and after a word."""
-    pattern, pieces = expression([phrase]), codec.pieces
+    pattern, pieces = expression([phrase]), tokenizer.token_bytes
     cases = dict.fromkeys([phrase, phrase[0].upper() + phrase[1:], phrase.lower()])
-    written = (codec.encode(space + text) for text in cases for space in (" ", ""))
+    written = (tokenizer.encode(space + text) for text in cases for space in (" ", ""))
     return [
         tokens
         for tokens in written
-        if len(tokens) and tokens.max() < len(pieces) and not codec.stop_ids & set(tokens.tolist())
+        if len(tokens) and tokens.max() < len(pieces) and not tokenizer.stop_ids & set(tokens.tolist())
         if pattern.search(b"".join(pieces[token] for token in tokens))
     ]
 
@@ -74,10 +74,12 @@ def usual_tokens(phrase: str, codec: Codec) -> list[Tokens]:
 class PhraseFinder:
     """Finds phrases among the policy's own tokens."""
 
-    def __init__(self, library: Library, codec: Codec) -> None:
+    def __init__(self, library: Library, tokenizer: Tokenizer) -> None:
         self.names = list(library)
         self._expressions = {name: expression(phrases) for name, phrases in library.items()}
-        self._pieces = [b"\0" if token in codec.stop_ids else piece for token, piece in enumerate(codec.pieces)]
+        self._pieces = [
+            b"\0" if token in tokenizer.stop_ids else piece for token, piece in enumerate(tokenizer.token_bytes)
+        ]
 
     def find(self, rollout: Rollout) -> tuple[Phrase, ...]:
         chosen = zip(rollout.tokens.tolist(), rollout.mask.tolist(), strict=True)

@@ -15,7 +15,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from stridewise.core.guidance import Guidance, Tilt
+from stridewise.core.guidance import Guidance, LogitBias
 from stridewise.core.types import Floats, Group, Metrics, Tokens
 from stridewise.methods.ctrl_r.automaton import DEAD, HELD, Automaton
 from stridewise.methods.ctrl_r.chances import Chances
@@ -33,17 +33,19 @@ class HmmGuide:
         tables = hmm.emissions[pairs >> 32].T.astype(np.float32), pairs & 0xFFFFFFFF, kinds
         self._on = cache(lambda device: [torch.from_numpy(table).contiguous().to(device) for table in tables])
 
-    def begin(self, seeds: Sequence[int], limits: Tokens) -> "HmmSteering":
-        return HmmSteering(self, seeds, limits)
+    def begin(self, seeds: Sequence[int], limits: Tokens) -> "HmmGuideState":
+        return HmmGuideState(self, seeds, limits)
 
     def learn(self, groups: Sequence[Group]) -> Metrics:
         return {}
 
-    def tilt(self, places: Tokens, beliefs: Floats, states: Tokens, left: Tokens, device: torch.device) -> Tilt:
+    def logit_bias(
+        self, places: Tokens, beliefs: Floats, states: Tokens, left: Tokens, device: torch.device
+    ) -> LogitBias:
         """log g, for continuations that may have `left` tokens after this one."""
         parts = [slice(start, start + MEMBERS_AT_ONCE) for start in range(0, len(places), MEMBERS_AT_ONCE)]
         values = torch.cat([self._log_g(beliefs[part], states[part], left[part], device) for part in parts])
-        return Tilt(places, values, self._on(device)[2])
+        return LogitBias(places, values, self._on(device)[2])
 
     def _log_g(self, beliefs: Floats, states: Tokens, left: Tokens, device: torch.device) -> Tensor:
         """One product gives the numerator for every edge out of each state; a token then picks its own edge's."""
@@ -63,7 +65,7 @@ class HmmGuide:
         return ((put(scaled) @ emissions).gather(0, edge) / (put(beliefs) @ emissions)).log_() + put(log_scales)[edge]
 
 
-class HmmSteering:
+class HmmGuideState:
     def __init__(self, guide: HmmGuide, seeds: Sequence[int], limits: Tokens) -> None:
         self._guide, self._left = guide, limits.astype(np.int64)
         starts = guide.automaton.starts
@@ -75,12 +77,12 @@ class HmmSteering:
         self._states = np.where(self._guided, starts[self._patterns], HELD)
         self._beliefs = np.tile(guide.hmm.initial, (len(seeds), 1))
 
-    def tilt(self, members: Tokens, hidden: Tensor) -> Tilt | None:
+    def logit_bias(self, members: Tokens, hidden: Tensor) -> LogitBias | None:
         places = np.flatnonzero(self._states[members] > DEAD)
         own = members[places]
         if not len(own):
             return None
-        return self._guide.tilt(places, self._beliefs[own], self._states[own], self._left[own] - 1, hidden.device)
+        return self._guide.logit_bias(places, self._beliefs[own], self._states[own], self._left[own] - 1, hidden.device)
 
     def advance(self, members: Tokens, tokens: Tokens) -> None:
         hmm = self._guide.hmm

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
-from stridewise.core.protocols import Codec
+from stridewise.core.protocols import Tokenizer
 from stridewise.core.types import Group, Message, Metrics, Problem, Request, Review, Rollout, Sample, rollouts_of
 from stridewise.methods.feedback.critiques import parse_critique
 from stridewise.methods.feedback.prompts import verifier_prompt
@@ -26,17 +26,17 @@ class Solution:
     tail: str = ""
 
     @classmethod
-    def of(cls, case: str, problem: Problem, rollout: Rollout, codec: Codec) -> "Solution":
+    def of(cls, case: str, problem: Problem, rollout: Rollout, tokenizer: Tokenizer) -> "Solution":
         tokens = rollout.tokens.tolist()
-        tokens = tokens[:-1] if tokens[-1] in codec.stop_ids else tokens
-        steps = split_steps([codec.pieces[token] for token in tokens])
+        tokens = tokens[:-1] if tokens[-1] in tokenizer.stop_ids else tokens
+        steps = split_steps([tokenizer.token_bytes[token] for token in tokens])
         return cls(problem, Review(case, steps.texts, steps.ends, bool(rollout.correct), tuple(tokens)), steps.tail)
 
 
 @dataclass(frozen=True)
-class Critic:
+class VerifierClient:
     prompts: FeedbackPrompts
-    codec: Codec
+    tokenizer: Tokenizer
     """The verifier's."""
     limit: int
 
@@ -48,15 +48,15 @@ class Critic:
         skipped: Counter[str] = Counter(skipped_no_steps=0, skipped_too_long=0, skipped_no_such_step=0)
         for place, solution in enumerate(solutions):
             text = verifier_prompt(self.prompts, solution.problem.question, solution.review.steps, solution.tail)
-            prompt = self.codec.render([Message("user", text)])
-            room = min(self.prompts.critique_tokens or self.limit, self.codec.context - len(prompt))
+            prompt = self.tokenizer.render([Message("user", text)])
+            room = min(self.prompts.critique_tokens or self.limit, self.tokenizer.context - len(prompt))
             if solution.review.steps and room > 0:
-                requests[place] = Request(prompt, count, room, temperature, seeds[place], self.codec.stop_ids)
+                requests[place] = Request(prompt, count, room, temperature, seeds[place], self.tokenizer.stop_ids)
             else:
                 skipped["skipped_too_long" if solution.review.steps else "skipped_no_steps"] += 1
 
         def judged(review: Review, drawn: Sample) -> Rollout:
-            text = self.codec.decode(drawn.tokens)
+            text = self.tokenizer.decode(drawn.tokens)
             found = parse_critique(text, len(review.steps))
             skipped["skipped_no_such_step"] += found.phantom
             review = replace(review, critique=text, analyses=found.analyses, verdicts=found.verdicts, final=found.final)

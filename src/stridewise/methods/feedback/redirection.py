@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from stridewise.core.protocols import Attempt, Codec, Env, Stage
+from stridewise.core.protocols import Attempt, Env, StepContext, Tokenizer
 from stridewise.core.types import Group, Metrics, Problem, Request, Review, Rollout, Tokens, Verdict, as_tokens
 from stridewise.methods.feedback.client import Sampling
 from stridewise.methods.feedback.prompts import kept_steps, redirect_prompt
@@ -43,7 +43,7 @@ class Anchor:
 class Redirector:
     prompts: FeedbackPrompts
     env: Env
-    codec: Codec
+    tokenizer: Tokenizer
     limit: int
 
     def anchor(self, problem: Problem, review: Review, step: int) -> Anchor | None:
@@ -52,27 +52,36 @@ class Redirector:
         message = replace(last, content=redirect_prompt(self.prompts, last.content, review, step))
         asked = self.env.prompt(replace(problem, messages=(*earlier, message)))
         kept = as_tokens(review.solution[: (0, *review.ends)[kept_steps(review, step)]])
-        fits = len(asked) + len(kept) < self.codec.context
+        fits = len(asked) + len(kept) < self.tokenizer.context
         return Anchor(problem, replace(review, anchor=step), asked, kept) if fits else None
 
     def redirect(
         self, anchors: Sequence[Anchor], count: int, sample: Sampling, temperature: float, seeds: Sequence[int]
     ) -> list[Group]:
         """A group of continuations for each anchor. It is the whole solution that is graded."""
-        codec, prompts = self.codec, [np.concatenate([anchor.asked, anchor.kept]) for anchor in anchors]
+        tokenizer, prompts = self.tokenizer, [np.concatenate([anchor.asked, anchor.kept]) for anchor in anchors]
         requests = [
-            Request(p, count, min(self.limit - len(a.kept), codec.context - len(p)), temperature, seed, codec.stop_ids)
+            Request(
+                p,
+                count,
+                min(self.limit - len(a.kept), tokenizer.context - len(p)),
+                temperature,
+                seed,
+                tokenizer.stop_ids,
+            )
             for a, p, seed in zip(anchors, prompts, seeds, strict=True)
         ]
         drawn = [[Rollout.of(one) for one in samples] for samples in sample(requests)]
         attempts = [
-            Attempt((number, member), anchor.problem, anchor.asked, replace(whole, text=codec.decode(whole.tokens)))
+            Attempt((number, member), anchor.problem, anchor.asked, replace(whole, text=tokenizer.decode(whole.tokens)))
             for number, (anchor, rollouts) in enumerate(zip(anchors, drawn, strict=True))
             for member, whole in enumerate(map(anchor.whole, rollouts))
         ]
         verdicts = iter(verdict for verdict in self.env.respond(attempts) if isinstance(verdict, Verdict))
         judged = [
-            tuple(replace(r, text=codec.decode(r.tokens), verdict=next(verdicts), review=anchor.review) for r in own)
+            tuple(
+                replace(r, text=tokenizer.decode(r.tokens), verdict=next(verdicts), review=anchor.review) for r in own
+            )
             for anchor, own in zip(anchors, drawn, strict=True)
         ]
         return [Group(a.problem, prompt, own) for a, prompt, own in zip(anchors, prompts, judged, strict=True)]
@@ -86,16 +95,18 @@ class Redirection:
     redirector: Redirector
     casebook: Casebook
 
-    def explore(self, groups: Sequence[Group], stage: Stage) -> tuple[list[Group], Metrics]:
-        problems = {review.case: _problem_of(review, stage) for review in self.casebook.failures}
+    def explore(self, groups: Sequence[Group], context: StepContext) -> tuple[list[Group], Metrics]:
+        problems = {review.case: _problem_of(review, context) for review in self.casebook.failures}
         wanted = [
             self.redirector.anchor(problems[review.case], review, step)
             for review in filter(can_redirect, self.casebook.failures)
             for step in range(1, (review.first_error or 0) + 1)[-self.settings.anchors :]
         ]
         anchors = [anchor for anchor in wanted if anchor]
-        seeds = [stage.seed("redirection", number) for number in range(len(anchors))]
-        groups = self.redirector.redirect(anchors, self.settings.redirections, stage.sample, stage.temperature, seeds)
+        seeds = [context.seed("redirection", number) for number in range(len(anchors))]
+        groups = self.redirector.redirect(
+            anchors, self.settings.redirections, context.sample, context.temperature, seeds
+        )
         helped = _solved([anchor.review.case for anchor in anchors], groups)
         metrics = describe(groups) | {
             "failures": len(problems),
@@ -103,17 +114,17 @@ class Redirection:
             "skipped_too_long": len(wanted) - len(anchors),
             "critique_helped": mean(helped.values()),
         }
-        return groups, metrics | (self._correction(problems, anchors, helped, stage) if self.settings.measure else {})
+        return groups, metrics | (self._correction(problems, anchors, helped, context) if self.settings.measure else {})
 
     def _correction(
-        self, problems: dict[str, Problem], anchors: Sequence[Anchor], helped: dict[str, bool], stage: Stage
+        self, problems: dict[str, Problem], anchors: Sequence[Anchor], helped: dict[str, bool], context: StepContext
     ) -> Metrics:
         """Of the problems that a whole fresh group gets wrong too: the share that a redirection gets right, and the
         share that as many plain retries do."""
-        solved = _solved(list(problems), stage.roll_out(list(problems.values()), "stuck"))
+        solved = _solved(list(problems), context.roll_out(list(problems.values()), "stuck"))
         stuck = [case for case in problems if not solved[case]]
         cases = [anchor.review.case for anchor in anchors if anchor.review.case in stuck]
-        retried = _solved(cases, stage.roll_out([problems[c] for c in cases], "retry", self.settings.redirections))
+        retried = _solved(cases, context.roll_out([problems[c] for c in cases], "retry", self.settings.redirections))
         return {
             "stuck_problems": len(stuck),
             "correction_rate": mean(helped.get(case, False) for case in stuck),
@@ -121,9 +132,9 @@ class Redirection:
         }
 
 
-def _problem_of(review: Review, stage: Stage) -> Problem:
+def _problem_of(review: Review, context: StepContext) -> Problem:
     step, place = map(int, review.case.split("-"))
-    return stage.problems(step)[place]
+    return context.problems(step)[place]
 
 
 def _solved(cases: Sequence[str], groups: Sequence[Group]) -> dict[str, bool]:

@@ -6,9 +6,9 @@ The place in the cycle follows from the step's number, so a checkpoint needs not
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from stridewise.core.protocols import Codec, Explorer, Loss, Method, Phase, Stage
+from stridewise.core.protocols import Explorer, Loss, Method, Phase, StepContext, Tokenizer
 from stridewise.core.types import Group, Metrics
-from stridewise.methods.feedback.client import VERIFIER, Critic, Solution
+from stridewise.methods.feedback.client import VERIFIER, Solution, VerifierClient
 from stridewise.methods.feedback.redirection import Redirection, Redirector
 from stridewise.methods.feedback.settings import FeedbackSettings
 from stridewise.methods.feedback.tango import Annotating, TangoCredit, step_weight
@@ -21,7 +21,7 @@ from stridewise.trainer.metrics import mean
 class Cast:
     """What the phases need in order to sample. Without it a method has only its credits."""
 
-    critic: Critic
+    client: VerifierClient
     redirector: Redirector
 
 
@@ -32,7 +32,7 @@ def with_verifier(generator: Phase, settings: FeedbackSettings, grpo: GrpoCredit
     redirection = Phase(grpo, generator.loss, group_size=0, name="redirection")
     generator = replace(generator, name="generator")
     if cast:
-        reviewing, first = Reviewing(cast.critic, cast.redirector.codec), generator.explorer
+        reviewing, first = Reviewing(cast.client, cast.redirector.tokenizer), generator.explorer
         verifier = replace(verifier, explorer=Critiquing(reviewing, settings.critiques))
         redirection = replace(redirection, explorer=Redirection(settings, cast.redirector, book))
         explorer = _Counting(reviewing.policy, first) if redirects else Annotating(reviewing, first)
@@ -53,10 +53,12 @@ def with_verifier(generator: Phase, settings: FeedbackSettings, grpo: GrpoCredit
 class _Counting:
     """Logs the steps of solutions that no verifier reads."""
 
-    codec: Codec
+    tokenizer: Tokenizer
     then: Explorer | None
 
-    def explore(self, groups: Sequence[Group], stage: Stage) -> tuple[list[Group], Metrics]:
-        steps = mean(len(Solution.of("", g.problem, r, self.codec).review.steps) for g in groups for r in g.rollouts)
-        groups, metrics = self.then.explore(groups, stage) if self.then else (list(groups), {})
+    def explore(self, groups: Sequence[Group], context: StepContext) -> tuple[list[Group], Metrics]:
+        steps = mean(
+            len(Solution.of("", g.problem, r, self.tokenizer).review.steps) for g in groups for r in g.rollouts
+        )
+        groups, metrics = self.then.explore(groups, context) if self.then else (list(groups), {})
         return groups, metrics | {"steps_per_solution": steps}

@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from stridewise.core.protocols import Credit, Explorer, Stage
+from stridewise.core.protocols import Credit, Explorer, StepContext
 from stridewise.core.types import Assignment, Floats, Group, Metrics
 from stridewise.methods.feedback.settings import FeedbackSettings
 from stridewise.methods.feedback.verifying import Reviewing
@@ -52,8 +52,8 @@ class Annotating:
     reviewing: Reviewing
     first: Explorer | None
 
-    def explore(self, groups: Sequence[Group], stage: Stage) -> tuple[list[Group], Metrics]:
-        groups, explored = self.first.explore(groups, stage) if self.first else (groups, {})
-        found, metrics = self.reviewing.critiques(groups, 1, stage)
+    def explore(self, groups: Sequence[Group], context: StepContext) -> tuple[list[Group], Metrics]:
+        groups, explored = self.first.explore(groups, context) if self.first else (groups, {})
+        found, metrics = self.reviewing.critiques(groups, 1, context)
         reviews = (critiques.rollouts[0].review if critiques else None for critiques in found)
         return [g.having([replace(r, review=next(reviews)) for r in g.rollouts]) for g in groups], explored | metrics

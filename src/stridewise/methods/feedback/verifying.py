@@ -14,9 +14,9 @@ from pathlib import Path
 
 import numpy as np
 
-from stridewise.core.protocols import Codec, Stage
+from stridewise.core.protocols import StepContext, Tokenizer
 from stridewise.core.types import Assignment, Group, Metrics, Review, rollouts_of
-from stridewise.methods.feedback.client import VERIFIER, Critic, Solution
+from stridewise.methods.feedback.client import VERIFIER, Solution, VerifierClient
 from stridewise.methods.grpo import GrpoCredit
 from stridewise.trainer.metrics import mean
 
@@ -25,19 +25,24 @@ DECAY = 0.8
 
 @dataclass(frozen=True)
 class Reviewing:
-    critic: Critic
-    policy: Codec
+    client: VerifierClient
+    policy: Tokenizer
 
-    def critiques(self, groups: Sequence[Group], count: int, stage: Stage) -> tuple[list[Group | None], Metrics]:
+    def critiques(
+        self, groups: Sequence[Group], count: int, context: StepContext
+    ) -> tuple[list[Group | None], Metrics]:
         """For each of the policy's rollouts. One that was judged neither right nor wrong has none."""
         rollouts = [(group.problem, rollout) for group in groups for rollout in group.rollouts]
         solutions = {
-            place: Solution.of(f"{stage.step}-{place}", problem, rollout, self.policy)
+            place: Solution.of(f"{context.step}-{place}", problem, rollout, self.policy)
             for place, (problem, rollout) in enumerate(rollouts)
             if rollout.correct is not None
         }
-        seeds, sample = [stage.seed("critique", place) for place in solutions], partial(stage.sample, model=VERIFIER)
-        found, metrics = self.critic.critique(list(solutions.values()), count, sample, stage.temperature, seeds)
+        seeds, sample = (
+            [context.seed("critique", place) for place in solutions],
+            partial(context.sample, model=VERIFIER),
+        )
+        found, metrics = self.client.critique(list(solutions.values()), count, sample, context.temperature, seeds)
         by_place = dict(zip(solutions, found, strict=True))
         metrics["steps_per_solution"] = mean(len(solution.review.steps) for solution in solutions.values())
         metrics["skipped_no_outcome"] = len(rollouts) - len(solutions)
@@ -51,8 +56,8 @@ class Critiquing:
     reviewing: Reviewing
     count: int
 
-    def explore(self, groups: Sequence[Group], stage: Stage) -> tuple[list[Group], Metrics]:
-        found, metrics = self.reviewing.critiques(groups, self.count, stage)
+    def explore(self, groups: Sequence[Group], context: StepContext) -> tuple[list[Group], Metrics]:
+        found, metrics = self.reviewing.critiques(groups, self.count, context)
         critiqued = [group for group in found if group]
         return critiqued, metrics | {
             "verifier_reward": mean(r.reward for r in rollouts_of(critiqued)),

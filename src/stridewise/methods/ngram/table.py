@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 from safetensors.numpy import load, save
 
-from stridewise.core.protocols import Codec
+from stridewise.core.protocols import Tokenizer
 from stridewise.core.types import Floats, Mask, Tokens
 
 CAPACITY = 200_000
@@ -58,13 +58,13 @@ class PatternTable:
             kept = np.argsort(-np.abs(self._sums[:, ::2]).sum(axis=1), kind="stable")[: CAPACITY // 2]
             self._patterns, self._sums = self._patterns[kept], self._sums[kept]
 
-    def extremes(self, count: int, codec: Codec) -> list[Pattern]:
+    def extremes(self, count: int, tokenizer: Tokenizer) -> list[Pattern]:
         """The `count` highest and lowest by either sum, from the highest score down."""
         by_score, by_salient = (np.argsort(-self._sums[:, column], kind="stable") for column in (0, 2))
         shown = np.concatenate([by_score[:count], by_score[-count:], by_salient[:count], by_salient[-count:]])
         rows = by_score[np.isin(by_score, shown)]
         return [
-            Pattern(codec.decode(ids), tuple(ids.tolist()), score, int(groups), salient_score, int(salient_groups))
+            Pattern(tokenizer.decode(ids), tuple(ids.tolist()), score, int(groups), salient_score, int(salient_groups))
             for ids, (score, groups, salient_score, salient_groups) in zip(
                 self._patterns[rows], self._sums[rows].tolist(), strict=True
             )

@@ -9,7 +9,7 @@ from functools import cache, partial
 
 import numpy as np
 
-from stridewise.core.protocols import Codec, Forcer, Stage
+from stridewise.core.protocols import AnswerProbe, StepContext, Tokenizer
 from stridewise.core.types import Group, Metrics, Problem, Request, Rollout, Tokens, as_tokens, rollouts_of
 from stridewise.methods.shape.credit import ShapeSettings
 from stridewise.methods.shape.segments import cut
@@ -22,11 +22,11 @@ Place = tuple[int, bytes]
 @dataclass(frozen=True)
 class PotentialProber:
     settings: ShapeSettings
-    forcer: Forcer = field(compare=False)
-    codec: Codec = field(compare=False)
+    answer_probe: AnswerProbe = field(compare=False)
+    tokenizer: Tokenizer = field(compare=False)
 
-    def probe(self, groups: Sequence[Group], stage: Stage) -> tuple[list[Group], Metrics]:
-        piece = cache(lambda token: self.codec.decode(as_tokens([token])))
+    def probe(self, groups: Sequence[Group], context: StepContext) -> tuple[list[Group], Metrics]:
+        piece = cache(lambda token: self.tokenizer.decode(as_tokens([token])))
         groups = [
             g.having(replace(r, cuts=cut(r, self.settings, piece)) if r.reward is not None else r for r in g.rollouts)
             for g in groups
@@ -36,10 +36,12 @@ class PotentialProber:
             for rollout in group.rollouts:
                 for prefix in _prefixes(rollout):
                     if (place := (number, prefix.tobytes())) not in probes:
-                        probes[place] = self._request(group, rollout, prefix, stage, stage.seed("probe", len(probes)))
+                        probes[place] = self._request(
+                            group, rollout, prefix, context, context.seed("probe", len(probes))
+                        )
         probes = {place: request for place, request in probes.items() if request.max_new_tokens > 0}
         problems = [groups[number].problem for number, _ in probes]
-        found = dict(zip(probes, self._potentials(problems, [*probes.values()], stage), strict=True))
+        found = dict(zip(probes, self._potentials(problems, [*probes.values()], context), strict=True))
 
         def with_potentials(number: int, rollout: Rollout) -> Rollout:
             """Where the context has no room for a probe, or the grader fails, the potential stays as it was."""
@@ -53,24 +55,28 @@ class PotentialProber:
         segments = mean(len(r.cuts) for r in rollouts_of(groups) if r.cuts is not None)
         return groups, {"segments": segments, "probes": len(probes), "potential": mean(found.values())}
 
-    def _request(self, group: Group, rollout: Rollout, prefix: Tokens, stage: Stage, seed: int) -> Request:
-        demand = self.forcer.demand(group.problem, group.prompt, prefix)
+    def _request(self, group: Group, rollout: Rollout, prefix: Tokens, context: StepContext, seed: int) -> Request:
+        demand = self.answer_probe.prompt(group.problem, group.prompt, prefix)
         prompt = np.concatenate([group.prompt, prefix, demand.cue])
-        room, parent = self.codec.context - len(prompt), np.concatenate([group.prompt, rollout.tokens])
+        room, parent = self.tokenizer.context - len(prompt), np.concatenate([group.prompt, rollout.tokens])
         ask = partial(
-            Request, prompt, temperature=stage.temperature, seed=seed, parent=parent, images=group.problem.images
+            Request, prompt, temperature=context.temperature, seed=seed, parent=parent, images=group.problem.images
         )
         if self.settings.potential == "likelihood":
             return ask(1, len(demand.gold) if len(demand.gold) <= room else 0, given=demand.gold)
         limit = min(self.settings.probe_tokens, room)
-        return ask(self.settings.probes, limit, stop_ids=self.codec.stop_ids, until=demand.ended)
+        return ask(self.settings.probes, limit, stop_ids=self.tokenizer.stop_ids, until=demand.ended)
 
-    def _potentials(self, problems: Sequence[Problem], requests: Sequence[Request], stage: Stage) -> list[float | None]:
-        answers = stage.sample(requests)
+    def _potentials(
+        self, problems: Sequence[Problem], requests: Sequence[Request], context: StepContext
+    ) -> list[float | None]:
+        answers = context.sample(requests)
         if self.settings.potential == "likelihood":
             return [float(np.exp(gold.logprobs.sum())) for [gold] in answers]
         verdicts = iter(
-            self.forcer.judge([(p, s.tokens) for p, samples in zip(problems, answers, strict=True) for s in samples])
+            self.answer_probe.judge(
+                [(p, s.tokens) for p, samples in zip(problems, answers, strict=True) for s in samples]
+            )
         )
         return [mean([next(verdicts) for _ in samples]) for samples in answers]
 

@@ -9,8 +9,8 @@ from typing import Any
 from stridewise.core.types import Message, Problem
 from stridewise.tasks.data import programs, visual
 from stridewise.tasks.data.fields import LeftOut, Unusable, nested, optional, required
-from stridewise.tasks.data.readers.cells import Row, cell_text, quoted
-from stridewise.utils.errors import InputError, suggest
+from stridewise.tasks.data.readers.cells import Row, cell_text
+from stridewise.utils.errors import InputError, quoted, suggest
 
 
 @dataclass(frozen=True)

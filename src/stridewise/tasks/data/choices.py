@@ -8,9 +8,9 @@ from string import ascii_uppercase as LETTERS
 from typing import Any
 
 from stridewise.tasks.data.fields import Unusable, nested
-from stridewise.tasks.data.readers.cells import cell_text, quoted
+from stridewise.tasks.data.readers.cells import cell_text
 from stridewise.utils.console import warn
-from stridewise.utils.errors import InputError
+from stridewise.utils.errors import InputError, quoted
 
 _LABEL = re.compile(r"\(?([A-Za-z])[.):]\s*")
 _LETTER = re.compile(r"(?i)(?:option |choice )?\(?([a-z])[.):]?")

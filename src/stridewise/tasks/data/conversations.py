@@ -6,7 +6,8 @@ from typing import Any
 
 from stridewise.core.types import Message
 from stridewise.tasks.data.fields import Unusable, nested, optional
-from stridewise.tasks.data.readers.cells import cell_text, find_column, quoted
+from stridewise.tasks.data.readers.cells import cell_text, find_column
+from stridewise.utils.errors import quoted
 from stridewise.utils.images import MARK
 
 _ROLES = {"human": "user", "gpt": "assistant", "model": "assistant", "bot": "assistant"}

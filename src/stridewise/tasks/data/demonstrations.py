@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from stridewise.core.protocols import POLICY, Codec
+from stridewise.core.protocols import POLICY, Tokenizer
 from stridewise.core.types import Group, Message, Problem, Reason, Rollout, Tokens, Verdict, as_tokens
 from stridewise.tasks.data.conversations import final_reply, is_conversation, read_messages, without_reply
 from stridewise.tasks.data.fields import Unusable
@@ -29,17 +29,17 @@ class Demonstration:
     """Spans of the response's characters, each from its start up to but not including its end."""
     images: tuple[bytes, ...] = ()
 
-    def tokenized(self, codec: Codec, system_prompt: str | None) -> Group:
+    def tokenized(self, tokenizer: Tokenizer, system_prompt: str | None) -> Group:
         """A token that touches a span carries no loss. The response ends with a stop token, which does."""
         messages = self.messages
         if system_prompt is not None and messages[0].role != "system":
             messages = Message("system", system_prompt), *messages
-        tokens, places = codec.complete(self.response)
+        tokens, places = tokenizer.complete(self.response)
         mask = np.ones(len(tokens), bool)
         for start, end in self.no_loss:
             mask &= (places[:, 1] <= start) | (places[:, 0] >= end) | (start == end)
         try:
-            prompt = codec.render(messages, self.images)
+            prompt = tokenizer.render(messages, self.images)
         except InputError as error:
             raise InputError(f"{self.where}: {error}") from None
         return _imitated(self.where, prompt, tokens, mask, self.images)
@@ -56,7 +56,7 @@ def from_records(
             yield RowError(row.where, str(fault))
 
 
-def from_rollouts(rows: Iterable[Row], codec: Codec) -> Iterator[Group]:
+def from_rollouts(rows: Iterable[Row], tokenizer: Tokenizer) -> Iterator[Group]:
     """The policy's right and finished ones, with the very ids that were sampled.
 
     A redirection is left out, since its prompt holds a critique.
@@ -71,7 +71,7 @@ def from_rollouts(rows: Iterable[Row], codec: Codec) -> Iterator[Group]:
         own = stored.get("model", POLICY) == POLICY and not (stored.get("review") or {}).get("anchor")
         if own and stored["correct"] and not stored["cut_off"]:
             tokens = as_tokens(stored["tokens"])
-            if codec.decode(tokens) != stored["text"]:
+            if tokenizer.decode(tokens) != stored["text"]:
                 raise InputError(f"{row.where} was sampled with another tokenizer. Give a --model that has that run's.")
             yield _imitated(row.where, as_tokens(stored["prompt"]), tokens, np.array(stored["mask"], bool))
 

@@ -6,8 +6,9 @@ from typing import Any
 
 from stridewise.tasks.data.conversations import final_reply
 from stridewise.tasks.data.fields import Unusable, nested
-from stridewise.tasks.data.readers.cells import cell_text, find_column, quoted
+from stridewise.tasks.data.readers.cells import cell_text, find_column
 from stridewise.tasks.graders.markers import closing_brace
+from stridewise.utils.errors import quoted
 
 _BOX = re.compile(r"\\(?:boxed|fbox)(?![a-zA-Z])\s*")
 _TAG = re.compile(r"<answer>((?:(?!<answer>).)*?)</answer>", re.DOTALL)

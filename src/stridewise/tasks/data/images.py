@@ -13,8 +13,8 @@ from urllib.parse import unquote
 import numpy as np
 
 from stridewise.tasks.data.fields import Unusable, nested
-from stridewise.tasks.data.readers.cells import cell_text, quoted
-from stridewise.utils.errors import brief
+from stridewise.tasks.data.readers.cells import cell_text
+from stridewise.utils.errors import brief, quoted
 
 if TYPE_CHECKING:
     from PIL.Image import Image

@@ -12,11 +12,11 @@ from stridewise.tasks.data import choices, programs
 from stridewise.tasks.data.conversations import final_reply, is_conversation, read_messages, without_reply
 from stridewise.tasks.data.fields import Unusable, nested
 from stridewise.tasks.data.golds import golds_in, grader_for, is_words, require_maths
-from stridewise.tasks.data.readers.cells import Row, RowError, cell_text, listed, plain_name, quoted
+from stridewise.tasks.data.readers.cells import Row, RowError, cell_text, listed, plain_name
 from stridewise.tasks.data.readers.names import ANSWERS, OPTIONS, QUESTIONS, TESTS, WORKED
 from stridewise.tasks.graders.settings import grader_name
 from stridewise.utils.console import warn
-from stridewise.utils.errors import InputError
+from stridewise.utils.errors import InputError, quoted
 
 T = TypeVar("T")
 
@@ -68,7 +68,7 @@ def _named_grader(value: Any) -> str:
         raise Unusable(str(error)) from None
 
 
-class Layout:
+class ColumnLayout:
     """Inferred once, from a source's first rows, so that every row is read and graded alike."""
 
     def __init__(self, source: str, head: Sequence[Row], wishes: Wishes) -> None:

@@ -14,7 +14,7 @@ from stridewise.core.types import Problem
 from stridewise.tasks.data.benchmarks import BENCHMARKS, Benchmark, benchmark_at, benchmark_named, find_benchmark
 from stridewise.tasks.data.fields import LeftOut, Unusable, optional
 from stridewise.tasks.data.illustrations import illustrated, image_columns
-from stridewise.tasks.data.layouts import Layout, Wishes
+from stridewise.tasks.data.layouts import ColumnLayout, Wishes
 from stridewise.tasks.data.programs import MAX_TESTS
 from stridewise.tasks.data.readers.arrow import fetch_files
 from stridewise.tasks.data.readers.cells import MAX_RECORD, Reading, Row, RowError, cell_text, find_column, plain_name
@@ -210,4 +210,4 @@ def _maker(
         columns = [name if name and find_column(head[0].columns, name) else None for name in columns]
     question, answer, options = columns
     wishes = Wishes(question, answer, options, benchmark.grader if benchmark else None, need_answers)
-    return Layout(source, head, wishes).problem
+    return ColumnLayout(source, head, wishes).problem

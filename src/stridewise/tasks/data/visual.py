@@ -11,7 +11,8 @@ from stridewise.tasks.data.fields import Unusable, optional, required
 from stridewise.tasks.data.golds import golds_in, is_words
 from stridewise.tasks.data.illustrations import image_columns
 from stridewise.tasks.data.images import images_in
-from stridewise.tasks.data.readers.cells import Row, cell_text, quoted
+from stridewise.tasks.data.readers.cells import Row, cell_text
+from stridewise.utils.errors import quoted
 
 _MMMU_ID = re.compile(r"(?:^|[/\\])(?:dev|validation|test)_([A-Za-z_]+)_\d")
 _TRUTH = {"true": "yes", "yes": "yes", "1": "yes", "false": "no", "no": "no", "0": "no"}

@@ -19,7 +19,7 @@ from stridewise.utils.errors import InputError, brief, suggest
 TRIES_WHEN_BUSY = 5
 
 
-class ServerError(Exception):
+class AgentGymError(Exception):
     """The server refused a call, or answered outside the protocol."""
 
 
@@ -121,7 +121,7 @@ class AgentGym:
         self._score = 0.0
         observation = _observation(reply)
         if observation == "TimeoutError":  # how WebArena reports any error
-            raise ServerError("/reset failed on the server")
+            raise AgentGymError("/reset failed on the server")
         task = reply.get("task_description") if isinstance(reply, dict) else None
         return "\n\n".join(filter(None, [dialect.rules, task, observation]))
 
@@ -133,7 +133,7 @@ class AgentGym:
 
     def close(self) -> None:
         if self._instance:
-            with contextlib.suppress(ServerError):  # many servers have no such call
+            with contextlib.suppress(AgentGymError):  # many servers have no such call
                 self._call("close", self._instance)
 
     def _call(self, name: str, fields: Mapping[str, Any]) -> Any:
@@ -143,10 +143,10 @@ class AgentGym:
                 break
             time.sleep(0.1 * 2**attempt)
         if status != HTTPStatus.OK:
-            raise ServerError(f"/{name} gave status {status}: {body[:200].decode(errors='replace')}")
+            raise AgentGymError(f"/{name} gave status {status}: {body[:200].decode(errors='replace')}")
         reply = json.loads(body)
         if isinstance(reply, dict) and "error" in reply:
-            raise ServerError(f"/{name} gave an error: {reply['error']}")
+            raise AgentGymError(f"/{name} gave an error: {reply['error']}")
         return reply
 
     def _exchange(self, method: str, path: str, body: str | None = None) -> tuple[int, bytes]:

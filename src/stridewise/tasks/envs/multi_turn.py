@@ -6,11 +6,11 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from stridewise.core.protocols import Attempt, Codec
+from stridewise.core.protocols import Attempt, Tokenizer
 from stridewise.core.types import Group, Problem, Reason, Rollout, Tokens, Verdict, as_tokens
 from stridewise.tasks.envs.players import Failure, Maker, Players
 from stridewise.tasks.envs.question import QuestionEnv, opens_reasoning
-from stridewise.tasks.envs.settings import WorldSettings
+from stridewise.tasks.envs.settings import EnvSettings
 from stridewise.tasks.envs.sources import maker_of, task_of
 from stridewise.tasks.envs.turns import Turns
 from stridewise.tasks.graders.markers import without_thinking
@@ -32,9 +32,9 @@ class _Game:
     reward: float = 0.0
 
 
-class WorldEnv:
-    def __init__(self, maker: Maker, codec: Codec, settings: WorldSettings, system_prompt: str | None) -> None:
-        self._codec, self._turns = codec, Turns(codec, system_prompt)
+class MultiTurnEnv:
+    def __init__(self, maker: Maker, tokenizer: Tokenizer, settings: EnvSettings, system_prompt: str | None) -> None:
+        self._tokenizer, self._turns = tokenizer, Turns(tokenizer, system_prompt)
         self.at_once, self._max_turns = settings.world_episodes, settings.max_turns
         self._players = Players(maker, settings.world_seconds)
         self._games: dict[Episode, _Game] = {}
@@ -60,9 +60,9 @@ class WorldEnv:
         for attempt in attempts:
             tokens, given = attempt.rollout.tokens, np.flatnonzero(~attempt.rollout.mask)
             start = given[-1] + 1 if len(given) else 0
-            thinking = opens_reasoning(self._codec, tokens[:start] if start else attempt.prompt)
+            thinking = opens_reasoning(self._tokenizer, tokens[:start] if start else attempt.prompt)
             turn = tokens[start:]
-            moves.append((attempt.episode, turn, without_thinking(self._codec.decode(turn), thinking).strip()))
+            moves.append((attempt.episode, turn, without_thinking(self._tokenizer.decode(turn), thinking).strip()))
         return self._step(moves)
 
     def demonstrate(self, problems: Sequence[Problem], seeds: Sequence[int]) -> list[Group]:
@@ -82,7 +82,7 @@ class WorldEnv:
                 if isinstance(action, Failure):
                     latest[g] = self._lost(problems[g], f"the world's expert failed: {action.cause}")
                 else:
-                    parts[g] += [np.asarray(latest[g]), self._codec.complete(action)[0]]
+                    parts[g] += [np.asarray(latest[g]), self._tokenizer.complete(action)[0]]
                     moves.append(((g, 0), parts[g][-1], action))
             for ((g, _), _, _), reply in zip(moves, self._step(moves), strict=True):
                 latest[g] = reply
@@ -109,7 +109,7 @@ class WorldEnv:
     def _opening(self, game: _Game, observation: str | Failure) -> Tokens | Verdict:
         if isinstance(observation, Failure):
             return self._lost(game.problem, f"the world failed in a reset: {observation.cause}")
-        prompt, context = self._turns.opening(observation), self._codec.context
+        prompt, context = self._turns.opening(observation), self._tokenizer.context
         if len(prompt) >= context:
             cause = f"its first observation makes {len(prompt):,} tokens, and the model's context is {context:,}"
             return self._lost(game.problem, cause)
@@ -139,17 +139,17 @@ def _demonstrated(problem: Problem, parts: Sequence[Tokens], verdict: Tokens | V
 
 
 @dataclass(frozen=True)
-class QuestionsAndWorlds(QuestionEnv):
+class TaskEnv(QuestionEnv):
     """The Env of a job, whose sets of problems may be of either kind. A world starts when it is first needed."""
 
-    settings: WorldSettings = field(default_factory=WorldSettings)
-    _worlds: dict[Maker, WorldEnv] = field(default_factory=dict)
+    settings: EnvSettings = field(default_factory=EnvSettings)
+    _worlds: dict[Maker, MultiTurnEnv] = field(default_factory=dict)
 
-    def world_of(self, problem: Problem) -> WorldEnv | None:
+    def multi_turn_env(self, problem: Problem) -> MultiTurnEnv | None:
         if not (maker := maker_of(problem)):
             return None
         if maker not in self._worlds:
-            self._worlds[maker] = WorldEnv(maker, self.codec, self.settings, self.system_prompt)
+            self._worlds[maker] = MultiTurnEnv(maker, self.tokenizer, self.settings, self.system_prompt)
         return self._worlds[maker]
 
     def close(self) -> None:

@@ -4,34 +4,34 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
 
-from stridewise.core.protocols import Attempt, Codec
+from stridewise.core.protocols import Attempt, Tokenizer
 from stridewise.core.types import Message, Problem, Tokens, Verdict
-from stridewise.tasks.graders.manager import Judge, Response
+from stridewise.tasks.graders.manager import Completion, RewardManager
 from stridewise.utils.errors import InputError
 
 
 @dataclass(frozen=True)
 class QuestionEnv:
-    codec: Codec
-    judge: Judge
+    tokenizer: Tokenizer
+    reward_manager: RewardManager
     system_prompt: str | None = None
 
     def prompt(self, problem: Problem) -> Tokens:
         if not problem.images:
-            return self.codec.render(self._messages(problem))
+            return self.tokenizer.render(self._messages(problem))
         try:
-            return self.codec.render(self._messages(problem), problem.images)
+            return self.tokenizer.render(self._messages(problem), problem.images)
         except InputError as error:
             raise InputError(f"{problem.id}: {error}") from None
 
     def respond(self, attempts: Sequence[Attempt]) -> list[Verdict]:
-        return self.judge.judge(
+        return self.reward_manager.judge(
             [
-                Response(
+                Completion(
                     a.problem,
                     a.rollout.text,
                     a.rollout.cut_off,
-                    opens_reasoning(self.codec, a.prompt),
+                    opens_reasoning(self.tokenizer, a.prompt),
                     a.rollout.tokens,
                 )
                 for a in attempts
@@ -46,7 +46,7 @@ class QuestionEnv:
 
         @cache
         def frame(roles: tuple[str, ...]) -> int:
-            return len(self.codec.render([Message(role, ".") for role in roles])) + 8 * len(roles)
+            return len(self.tokenizer.render([Message(role, ".") for role in roles])) + 8 * len(roles)
 
         def bound(messages: Sequence[Message]) -> int:
             return frame(tuple(m.role for m in messages)) + sum(
@@ -62,6 +62,6 @@ class QuestionEnv:
         return Message("system", self.system_prompt), *problem.messages
 
 
-def opens_reasoning(codec: Codec, prompt: Tokens) -> bool:
+def opens_reasoning(tokenizer: Tokenizer, prompt: Tokens) -> bool:
     """The chat template has written `<think>` for the model."""
-    return codec.decode(prompt[-8:]).rstrip().endswith("<think>")
+    return tokenizer.decode(prompt[-8:]).rstrip().endswith("<think>")

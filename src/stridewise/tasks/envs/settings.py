@@ -5,7 +5,7 @@ from pydantic import Field
 from stridewise.core.settings import Settings
 
 
-class WorldSettings(Settings):
+class EnvSettings(Settings):
     max_turns: int = Field(20, ge=1)
     """In a world, an episode that is not over after so many turns ends with the reward that it has."""
     world_seconds: float = Field(120.0, gt=0, le=86_400)

@@ -34,7 +34,7 @@ class _Listing:
     """For each problem: what to call it, what `reset` gets, and its subject. None if the world lists them itself."""
 
 
-def is_world(source: str) -> bool:
+def is_environment(source: str) -> bool:
     return any(kind.fullmatch(source) for kind in (_BABYAI, _SERVED, _CLASS)) or holds_games(source)
 
 
@@ -48,7 +48,7 @@ def task_of(problem: Problem) -> Any:
     return problem.grading["task"]
 
 
-def world_problems(source: str, reading: Reading, seconds: float, needs_expert: bool = False) -> ProblemSet:
+def list_env_problems(source: str, reading: Reading, seconds: float, needs_expert: bool = False) -> ProblemSet:
     """Makes the world once, so that a missing library, a broken class or a silent server is found at the start."""
     listing = _listing(source, reading)
     with closing(Players(listing.maker, seconds)) as players:

@@ -5,7 +5,7 @@ from functools import cached_property
 
 import numpy as np
 
-from stridewise.core.protocols import Codec
+from stridewise.core.protocols import Tokenizer
 from stridewise.core.types import Message, Tokens, common_length
 from stridewise.utils.errors import InputError
 
@@ -15,29 +15,31 @@ _MARKER = re.compile(r"<[^\s<>]+>|\[[^\s\[\]]*\w[^\s\[\]]*\]")
 class Turns:
     """A reply is the end of a stand-in conversation: what the template puts after the policy's turn."""
 
-    def __init__(self, codec: Codec, system_prompt: str | None) -> None:
-        self._codec = codec
+    def __init__(self, tokenizer: Tokenizer, system_prompt: str | None) -> None:
+        self._tokenizer = tokenizer
         self._system = [] if system_prompt is None else [Message("system", system_prompt)]
-        self._stop = codec.complete("")[0]
+        self._stop = tokenizer.complete("")[0]
         self._head = self._head_length()
 
     def opening(self, observation: str) -> Tokens:
-        return self._codec.render([*self._system, Message("user", self._plain(observation))])
+        return self._tokenizer.render([*self._system, Message("user", self._plain(observation))])
 
     def reply(self, turn: Tokens, observation: str) -> Tokens:
         """A turn that was cut off is closed first, with a stop token that is not the policy's."""
         reply = self._stand_in("1", self._plain(observation))[self._head :]
-        return reply if turn[-1] in self._codec.stop_ids else np.concatenate([self._stop, reply])
+        return reply if turn[-1] in self._tokenizer.stop_ids else np.concatenate([self._stop, reply])
 
     def _stand_in(self, action: str, observation: str) -> Tokens:
-        return self._codec.render([Message("user", "1"), Message("assistant", action), Message("user", observation)])
+        return self._tokenizer.render(
+            [Message("user", "1"), Message("assistant", action), Message("user", observation)]
+        )
 
     def _head_length(self) -> int:
         """Of the stand-in up to the end of the policy's turn, found by changing what is said in it."""
         tokens = self._stand_in("1", "1")
         said = len(tokens) - common_length(tokens[::-1], self._stand_in("2", "1")[::-1])
         observed = common_length(tokens, self._stand_in("1", "2"))
-        stops = [place + 1 for place in range(said, observed) if tokens[place] in self._codec.stop_ids]
+        stops = [place + 1 for place in range(said, observed) if tokens[place] in self._tokenizer.stop_ids]
         if observed == len(tokens) or not (said or stops):
             raise InputError(
                 "The model's chat template or tokenizer does not show where one turn ends and the next begins, so it "
@@ -54,4 +56,4 @@ class Turns:
 
     @cached_property
     def _markers(self) -> set[bytes]:
-        return {piece.strip() for piece in self._codec.pieces if piece.strip().startswith((b"<", b"["))}
+        return {piece.strip() for piece in self._tokenizer.token_bytes if piece.strip().startswith((b"<", b"["))}

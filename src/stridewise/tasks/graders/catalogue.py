@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from stridewise.core.types import Problem
 from stridewise.tasks.graders import table, words
 from stridewise.tasks.graders.code import grader as code
-from stridewise.tasks.graders.markers import Reply
+from stridewise.tasks.graders.markers import AnswerText
 from stridewise.tasks.graders.maths import grader as maths
 from stridewise.tasks.graders.maths import prose
 from stridewise.tasks.graders.settings import grader_name
@@ -15,7 +15,7 @@ from stridewise.tasks.graders.work import Work
 
 @dataclass(frozen=True)
 class Grader:
-    find: Callable[[Reply], str | None]
+    find: Callable[[AnswerText], str | None]
     """The answer that a reply gives."""
     compare: Callable[[Problem, str], bool | Work]
     """Whether that answer is right, or the work that will tell."""

@@ -8,17 +8,17 @@ from typing import Self
 
 from stridewise.core.types import Problem, Reason, Verdict
 from stridewise.tasks.graders.catalogue import GRADERS, Grader, name_for
-from stridewise.tasks.graders.markers import Reply, without_thinking
+from stridewise.tasks.graders.markers import AnswerText, without_thinking
 from stridewise.tasks.graders.pool import Pool
-from stridewise.tasks.graders.rewards import Response, Rewards
+from stridewise.tasks.graders.rewards import Completion, Rewards
 from stridewise.tasks.graders.settings import GradingSettings
 from stridewise.tasks.graders.work import Work
 from stridewise.utils.console import Warnings
 
-__all__ = ["Judge", "Response"]
+__all__ = ["Completion", "RewardManager"]
 
 
-class Judge:
+class RewardManager:
     """Any thread may use it. Processes start when an answer first needs one, and end with the `with` block."""
 
     def __init__(self, settings: GradingSettings) -> None:
@@ -42,7 +42,7 @@ class Judge:
         """False if users' functions alone give the reward, so that problems need no gold answers."""
         return self._rewards.grader_weight is not None
 
-    def judge(self, responses: Sequence[Response]) -> list[Verdict]:
+    def judge(self, responses: Sequence[Completion]) -> list[Verdict]:
         if not responses:
             return []
         verdicts = self.grade(responses) if self.uses_grader else None
@@ -87,7 +87,7 @@ class Judge:
         grader = self._grader(problem)
         return "it is empty" if grader.needs_gold and not problem.answer.strip() else grader.fault(problem)
 
-    def grade(self, responses: Sequence[Response]) -> list[Verdict]:
+    def grade(self, responses: Sequence[Completion]) -> list[Verdict]:
         """By the built-in graders alone, whatever reward functions there are."""
         faults: dict[int, str | None] = {}
         answers: list[str | None] = []
@@ -97,7 +97,7 @@ class Judge:
             if id(problem) not in faults:
                 faults[id(problem)] = self._fault(problem)
             text = without_thinking(response.text, response.thinking)
-            answer = grader.find(Reply(text, response.cut_off, self._settings.strict))
+            answer = grader.find(AnswerText(text, response.cut_off, self._settings.strict))
             answers.append(answer)
             if fault := faults[id(problem)]:
                 outcomes.append(Verdict.of(Reason.GRADER_ERROR, detail=f"the gold answer cannot be used: {fault}"))

@@ -28,7 +28,7 @@ _DISPLAY = {"$$": "$$", "\\[": "\\]", "\\(": "\\)"}
 
 
 @dataclass(frozen=True, slots=True)
-class Reply:
+class AnswerText:
     """What a response says once its reasoning is taken out."""
 
     text: str
@@ -74,18 +74,18 @@ def closing_brace(text: str, start: int) -> int | None:
     return None
 
 
-def marked_answer(reply: Reply) -> Marked | None:
+def marked_answer(reply: AnswerText) -> Marked | None:
     """The last box, else the last tag, else the last `####`, else the last "answer is" or "Answer:"."""
     return _box(reply) or _tag(reply) or _hashes(reply) or _phrase(reply)
 
 
 def tagged(text: str) -> str | None:
     """The content of the last `<answer>`, if it is closed."""
-    marked = _tag(Reply(text, cut_off=True))
+    marked = _tag(AnswerText(text, cut_off=True))
     return marked.text if marked and marked.text else None
 
 
-def _box(reply: Reply) -> Marked | None:
+def _box(reply: AnswerText) -> Marked | None:
     text = reply.text
     if "oxed" not in text and "box" not in text:
         return None
@@ -107,7 +107,7 @@ def _box(reply: Reply) -> Marked | None:
     return None
 
 
-def _tag(reply: Reply) -> Marked | None:
+def _tag(reply: AnswerText) -> Marked | None:
     end = None
     for found in reversed(list(_TAG.finditer(reply.text))):
         if found[1]:
@@ -116,11 +116,11 @@ def _tag(reply: Reply) -> Marked | None:
             return Marked("")
         else:
             inside = reply.text[found.end() : end].strip()
-            return _phrase(Reply(inside)) or Marked(inside)
+            return _phrase(AnswerText(inside)) or Marked(inside)
     return None
 
 
-def _hashes(reply: Reply) -> Marked | None:
+def _hashes(reply: AnswerText) -> Marked | None:
     text = reply.text
     if "####" not in text:
         return None
@@ -138,12 +138,12 @@ def _hashes(reply: Reply) -> Marked | None:
     return None
 
 
-def _phrase(reply: Reply) -> Marked | None:
+def _phrase(reply: AnswerText) -> Marked | None:
     found = list(_PHRASE.finditer(reply.text)) if "answer" in reply.text.lower() else []
     return _after(reply, found[-1]) if found else None
 
 
-def _after(reply: Reply, marker: re.Match[str]) -> Marked:
+def _after(reply: AnswerText, marker: re.Match[str]) -> Marked:
     lead = _LEAD.match(reply.text, marker.end())
     following = reply.text[lead.end() if lead else marker.end() :]
     line, ended, _ = following.partition("\n")

@@ -15,7 +15,7 @@ from stridewise.core.types import Reason, Verdict
 from stridewise.tasks.graders.child import Abandoned, Child, Ended
 from stridewise.tasks.graders.code.trials import run_trial
 from stridewise.tasks.graders.settings import GradingSettings
-from stridewise.tasks.graders.work import Comparison, Work
+from stridewise.tasks.graders.work import MathJob, Work
 from stridewise.utils.machine import cores
 
 REMEMBERED = 50_000
@@ -91,13 +91,13 @@ class Pool:
         if abandoned.is_set():
             raise Abandoned
         try:
-            if isinstance(work, Comparison):
+            if isinstance(work, MathJob):
                 return self._compare(work, abandoned)
             return run_trial(work, self._seconds, self._memory, abandoned)
         except (Ended, OSError) as error:
             return Verdict.of(Reason.GRADER_ERROR, detail=f"a grading process failed: {error}")
 
-    def _compare(self, comparison: Comparison, abandoned: threading.Event) -> Verdict:
+    def _compare(self, comparison: MathJob, abandoned: threading.Event) -> Verdict:
         while (worker := self._take_idle()) and not worker.alive:
             worker.end()
         is_new, reply = worker is None, {}

@@ -5,38 +5,38 @@ from functools import lru_cache
 
 import numpy as np
 
-from stridewise.core.protocols import Codec, Demand
+from stridewise.core.protocols import ProbePrompt, Tokenizer
 from stridewise.core.types import Problem, Tokens
 from stridewise.tasks.envs.question import opens_reasoning
 from stridewise.tasks.graders.cues import Cue, cue_for
-from stridewise.tasks.graders.manager import Judge, Response
+from stridewise.tasks.graders.manager import Completion, RewardManager
 from stridewise.utils.errors import InputError
 
 
-class AnswerForcer:
-    def __init__(self, codec: Codec, judge: Judge, grader: str | None) -> None:
-        self._codec, self._judge, self._grader = codec, judge, grader
-        self._encode = lru_cache(maxsize=1024)(codec.encode)
+class GraderProbe:
+    def __init__(self, tokenizer: Tokenizer, reward_manager: RewardManager, grader: str | None) -> None:
+        self._tokenizer, self._reward_manager, self._grader = tokenizer, reward_manager, grader
+        self._encode = lru_cache(maxsize=1024)(tokenizer.encode)
 
-    def demand(self, problem: Problem, prompt: Tokens, prefix: Tokens) -> Demand:
-        cue, codec = self._cue(problem), self._codec
-        so_far = "<think>" * opens_reasoning(codec, prompt) + codec.decode(prefix)
+    def prompt(self, problem: Problem, prompt: Tokens, prefix: Tokens) -> ProbePrompt:
+        cue, tokenizer = self._cue(problem), self._tokenizer
+        so_far = "<think>" * opens_reasoning(tokenizer, prompt) + tokenizer.decode(prefix)
         text = ("\n</think>" if so_far.rfind("<think>") > so_far.rfind("</think>") else "") + cue.text
         tokens, joined = self._encode(text), self._encode(text + cue.gold)
         gold = joined[len(tokens) :] if np.array_equal(joined[: len(tokens)], tokens) else self._encode(cue.gold)
-        return Demand(tokens, gold, lambda forced: cue.ended(codec.decode(forced)))
+        return ProbePrompt(tokens, gold, lambda forced: cue.ended(tokenizer.decode(forced)))
 
     def judge(self, answers: Sequence[tuple[Problem, Tokens]]) -> list[bool | None]:
         """By the grader alone: reward functions are not made for forced answers. An unfinished one is wrong."""
         keys = [(id(problem), tokens.tobytes()) for problem, tokens in answers]
         distinct = dict(zip(keys, answers, strict=True))
-        texts = {key: self._codec.decode(tokens) for key, (_, tokens) in distinct.items()}
+        texts = {key: self._tokenizer.decode(tokens) for key, (_, tokens) in distinct.items()}
         ended = {
-            key: Response(p, self._cue(p).text + texts[key])
+            key: Completion(p, self._cue(p).text + texts[key])
             for key, (p, _) in distinct.items()
             if self._cue(p).ended(texts[key])
         }
-        verdicts = dict(zip(ended, self._judge.grade(list(ended.values())), strict=True))
+        verdicts = dict(zip(ended, self._reward_manager.grade(list(ended.values())), strict=True))
         return [key in verdicts and verdicts[key].correct for key in keys]
 
     def _cue(self, problem: Problem) -> Cue:
@@ -45,12 +45,12 @@ class AnswerForcer:
         return cue
 
 
-def refuse_unprobeable(problems: Sequence[Problem], judge: Judge, grader: str | None) -> None:
+def refuse_unprobeable(problems: Sequence[Problem], reward_manager: RewardManager, grader: str | None) -> None:
     mend = "so no answer can be forced in the middle of a response. Use a method with no probes, such as stride-ngram."
     for problem in problems:
         if cue_for(problem, grader) is None:
             raise InputError(f"{problem.id} is answered by a program, {mend}")
-    if not judge.uses_grader:  # or else the golds were checked when they were read
-        for problem, fault in zip(problems, judge.grader_faults(problems), strict=True):
+    if not reward_manager.uses_grader:  # or else the golds were checked when they were read
+        for problem, fault in zip(problems, reward_manager.grader_faults(problems), strict=True):
             if fault:
                 raise InputError(f"{problem.id} has no gold answer that a grader can check ({fault}), {mend}")

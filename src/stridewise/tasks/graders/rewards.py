@@ -18,7 +18,7 @@ _VERL_ARGUMENTS = ("data_source", "solution_str", "ground_truth", "extra_info")
 
 
 @dataclass(frozen=True)
-class Response:
+class Completion:
     problem: Problem
     text: str
     cut_off: bool = False
@@ -92,14 +92,14 @@ class RewardFunction:
                 " (completions, **kwargs) or verl's (data_source, solution_str, ground_truth, extra_info=None)."
             )
 
-    def scores(self, responses: Sequence[Response], awaiter: Awaiter) -> list[Score]:
+    def scores(self, responses: Sequence[Completion], awaiter: Awaiter) -> list[Score]:
         if self._is_verl:
             values = awaiter.results([self._call(_verl_arguments(response)) for response in responses])
         else:
             values = self._batch(responses, awaiter)
         return [self._score(value) for value in values]
 
-    def _batch(self, responses: Sequence[Response], awaiter: Awaiter) -> list[Any]:
+    def _batch(self, responses: Sequence[Completion], awaiter: Awaiter) -> list[Any]:
         (values,) = awaiter.results([self._call(_trl_arguments(responses))])
         if isinstance(values, BaseException):
             if len(responses) == 1:
@@ -141,7 +141,7 @@ class RewardFunction:
         return Score(number)
 
 
-def _verl_arguments(response: Response) -> dict[str, Any]:
+def _verl_arguments(response: Completion) -> dict[str, Any]:
     columns = response.problem.columns
     stored = columns.get("reward_model")
     gold = stored.get("ground_truth") if isinstance(stored, Mapping) else None
@@ -150,7 +150,7 @@ def _verl_arguments(response: Response) -> dict[str, Any]:
     return dict(zip(_VERL_ARGUMENTS, values, strict=True))
 
 
-def _trl_arguments(responses: Sequence[Response]) -> dict[str, Any]:
+def _trl_arguments(responses: Sequence[Completion]) -> dict[str, Any]:
     problems = [response.problem for response in responses]
     names = dict.fromkeys(name for problem in problems for name in problem.columns)
     arguments: dict[str, Any] = {"answer": [problem.answer for problem in problems]}
@@ -194,7 +194,7 @@ class Rewards:
             else:
                 self.functions.append(RewardFunction(name, weight))
 
-    def verdicts(self, responses: Sequence[Response], graded: Sequence[Verdict] | None) -> list[Verdict]:
+    def verdicts(self, responses: Sequence[Completion], graded: Sequence[Verdict] | None) -> list[Verdict]:
         """`graded` holds the grader's verdicts, if it is one of the terms."""
         scores = [function.scores(responses, self._awaiter) for function in self.functions]
         return [self._sum([own[n] for own in scores], graded[n] if graded else None) for n in range(len(responses))]

@@ -5,7 +5,7 @@ import unicodedata
 from collections.abc import Sequence
 
 from stridewise.core.types import Problem
-from stridewise.tasks.graders.markers import LONGEST_ANSWER, Reply, marked_answer
+from stridewise.tasks.graders.markers import LONGEST_ANSWER, AnswerText, marked_answer
 from stridewise.tasks.graders.maths.notation import tidy
 from stridewise.tasks.graders.maths.quantities import read_quantity
 
@@ -29,7 +29,7 @@ def plain(text: str) -> str:
     return " ".join(_STYLE.sub("", text.replace("\\ ", " ")).split()).strip("_")
 
 
-def find_choice(reply: Reply) -> str | None:
+def find_choice(reply: AnswerText) -> str | None:
     """The letter, or else the marked text as it is, which may be an option's."""
     marked = marked_answer(reply)
     if marked is None:
@@ -76,7 +76,7 @@ def choice_fault(problem: Problem) -> str | None:
     return None
 
 
-def find_text(reply: Reply) -> str | None:
+def find_text(reply: AnswerText) -> str | None:
     """The marked text. A reply of one short line is its own answer."""
     if marked := marked_answer(reply):
         return marked.text or None

@@ -6,7 +6,7 @@ from typing import Any
 
 
 @dataclass(frozen=True, slots=True)
-class Comparison:
+class MathJob:
     """Are two tidy mathematical answers equal? The tolerances are fractions, as text."""
 
     gold: str
@@ -16,7 +16,7 @@ class Comparison:
 
 
 @dataclass(frozen=True, slots=True)
-class Trial:
+class CodeJob:
     """Does a program pass its tests? The fields are those of a code problem's `grading`."""
 
     program: str
@@ -25,4 +25,4 @@ class Trial:
     asserts: Sequence[str] = ()
 
 
-Work = Comparison | Trial
+Work = MathJob | CodeJob

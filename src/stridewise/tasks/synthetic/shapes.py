@@ -39,10 +39,12 @@ def problems(held_out: bool) -> list[Problem]:
             (Message("user", question),),
             str(count),
             columns={"question": question, "answer": str(count)},
-            images=(_draw(scene, rng),),
+            images=(_draw(rollout_context, rng),),
             subject=subject,
         )
-        for n, (subject, question, count, scene) in enumerate(islice(_distinct(rng, held_out), SIZES[held_out]), 1)
+        for n, (subject, question, count, rollout_context) in enumerate(
+            islice(_distinct(rng, held_out), SIZES[held_out]), 1
+        )
     ]
 
 
@@ -55,20 +57,22 @@ def _distinct(rng: np.random.Generator, held_out: bool) -> Iterator[tuple[str, s
         drawn = [wanted] * count + [others[rng.integers(len(others))] for _ in range(rng.integers(MOST_OTHERS + 1))]
         pairs = [(name, free[rng.integers(len(free))])[:: 1 if by_kind else -1] for name in drawn]
         cells = rng.permutation(CELLS**2).tolist()
-        scene = tuple(sorted(Shape(cell, *pair) for cell, pair in zip(cells, pairs, strict=False)))
-        if (derive(*(part for shape in scene for part in astuple(shape))) % 5 == 0) == held_out and scene not in seen:
-            seen.add(scene)
+        rollout_context = tuple(sorted(Shape(cell, *pair) for cell, pair in zip(cells, pairs, strict=False)))
+        if (
+            derive(*(part for shape in rollout_context for part in astuple(shape))) % 5 == 0
+        ) == held_out and rollout_context not in seen:
+            seen.add(rollout_context)
             things = f"{wanted}s" if by_kind else f"{wanted} shapes"
             question = f"How many {things} are in the picture? Give the number in digits."
-            yield "by kind" if by_kind else "by colour", question, count, scene
+            yield "by kind" if by_kind else "by colour", question, count, rollout_context
 
 
-def _draw(scene: tuple[Shape, ...], rng: np.random.Generator) -> bytes:
+def _draw(rollout_context: tuple[Shape, ...], rng: np.random.Generator) -> bytes:
     from PIL import Image, ImageDraw
 
     picture, width = Image.new("P", (SIDE, SIDE), "white"), SIDE // CELLS
     pen = ImageDraw.Draw(picture)
-    for shape in scene:
+    for shape in rollout_context:
         size = int(rng.integers(width // 2, width * 3 // 4))
         top, left = (width * index + int(rng.integers(4, width - size - 3)) for index in divmod(shape.cell, CELLS))
         bottom, right, fill = top + size, left + size, COLOURS[shape.colour]

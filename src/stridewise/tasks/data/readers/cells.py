@@ -10,7 +10,7 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Any, Self
 
-from stridewise.utils.errors import InputError
+from stridewise.utils.errors import InputError, quoted
 
 MAX_RECORD = 2**24
 """Characters in one record."""
@@ -131,11 +131,6 @@ def _digits(number: Decimal) -> str:
         return f"{number:e}".replace("+", "")
     text = f"{number:f}"
     return text.rstrip("0").rstrip(".") if "." in text else text
-
-
-def quoted(text: str, limit: int = 60) -> str:
-    """A short piece of a user's text, for a message."""
-    return repr(text if len(text) <= limit else text[: limit - 3] + "...")
 
 
 def listed(names: Iterable[str], limit: int = 30) -> str:

@@ -4,8 +4,9 @@ import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 
-from stridewise.tasks.data.readers.cells import RowError, quoted
+from stridewise.tasks.data.readers.cells import RowError
 from stridewise.utils.console import warn
+from stridewise.utils.errors import quoted
 
 DOUBTFUL = re.compile(r"[-+−]?\d+(?:[.,\xa0\u202f' ]\d+)+\s?%?|\(\d[\d.,]*\)|\d[\d.,]*-", re.ASCII)
 """Cells that may not mean what they say."""

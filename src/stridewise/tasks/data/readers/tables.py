@@ -6,10 +6,11 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from itertools import chain, islice
 
-from stridewise.tasks.data.readers.cells import Cell, Reading, Row, RowError, plain_name, quoted
+from stridewise.tasks.data.readers.cells import Cell, Reading, Row, RowError, plain_name
 from stridewise.tasks.data.readers.names import USUAL
 from stridewise.tasks.data.readers.numbers import DOUBTFUL, Numbers
 from stridewise.utils.console import note
+from stridewise.utils.errors import quoted
 
 Line = tuple[str, list[str]]
 """Where a line of the grid is, and its cells, trimmed. Not all of them are empty."""

@@ -9,8 +9,8 @@ from typing import Any
 
 from stridewise.core.types import Problem
 from stridewise.tasks.graders.code.trials import call_of
-from stridewise.tasks.graders.markers import Reply, marked_answer, tagged
-from stridewise.tasks.graders.work import Trial
+from stridewise.tasks.graders.markers import AnswerText, marked_answer, tagged
+from stridewise.tasks.graders.work import CodeJob
 
 _LONGEST_SOURCE = 200_000
 _FENCE = re.compile(r"^[^`\n]{0,200}?```+[ \t]*([\w+-]*)[ \t\r]*$", re.MULTILINE)
@@ -29,7 +29,7 @@ def _parse(source: str, mode: str = "eval") -> Any:
         return None
 
 
-def _blocks(reply: Reply) -> list[str]:
+def _blocks(reply: AnswerText) -> list[str]:
     """The fenced blocks that may be Python, in order. If the last was cut off, none counts."""
     blocks, fences = [], list(_FENCE.finditer(reply.text))
     if len(fences) % 2 and reply.cut_off:
@@ -41,10 +41,10 @@ def _blocks(reply: Reply) -> list[str]:
     return [block for block in blocks if block.strip()]
 
 
-def find_program(reply: Reply) -> str | None:
+def find_program(reply: AnswerText) -> str | None:
     """The last block that is a program, and not just an example of its use or of its output."""
     inside = tagged(reply.text)
-    if blocks := _blocks(Reply(inside) if inside else reply):
+    if blocks := _blocks(AnswerText(inside) if inside else reply):
         programs = [block for block in blocks if re.search(r"\b(?:def|class|lambda)\b|input\(|stdin|open\(0", block)]
         return (programs or [block for block in blocks if "print" in block] or blocks)[-1]
     if inside:
@@ -53,9 +53,9 @@ def find_program(reply: Reply) -> str | None:
     return bare if not (reply.strict or reply.cut_off) and "(" in bare and _parse(bare, "exec") else None
 
 
-def compare_program(problem: Problem, program: str) -> Trial:
+def compare_program(problem: Problem, program: str) -> CodeJob:
     grading = problem.grading
-    return Trial(program, grading.get("tests") or (), grading.get("function"), grading.get("asserts") or ())
+    return CodeJob(program, grading.get("tests") or (), grading.get("function"), grading.get("asserts") or ())
 
 
 def program_fault(problem: Problem) -> str | None:
@@ -78,14 +78,14 @@ def program_fault(problem: Problem) -> str | None:
     return None
 
 
-def _prediction(reply: Reply) -> str | None:
+def _prediction(reply: AnswerText) -> str | None:
     """The text that holds a prediction. CRUXEval's own prompts ask for an assertion between [ANSWER] tags."""
     _, opened, rest = reply.text.rpartition("[ANSWER]")
     if opened:
         text, closed, _ = rest.partition("[/ANSWER]")
         text = text if closed or not reply.cut_off else ""
     elif marked := marked_answer(reply):
-        fenced = _blocks(Reply(reply.text, reply.cut_off)) if reply.text.endswith(marked.following) else []
+        fenced = _blocks(AnswerText(reply.text, reply.cut_off)) if reply.text.endswith(marked.following) else []
         text = fenced[-1] if fenced and not marked.enclosed and marked.text in fenced[-1] else marked.text
     elif reply.cut_off or reply.strict:
         return None
@@ -93,7 +93,7 @@ def _prediction(reply: Reply) -> str | None:
         text = reply.text.partition("[/ANSWER]")[0]
         assertions = re.findall(r"assert f\(.*", text)
         text = assertions[-1] if assertions else text
-    text = (_blocks(Reply(text)) or [text])[-1].strip()
+    text = (_blocks(AnswerText(text)) or [text])[-1].strip()
     for candidate in (text, text.removesuffix(".").strip("*$`"), _without_latex(text)):
         if _parse(candidate, "exec"):
             return candidate or None
@@ -127,12 +127,12 @@ def _literal(source: str) -> Any:
         return _NO_VALUE
 
 
-def find_output(reply: Reply) -> str | None:
+def find_output(reply: AnswerText) -> str | None:
     text = _prediction(reply)
     return text and _sides(text)[1]
 
 
-def compare_output(problem: Problem, answer: str) -> bool | Trial:
+def compare_output(problem: Problem, answer: str) -> bool | CodeJob:
     """An expression such as `'ab' * 3` is worked out without the function, which would give the answer away."""
     gold, value = _literal(problem.answer.strip()), _literal(answer)
     if gold is not _NO_VALUE and value is not _NO_VALUE:
@@ -140,14 +140,14 @@ def compare_output(problem: Problem, answer: str) -> bool | Trial:
     tree = _parse(answer)
     if tree is None or any(isinstance(node, ast.Lambda | ast.BoolOp) or _calls_f(node) for node in ast.walk(tree)):
         return False
-    return Trial("", asserts=[f"assert ({problem.answer}\n) == ({answer}\n)"])
+    return CodeJob("", asserts=[f"assert ({problem.answer}\n) == ({answer}\n)"])
 
 
 def output_fault(problem: Problem) -> str | None:
     return None if _parse(problem.answer.strip()) else "it is not a Python value"
 
 
-def find_input(reply: Reply) -> str | None:
+def find_input(reply: AnswerText) -> str | None:
     """The arguments, whether they are given alone, in a call or in an assertion."""
     text = _prediction(reply)
     if text is None:
@@ -157,12 +157,12 @@ def find_input(reply: Reply) -> str | None:
     return (call[call.index("(") + 1 : call.rindex(")")].strip() or "f()") if tree and _calls_f(tree.body) else text
 
 
-def compare_input(problem: Problem, answer: str) -> bool | Trial:
+def compare_input(problem: Problem, answer: str) -> bool | CodeJob:
     call = "f()" if answer == "f()" else f"f({answer}\n)"
     tree = _parse(call)
     if tree is None or not _calls_f(tree.body):  # such as `1) or (True`
         return False
-    return Trial(problem.grading["code"], asserts=[f"assert {call} == ({problem.grading['output']}\n)"])
+    return CodeJob(problem.grading["code"], asserts=[f"assert {call} == ({problem.grading['output']}\n)"])
 
 
 def input_fault(problem: Problem) -> str | None:

@@ -13,14 +13,14 @@ from typing import Any
 from stridewise.core.types import Reason, Verdict
 from stridewise.tasks.graders.child import Ended
 from stridewise.tasks.graders.code.sandbox import sandboxed_runner
-from stridewise.tasks.graders.work import Trial
+from stridewise.tasks.graders.work import CodeJob
 
 _CLOSE = 1e-6
 _DECIMAL = re.compile(r"[-+]?(?:\d+(?:\.\d*)?|\.\d+)(?:[eE][-+]?\d+)?")
 Check = Callable[[dict[str, Any]], bool]
 
 
-def run_trial(trial: Trial, seconds: float, memory: int, abandoned: threading.Event) -> Verdict:
+def run_trial(trial: CodeJob, seconds: float, memory: int, abandoned: threading.Event) -> Verdict:
     """Stops at the first test that fails. Raises Ended if the runner cannot start."""
     with sandboxed_runner(seconds, memory) as runner:
         runner.await_ready(abandoned)
@@ -38,7 +38,7 @@ def run_trial(trial: Trial, seconds: float, memory: int, abandoned: threading.Ev
     return Verdict.of(Reason.RIGHT)
 
 
-def _requests(trial: Trial) -> Iterator[tuple[dict[str, Any], Check]]:
+def _requests(trial: CodeJob) -> Iterator[tuple[dict[str, Any], Check]]:
     for test in trial.tests:
         if trial.function:
             arguments, expected = call_of(test["input"], test["output"])

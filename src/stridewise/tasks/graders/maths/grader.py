@@ -7,14 +7,14 @@ from stridewise.core.types import Problem
 from stridewise.tasks.graders.markers import LONGEST_ANSWER, closing_brace
 from stridewise.tasks.graders.maths.notation import spelling, tidy
 from stridewise.tasks.graders.maths.quantities import Tolerance, read_quantity, read_unit, same_quantity
-from stridewise.tasks.graders.work import Comparison
+from stridewise.tasks.graders.work import MathJob
 
 _EXACT = Tolerance()
 _PLAIN = re.compile(r"-?[0-9]{1,100}(?:\.[0-9]{1,100})?")
 _PLACEHOLDERS = ("nan", "null", "n/a", "#n/a", "#value!", "#ref!", "#div/0!", "#name?", "#num!", "todo", "tbd")
 
 
-def compare_maths(problem: Problem, answer: str) -> bool | Comparison:
+def compare_maths(problem: Problem, answer: str) -> bool | MathJob:
     if answer == problem.answer:
         return True
     if max(len(answer), len(problem.answer)) > LONGEST_ANSWER:
@@ -28,7 +28,7 @@ def compare_maths(problem: Problem, answer: str) -> bool | Comparison:
         return same_quantity(wanted, given, tolerance)
     if not answer or spelling(gold) == spelling(answer):
         return bool(answer)
-    return Comparison(gold, answer, str(tolerance.absolute), str(tolerance.relative))
+    return MathJob(gold, answer, str(tolerance.absolute), str(tolerance.relative))
 
 
 def maths_fault(problem: Problem) -> str | None:

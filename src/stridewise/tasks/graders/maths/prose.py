@@ -2,7 +2,7 @@
 
 import re
 
-from stridewise.tasks.graders.markers import LONGEST_ANSWER, Marked, Reply, marked_answer
+from stridewise.tasks.graders.markers import LONGEST_ANSWER, AnswerText, Marked, marked_answer
 from stridewise.tasks.graders.maths.notation import tidy
 from stridewise.tasks.graders.maths.quantities import read_quantity
 
@@ -44,7 +44,7 @@ _FORMULA = re.compile(r"\$\$([^$]{1,400})\$\$|\$([^$]{1,400})\$|\\[(\[](.{1,400}
 _ALTERNATIVE = re.compile(r"(?: [a-z]+)?[$*)\\]{0,3},? \(?(?:or|maybe|perhaps|possibly)\b[a-z ,=]{0,16}[$*(\\]{0,3}")
 
 
-def find_maths(reply: Reply) -> str | None:
+def find_maths(reply: AnswerText) -> str | None:
     marked = marked_answer(reply)
     if marked is None:
         return None if reply.strict or reply.cut_off else last_number(reply.text)

@@ -1,0 +1,9 @@
+"""The policy losses."""
+
+from stridewise.core.protocols import Loss
+
+LossSettings = Loss
+
+
+def build_loss(settings: LossSettings, max_new_tokens: int) -> Loss:
+    return settings
