@@ -112,7 +112,7 @@ def measured(folder, case, ranks):
     import numpy as np
     import torch
 
-    from stridewise.core.protocols import Loss
+    from stridewise.core.loss import Loss
     from stridewise.core.types import Group, Problem, Reason, Rollout, Verdict
     from stridewise.engine.learner.learner import TorchLearner
     from stridewise.engine.learner.sharding import sharded

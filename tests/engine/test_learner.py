@@ -6,7 +6,8 @@ import tiny
 import torch
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from stridewise.core.protocols import Loss, Phase
+from stridewise.core.loss import Loss
+from stridewise.core.protocols import Phase
 from stridewise.core.types import Request, as_tokens, rollouts_of
 from stridewise.engine.actors import actor_for
 from stridewise.engine.settings import LearnerSettings

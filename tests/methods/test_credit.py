@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 import tiny
 
-from stridewise.core.protocols import Loss, Phase
+from stridewise.core.loss import Loss
+from stridewise.core.protocols import Phase
 from stridewise.core.types import as_tokens, rollouts_of
 from stridewise.methods.dapo import OverlongPenalty, Refill
 from stridewise.methods.grpo import GrpoCredit, GrpoSettings, group_advantages

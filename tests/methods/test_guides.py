@@ -11,7 +11,8 @@ import tiny
 import torch
 
 from stridewise.core.guidance import Guidance
-from stridewise.core.protocols import Loss, Phase
+from stridewise.core.loss import Loss
+from stridewise.core.protocols import Phase
 from stridewise.core.seeds import derive
 from stridewise.core.types import Assignment, Request, as_tokens, rollouts_of
 from stridewise.engine.actors import actor_for, sampler_for

@@ -16,7 +16,7 @@ from scale.standin import Refusal, serving
 from vision import seeing
 
 import stridewise
-from stridewise.core.protocols import Loss
+from stridewise.core.loss import Loss
 from stridewise.core.types import as_tokens
 from stridewise.engine.learner.learner import TorchLearner, TruncatedIS
 from stridewise.engine.settings import LearnerSettings

@@ -10,7 +10,7 @@ import torch
 from vision import seeing
 from vision.seeing import noise
 
-from stridewise.core.protocols import Loss
+from stridewise.core.loss import Loss
 from stridewise.core.types import Group, Message, Problem, Request, as_tokens
 from stridewise.engine.actors import actor_for, sampler_for
 from stridewise.engine.learner.passes import micro_batches, run_pass

@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING, Unpack
 
 from stridewise.commands.options import MoreSettings, SftOptions
 from stridewise.config.recipes import SftRecipe
-from stridewise.core.protocols import Loss, Tokenizer
+from stridewise.core.loss import Loss
+from stridewise.core.protocols import Tokenizer
 from stridewise.core.ranks import Ranks
 from stridewise.core.types import Group, Metrics
 from stridewise.runs.folder import RunFolder

@@ -3,12 +3,10 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Literal, Protocol, runtime_checkable
-
-from pydantic import Field
+from typing import Protocol, runtime_checkable
 
 from stridewise.core.guidance import LogitsGuide
-from stridewise.core.settings import Settings
+from stridewise.core.loss import Loss
 from stridewise.core.types import (
     Assignment,
     Group,
@@ -25,23 +23,6 @@ from stridewise.core.types import (
 
 POLICY = "policy"
 """The name of the model that solves the problems."""
-
-
-class Loss(Settings):
-    """The PPO loss on the advantages."""
-
-    clip_low: float = Field(0.2, ge=0, le=1)
-    """The probability ratio is clipped at 1 - clip_low."""
-    clip_high: float = Field(0.2, ge=0)
-    """The probability ratio is clipped at 1 + clip_high."""
-    mean: Literal["token", "sequence"] = "token"
-    """Average over all tokens of the step, or within each response and then over responses."""
-    kl: float = Field(0.0, ge=0)
-    """Weight of the KL divergence from the starting model. With full weights this keeps a second copy of it."""
-    entropy: float = Field(0.0, ge=0)
-    """Weight of the entropy bonus."""
-    updates: int = Field(1, ge=1)
-    """Optimizer steps on each batch. Clipping only acts from the second one on."""
 
 
 class Tokenizer(Protocol):

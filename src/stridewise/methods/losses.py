@@ -1,6 +1,6 @@
 """The policy losses."""
 
-from stridewise.core.protocols import Loss
+from stridewise.core.loss import Loss
 
 LossSettings = Loss
 

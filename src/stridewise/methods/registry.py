@@ -6,7 +6,8 @@ from typing import Any
 
 from pydantic import field_validator
 
-from stridewise.core.protocols import AnswerProbe, Credit, Guide, Loss, Method, Phase, Stateful, Tokenizer
+from stridewise.core.loss import Loss
+from stridewise.core.protocols import AnswerProbe, Credit, Guide, Method, Phase, Stateful, Tokenizer
 from stridewise.core.settings import Settings
 from stridewise.core.types import Rollout
 from stridewise.methods.ctrl_r.baselines import PhraseBonus

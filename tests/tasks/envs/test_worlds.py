@@ -103,7 +103,7 @@ def test_observations_get_no_gradient_and_lie_in_no_ngram(played):
 
     import torch
 
-    from stridewise.core.protocols import Loss
+    from stridewise.core.loss import Loss
     from stridewise.engine.learner.learner import TorchLearner
     from stridewise.engine.settings import LearnerSettings
 

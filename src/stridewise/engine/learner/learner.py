@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from stridewise.core.protocols import Loss
+from stridewise.core.loss import Loss
 from stridewise.core.ranks import ALONE, Ranks
 from stridewise.core.types import Floats, Group, Metrics, Rollout, rollouts_of
 from stridewise.engine.cpu.memory import catch_oom

@@ -8,7 +8,7 @@ The factor ρ makes the KL term's gradient that of the true KL(π || π_ref), as
 import torch
 from torch import Tensor
 
-from stridewise.core.protocols import Loss
+from stridewise.core.loss import Loss
 
 
 def token_losses(

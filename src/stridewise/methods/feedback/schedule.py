@@ -6,7 +6,8 @@ The place in the cycle follows from the step's number, so a checkpoint needs not
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from stridewise.core.protocols import Explorer, Loss, Method, Phase, StepContext, Tokenizer
+from stridewise.core.loss import Loss
+from stridewise.core.protocols import Explorer, Method, Phase, StepContext, Tokenizer
 from stridewise.core.types import Group, Metrics
 from stridewise.methods.feedback.client import VERIFIER, Solution, VerifierClient
 from stridewise.methods.feedback.redirection import Redirection, Redirector
