@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -73,6 +74,22 @@ class Comparison:
 
 Reading = Sequence[tuple[float, Point]]
 """A weighted mean of evaluations."""
+
+
+def held_out_sampling(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """How a run or an evaluation samples and judges its held-out problems."""
+    temperature = settings.get("eval_temperature")
+    judged_by_grader = not settings["reward"] or any(
+        spec.partition("=")[0].strip() == "grader" for spec in settings["reward"]
+    )
+    return {
+        "temperature": settings["temperature"] if temperature is None else temperature,
+        "max_new_tokens": settings.get("eval_max_new_tokens") or settings["max_new_tokens"],
+        "samples": settings.get("eval_samples") or settings["samples"],
+        "grader": settings["grader"],
+        "strict": settings["strict"],
+        "reward": None if judged_by_grader else [Path(spec).name for spec in settings["reward"]],
+    }
 
 
 def compare_arms(arms: Mapping[str, Sequence[Trace]]) -> Comparison:

@@ -1,12 +1,12 @@
 """`compare`: read studies, runs and evaluations as arms, and compare them."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cache
 from pathlib import Path
 from typing import Any
 
-from stridewise.analysis.comparison import Comparison, Point, Trace, compare_arms
+from stridewise.analysis.comparison import Comparison, Point, Trace, compare_arms, held_out_sampling
 from stridewise.analysis.evaluation import Answered
 from stridewise.runs.folder import EvalFolder, RunFolder, StudyFolder
 from stridewise.runs.manifest import read_manifest
@@ -34,22 +34,6 @@ def compare(*folders: PathLike, baseline: str | None = None) -> Comparison:
         arms = {baseline: arms[baseline], **arms}
     comparison = compare_arms(arms)
     return replace(comparison, notes=[*notes, *comparison.notes])
-
-
-def held_out_sampling(settings: Mapping[str, Any]) -> dict[str, Any]:
-    """How a run or an evaluation samples and judges its held-out problems."""
-    temperature = settings.get("eval_temperature")
-    judged_by_grader = not settings["reward"] or any(
-        spec.partition("=")[0].strip() == "grader" for spec in settings["reward"]
-    )
-    return {
-        "temperature": settings["temperature"] if temperature is None else temperature,
-        "max_new_tokens": settings.get("eval_max_new_tokens") or settings["max_new_tokens"],
-        "samples": settings.get("eval_samples") or settings["samples"],
-        "grader": settings["grader"],
-        "strict": settings["strict"],
-        "reward": None if judged_by_grader else [Path(spec).name for spec in settings["reward"]],
-    }
 
 
 def _arms(folder: Path, notes: list[str]) -> dict[str, Sequence[Trace]]:

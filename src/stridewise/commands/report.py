@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from functools import cache
 from pathlib import Path
 
-from stridewise.analysis.comparison import Comparison
+from stridewise.analysis.comparison import Comparison, held_out_sampling
 from stridewise.analysis.evaluation import Answered, summarise
 from stridewise.analysis.report.curves import GENERATOR, phase_of
 from stridewise.analysis.report.ngrams import Ngrams
@@ -14,7 +14,7 @@ from stridewise.analysis.report.run import History, RunPage, describe_training, 
 from stridewise.analysis.report.sample import Shelf, draw_sample, explain
 from stridewise.analysis.report.stored import read_pieces
 from stridewise.analysis.report.study import StudyPage, study_page
-from stridewise.commands.compare import compare, held_out_sampling
+from stridewise.commands.compare import compare
 from stridewise.config.resolve import flatten
 from stridewise.runs.folder import RunFolder, StudyFolder
 from stridewise.runs.manifest import read_manifest

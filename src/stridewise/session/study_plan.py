@@ -8,7 +8,7 @@ from typing import Any
 
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
 
-from stridewise.commands.compare import held_out_sampling
+from stridewise.analysis.comparison import held_out_sampling
 from stridewise.config.recipes import TrainRecipe
 from stridewise.config.resolve import beside, fields_of, flatten, read_toml, recipe_values, resolve
 from stridewise.core.settings import Settings
