@@ -50,6 +50,7 @@ def sft(
     """Imitate a file's responses, a run's right rollouts or a world's expert. The same call again resumes."""
     resolved, folder = run_recipe(SftRecipe, recipe, out, settings or {}, options)
     with opened(folder, "sft", resolved) as run, RewardManager(resolved) as reward_manager, ExitStack() as stack:
+        resolved = run.recipe
         data = _read(resolved)
         held_out = held_out_problems(
             resolved.model_copy(update={"question_column": None, "answer_column": None}), reward_manager

@@ -18,7 +18,7 @@ from stridewise.runs.interrupts import Interrupts
 from stridewise.runs.manifest import FORMAT, claim, read_manifest
 from stridewise.session.data import gradable_problems
 from stridewise.session.driver import stored_evaluation
-from stridewise.session.run import refuse_other_settings
+from stridewise.session.resume import check_resume
 from stridewise.session.servers import servers_for
 from stridewise.session.study_plan import StudyPlan, read_plan
 from stridewise.session.study_workers import StudyRun, Workers
@@ -128,7 +128,7 @@ def _run(
 ) -> set[Path]:
     """Returns the runs that finished. Changed settings are refused before anything is written."""
     for trial in trials:
-        refuse_other_settings(RunFolder(trial.out), "train", resolve(TrainRecipe, trial.settings))
+        check_resume(RunFolder(trial.out), "train", resolve(TrainRecipe, trial.settings))
     files.write_json(manifest, record)
     finished = set()
     with console.Progress("run", len(trials)) as progress:

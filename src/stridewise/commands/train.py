@@ -56,6 +56,7 @@ def train(
     resolved, folder = run_recipe(TrainRecipe, recipe, out, settings or {}, options)
     servers_for(resolved)  # their faults, before an address is written anywhere
     with opened(folder, "train", resolved) as run, RewardManager(resolved) as reward_manager, ExitStack() as stack:
+        resolved = run.recipe
         for warning in resolved.warnings():
             console.warn(warning)
         data = gradable_problems(resolved.data, resolved, reward_manager, held_out=False)

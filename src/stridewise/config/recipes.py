@@ -1,11 +1,11 @@
 """All the settings of each job. Each part declares its own; here they are put together."""
 
 from collections.abc import Mapping
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import Field, field_validator
 
-from stridewise.core.settings import Settings
+from stridewise.core.settings import ONE_OR_MANY, Hashed, Role, Settings
 from stridewise.engine.settings import LearnerSettings, ModelSettings, ServerSettings
 from stridewise.methods.ctrl_r.settings import PatternSettings
 from stridewise.methods.feedback.settings import FeedbackPrompts
@@ -30,7 +30,7 @@ class TaskRecipe(PatternSettings, EnvSettings, GradingSettings, DataSettings, Mo
 
 
 class EvalRecipe(TaskRecipe):
-    data: tuple[str, ...] = Field(min_length=1)
+    data: Annotated[tuple[str, ...], ONE_OR_MANY, Role.PATH, Hashed("data_hashes")] = Field(min_length=1)
     """One or several sets of problems."""
     samples: int = Field(1, ge=1)
     """Responses to each problem."""
@@ -40,20 +40,15 @@ class EvalRecipe(TaskRecipe):
     """With a verifier: how often it may send a response back to the policy."""
     feedback: FeedbackPrompts = FeedbackPrompts()
 
-    @field_validator("data", mode="before")
-    @classmethod
-    def _one_is_a_list(cls, data: Any) -> Any:
-        return [data] if isinstance(data, str) else data
-
 
 class RunSettings(Settings):
-    data: str = Field(min_length=1)
+    data: Annotated[str, Role.PATH, Hashed("data_hash")] = Field(min_length=1)
     """What to train on: a file, a folder, a hub id, a benchmark's name or `arithmetic`."""
-    steps: int = Field(100, ge=1)
+    steps: Annotated[int, Role.FREE] = Field(100, ge=1)
     """The last step. A finished run goes on when this is raised."""
     prompts: int = Field(8, ge=1)
     """Problems in a step."""
-    eval_data: str | None = None
+    eval_data: Annotated[str | None, Role.PATH, Hashed("eval_data_hash")] = None
     """Held-out problems, evaluated before the first step and after the last."""
     eval_every: int = Field(0, ge=0)
     """Evaluate after every so many steps too."""
@@ -116,7 +111,7 @@ class AuditRecipe(TrainRecipe):
 
 
 class VerifyRecipe(ReadingSettings, ModelSettings):
-    data: str = Field(min_length=1)
+    data: Annotated[str, Role.PATH, Hashed("data_hash")] = Field(min_length=1)
     """Solutions in steps, with the first wrong step of each labelled."""
     limit: int | None = Field(None, ge=1)
     """Take a fixed random sample of so many solutions."""

@@ -1,16 +1,18 @@
-"""From a TOML recipe and flags to checked settings. Flags beat the recipe, and the recipe beats a method's preset."""
+"""A TOML recipe and flags become checked settings here. Flags beat the recipe, and the recipe beats a preset."""
 
 import os
 import re
 import tomllib
 from collections.abc import Iterator, Mapping
+from functools import reduce
 from pathlib import Path
 from typing import Any, TypeVar, get_args, get_origin
 
 from pydantic import ValidationError
 from pydantic.fields import FieldInfo
 
-from stridewise.core.settings import Settings
+from stridewise.config.recipes import TrainRecipe
+from stridewise.core.settings import Role, Settings
 from stridewise.utils.errors import InputError, suggest
 from stridewise.utils.paths import PathLike
 from stridewise.utils.text import read_text
@@ -29,41 +31,35 @@ _ELSEWHERE = {
     "num_iterations": "loss.updates",
     "lora_rank": "lora",
 }
-"""What other trainers call our settings."""
-_SHORT = {"verifier": "feedback.verifier"}
-"""Flags of settings that are in a table."""
+"""Other trainers have these names for our settings."""
 _TRUNCATIONS = ("top_k", "top_p", "min_p", "repetition_penalty")
 _PATH_IN_VALUE = re.compile(r"(?P<name>[\w-]+=)?(?P<path>.+?)(?P<function>(?<=\.py):\w+(=.*)?)?")
-_PATHS = (
-    "model",
-    "data",
-    "eval_data",
-    "reward",
-    "recipe",
-    "validation_data",
-    "patterns",
-    "ctrl_r.hmm",
-    "verifier",
-    "feedback.verifier",
-)
 
 
 def resolve(kind: type[S], *layers: Mapping[str, Any], origin: PathLike | None = None) -> S:
     """Later layers win, and a value of None is one that was not given. `origin` is the file of the first layer."""
-    given = {_SHORT.get(key, key): value for layer in layers for key, value in flatten(layer) if value is not None}
     fields = dict(fields_of(kind))
-    nested: dict[str, Any] = {}
-    for key, value in (kind.implied(given) | given).items():
-        place = nested
-        *tables, name = key.split(".")
-        value = _typed(value, _field(key, fields, f"{origin}: " if origin and key in layers[0] else ""))
-        for table in tables:
-            place = place.setdefault(table, {})
-        place[name] = value
+    short = {name.rpartition(".")[2]: name for name, field in fields.items() if Role.FLAG in field.metadata}
+    given = {short.get(key, key): value for layer in layers for key, value in flatten(layer) if value is not None}
+    values = {
+        key: _typed(value, _field(key, fields, f"{origin}: " if origin and key in layers[0] else ""))
+        for key, value in (kind.implied(given) | given).items()
+    }
     try:
-        return kind.model_validate(nested)
+        settings = kind.model_validate(nested(values))
     except ValidationError as error:
         raise InputError("\n".join(_complaint(fault) for fault in error.errors())) from None
+    settings._given = frozenset(key if key in fields else key.partition(".")[0] for key in given)
+    return settings
+
+
+def nested(values: Mapping[str, Any]) -> dict[str, Any]:
+    """Turn dotted keys into tables."""
+    result: dict[str, Any] = {}
+    for key, value in values.items():
+        *tables, name = key.split(".")
+        reduce(lambda place, table: place.setdefault(table, {}), tables, result)[name] = value
+    return result
 
 
 def read_toml(file: PathLike) -> dict[str, Any]:
@@ -80,8 +76,14 @@ def recipe_values(file: PathLike) -> dict[str, Any]:
     return beside(Path(file).expanduser().parent, dict(flatten(read_toml(file))))
 
 
-def beside(folder: Path, values: Mapping[str, Any]) -> dict[str, Any]:
+def beside(folder: Path, values: Mapping[str, Any], *more: type[Settings]) -> dict[str, Any]:
     """A path that does not exist from the working directory is looked for beside the file that names it."""
+    kinds: list[type[Settings]] = [TrainRecipe, *more]
+    roles = {name: field.metadata for kind in kinds for name, field in fields_of(kind)}
+    roles |= {name.rpartition(".")[2]: own for name, own in roles.items() if Role.FLAG in own}
+
+    def is_path(key: str, value: Any) -> bool:
+        return Role.PATH in roles.get(key, ()) or (Role.FUNCTION in roles.get(key, ()) and ".py:" in str(value))
 
     def found(value: Any) -> Any:
         if isinstance(value, list):
@@ -91,14 +93,11 @@ def beside(folder: Path, values: Mapping[str, Any]) -> dict[str, Any]:
         moved = folder / parts["path"]
         return f"{parts['name'] or ''}{moved}{parts['function'] or ''}" if os.path.exists(moved) else value  # noqa: PTH110
 
-    return {
-        key: found(value) if key in _PATHS or (key in ("method", "credit") and ".py:" in str(value)) else value
-        for key, value in values.items()
-    }
+    return {key: found(value) if is_path(key, value) else value for key, value in values.items()}
 
 
 def flatten(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    """Dotted keys. Case and hyphens do not matter, except in the template's own arguments."""
+    """Yield dotted keys. Case and hyphens do not matter, except in the template's own arguments."""
     for key, value in values.items():
         head, dot, rest = f"{prefix}{key}".strip().partition(".")
         head = head.lower().replace("-", "_")
@@ -138,7 +137,7 @@ def _field(key: str, fields: Mapping[str, FieldInfo], where: str) -> FieldInfo:
 
 
 def _typed(value: Any, field: FieldInfo) -> Any:
-    """Text from the command line, as its setting wants it. Pydantic reads numbers and switches itself."""
+    """Convert text from the command line to its setting's type. Pydantic reads numbers and switches itself."""
     if isinstance(value, list | tuple):
         return [os.fspath(item) if isinstance(item, os.PathLike) else item for item in value]
     if not isinstance(value, str):

@@ -1,17 +1,41 @@
-"""The base of every group of settings."""
+"""The base of every group of settings, and the roles that a field can declare with `Annotated`."""
 
 from collections.abc import Mapping
+from dataclasses import dataclass
+from enum import Enum, auto
 from typing import Any
 
-from pydantic import BaseModel, ConfigDict, ValidationInfo, field_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationInfo, field_validator
+
+
+class Role(Enum):
+    PATH = auto()
+    """The value may name a file, which is also looked for beside the recipe."""
+    FUNCTION = auto()
+    """The value is a built-in name or `file.py:function`, and that file is also looked for beside the recipe."""
+    FREE = auto()
+    """The value may change when a run resumes."""
+    FLAG = auto()
+    """The setting is in a table, and can also be given by its last name alone."""
+
+
+@dataclass(frozen=True)
+class Hashed:
+    """The setting names an input that may be moved or renamed. The hash under `key` in run.json must not change."""
+
+    key: str
+
+
+ONE_OR_MANY = BeforeValidator(lambda value: [value] if isinstance(value, str) else value)
 
 
 class Settings(BaseModel):
-    """Frozen, typed and closed: an unknown key is an error. A field's docstring is its entry in the manual."""
+    """Settings are frozen and typed, and an unknown key is an error. A field's docstring is its entry in the manual."""
 
     model_config = ConfigDict(
         frozen=True, extra="forbid", allow_inf_nan=False, use_attribute_docstrings=True, defer_build=True
     )
+    _given: frozenset[str] = frozenset()
 
     @field_validator("*", mode="before")
     @classmethod
@@ -23,5 +47,10 @@ class Settings(BaseModel):
 
     @classmethod
     def implied(cls, given: Mapping[str, Any]) -> dict[str, Any]:
-        """Defaults that depend on other settings. Keys are dotted, as in `loss.kl`."""
+        """Return the defaults that depend on other settings. Keys are dotted, as in `loss.kl`."""
         return {}
+
+    @property
+    def given(self) -> frozenset[str]:
+        """The dotted names of the settings that the user gave, as opposed to defaults and presets."""
+        return self._given

@@ -1,25 +1,25 @@
 """The engine's settings. This module imports no torch, so that a recipe is checked before a model loads."""
 
 from pathlib import Path
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import Field, field_validator
 
-from stridewise.core.settings import Settings
+from stridewise.core.settings import Hashed, Role, Settings
 
 
 class ModelSettings(Settings):
-    model: str = Field(min_length=1)
+    model: Annotated[str, Role.PATH, Hashed("model_revision")] = Field(min_length=1)
     """A Hugging Face id, or a folder for `from_pretrained`."""
     revision: str | None = None
     """The branch, tag or commit of a model from the hub."""
     chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
     """Arguments for the chat template, such as `chat_template_kwargs.enable_thinking = false`."""
-    device: str = Field("auto", pattern=r"^(auto|cpu|mps|cuda(:\d+)?)$")
+    device: Annotated[str, Role.FREE] = Field("auto", pattern=r"^(auto|cpu|mps|cuda(:\d+)?)$")
     """`cpu`, `cuda`, `cuda:N` or `mps`. `auto` takes the first there is of CUDA, MPS and the CPU."""
     dtype: Literal["auto", "bfloat16", "float32"] = "auto"
     """Of the matrix products; trained weights are always float32. `auto` is bfloat16 where that is faster."""
-    cache_gb: float | None = Field(None, gt=0)
+    cache_gb: Annotated[float | None, Role.FREE] = Field(None, gt=0)
     """Memory for the sampler's cache, in GiB. The default is 2, or a quarter of a CUDA device."""
     image_size: int | None = Field(None, ge=1)
     """In pixels. SmolVLM splits an image with this longest side into tiles; Qwen2.5-VL takes at most its square."""
@@ -43,30 +43,30 @@ class LearnerSettings(Settings):
     """The rank of a LoRA adapter on all linear layers but the output; alpha is twice that. 0 trains all weights."""
     freeze_vision: bool = True
     """Leave a vision model's tower and its projection as they are, so that an image is encoded only once."""
-    micro_batch_tokens: int | None = Field(None, ge=1)
+    micro_batch_tokens: Annotated[int | None, Role.FREE] = Field(None, ge=1)
     """Tokens in one forward pass of the learner: 1,024 by default, or 4,096 on CUDA. A response is never split."""
-    gradient_checkpointing: bool = False
+    gradient_checkpointing: Annotated[bool, Role.FREE] = False
     """Recompute each layer in the backward pass: less memory, more time."""
     keep_uniform: bool = False
     """Run responses with no advantage through the learner too. It costs time and does not change the gradient."""
-    shard: bool | None = None
+    shard: Annotated[bool | None, Role.FREE] = None
     """With several ranks: shard the weights by FSDP2, or keep them whole on each. The default shards unless `lora`."""
-    patience_seconds: float = Field(60.0, ge=1, le=86_400)
+    patience_seconds: Annotated[float, Role.FREE] = Field(60.0, ge=1, le=86_400)
     """A rank or a server that gives no sign of life for so long ends the run."""
 
 
 class ServerSettings(Settings):
-    sampler: tuple[str, ...] | None = None
+    sampler: Annotated[tuple[str, ...] | None, Role.FREE] = None
     """The addresses of vLLM servers, which then sample in place of each rank. Their key is read from `VLLM_API_KEY`."""
-    verifier_sampler: tuple[str, ...] | None = None
+    verifier_sampler: Annotated[tuple[str, ...] | None, Role.FREE] = None
     """The same for a verifier. Without them, a second adapter shares `sampler`, and any other samples on each rank."""
-    requests: int = Field(128, ge=1, le=900)
+    requests: Annotated[int, Role.FREE] = Field(128, ge=1, le=900)
     """Requests that a rank has in flight to the servers. A group is one request."""
-    sample_ahead: bool = False
+    sample_ahead: Annotated[bool, Role.FREE] = False
     """The servers sample the next step while this one learns, so its rollouts are one step stale."""
-    gap_cap: float = Field(2.0, ge=1)
+    gap_cap: Annotated[float, Role.FREE] = Field(2.0, ge=1)
     """With servers, a token's loss is weighted by the learner's probability over the server's, up to this."""
-    max_gap: float = Field(0.15, gt=0)
+    max_gap: Annotated[float, Role.FREE] = Field(0.15, gt=0)
     """With servers, a larger `logprob_gap` stops the run."""
 
     @field_validator("sampler", "verifier_sampler", mode="before")

@@ -2,13 +2,13 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Annotated, Any
 
 from pydantic import field_validator
 
 from stridewise.core.loss import Loss
 from stridewise.core.protocols import AnswerProbe, Credit, Guide, Method, Phase, Stateful, Tokenizer
-from stridewise.core.settings import Settings
+from stridewise.core.settings import Role, Settings
 from stridewise.core.types import Rollout
 from stridewise.methods.ctrl_r.baselines import PhraseBonus
 from stridewise.methods.ctrl_r.settings import CtrlRSettings
@@ -86,9 +86,9 @@ def preset(method: str) -> Mapping[str, Any]:
 
 
 class MethodSettings(Settings):
-    method: str = "grpo"
+    method: Annotated[str, Role.FUNCTION] = "grpo"
     """A preset of the other settings. `file.py:function` is grpo with your own credit."""
-    credit: str = "grpo"
+    credit: Annotated[str, Role.FUNCTION] = "grpo"
     """How rewards become advantages. The method sets it; it can be another method's, a function, or `shape-ngram`."""
     loss: Loss = Loss()
     grpo: GrpoSettings = GrpoSettings()

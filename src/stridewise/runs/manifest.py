@@ -10,6 +10,7 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
+from stridewise.runs.migrations import migrate
 from stridewise.utils import files
 from stridewise.utils.errors import InputError
 
@@ -28,7 +29,8 @@ def read_manifest(file: Path) -> dict[str, Any]:
         raise InputError(f"{file} was not written by Stridewise. Choose another folder.")
     if manifest["format"] > FORMAT:
         raise InputError(f"{file} has format {manifest['format']}, from a later Stridewise. Upgrade to open it.")
-    return manifest
+    command = "eval" if file.name == "eval.json" else manifest.get("job")
+    return migrate(manifest, command) if command else manifest
 
 
 def refuse_changes(folder: Path, before: Mapping[str, Any], now: Mapping[str, Any]) -> None:

@@ -14,16 +14,16 @@ from stridewise.config.resolve import flatten, recipe_values, resolve
 from stridewise.core.protocols import POLICY, Sampler
 from stridewise.core.ranks import Ranks
 from stridewise.engine.cpu.memory import keeping_freed_memory
-from stridewise.engine.settings import ServerSettings
 from stridewise.methods.ctrl_r.library import Library
 from stridewise.methods.feedback.client import VERIFIER
 from stridewise.runs import trackers
 from stridewise.runs.folder import RunFolder
-from stridewise.runs.manifest import FORMAT, claim, refuse_changes, versions
+from stridewise.runs.manifest import FORMAT, claim, versions
 from stridewise.session.data import Task
 from stridewise.session.driver import Driver, Work, stored_evaluation
 from stridewise.session.launch import ranks_of, refuse_differences, refuse_unshared
 from stridewise.session.libraries import finder_for, read_library
+from stridewise.session.resume import check_resume, hashed_inputs, refuse_other_inputs, values_of
 from stridewise.tasks.graders.manager import RewardManager
 from stridewise.utils import files
 from stridewise.utils.errors import InputError
@@ -33,20 +33,6 @@ if TYPE_CHECKING:
     from stridewise.engine.model.source import ModelSource
 
 R = TypeVar("R", bound=RunRecipe)
-
-_INPUTS = {
-    "model": "model_revision",
-    "data": "data_hash",
-    "eval_data": "eval_data_hash",
-    "patterns": "patterns_hash",
-    "feedback.verifier": "verifier_revision",
-}
-"""These may be moved or named otherwise: their content, under these keys of the manifest, must not change."""
-_MACHINERY = (
-    *("device", "cache_gb", "micro_batch_tokens", "gradient_checkpointing", "shard", "patience_seconds"),
-    *ServerSettings.model_fields,
-)
-"""These may change, so that a run can go on with other machines."""
 
 
 @dataclass(frozen=True)
@@ -85,8 +71,10 @@ def opened(folder: RunFolder, job: str, recipe: RunRecipe) -> Iterator["OpenRun"
 class OpenRun:
     def __init__(self, folder: RunFolder, job: str, recipe: RunRecipe, ranks: Ranks) -> None:
         self._folder, self._job, self._recipe, self.ranks = folder, job, recipe, ranks
-        refuse_differences({k: v for k, v in flatten(self._settings) if k not in _INPUTS}, ranks)
-        self._before = ranks.lead(lambda: refuse_other_settings(folder, job, recipe))
+        refuse_differences({k: v for k, v in values_of(recipe).items() if k not in hashed_inputs(recipe)}, ranks)
+        self._given = sorted(recipe.given)
+        self._recipe, self._before = ranks.lead(lambda: check_resume(folder, job, recipe))
+        self.recipe: Any = self._recipe
 
     def source(self) -> "ModelSource":
         from stridewise.engine.model.source import ModelSource
@@ -120,7 +108,7 @@ class OpenRun:
         """
         folder, recipe, ranks = self._folder, self._recipe, self.ranks
         manifest = self._manifest(source, verifier, hashes)
-        refuse_differences({key: manifest.get(key) for key in _INPUTS.values()}, ranks)
+        refuse_differences({key: manifest.get(key) for key in hashed_inputs(recipe).values()}, ranks)
         if not ranks.lead(self._is_finished):
             ranks.lead(lambda: self._begin(manifest))  # first, since `start` may write into the folder
             try:
@@ -164,13 +152,8 @@ class OpenRun:
         identity = {"model_revision": source.revision, **{f"{name}_hash": value for name, value in hashes.items()}}
         identity["verifier_revision"] = verifier.revision if verifier else None
         settings = self._settings
-        for name, key in _INPUTS.items():
-            if self._before and self._before.get(key) != identity.get(key):
-                now, then = (_inputs(s)[name] or "the default" for s in (settings, self._before["settings"]))
-                raise InputError(
-                    f"{self._folder.path} was begun with other {name}: {now} does not hold what {then} held then. "
-                    "Put that back, or choose another --out."
-                )
+        if self._before:
+            refuse_other_inputs(self._folder.path, self._recipe, self._before, identity)
         if verifier and not verifier.commit and settings["feedback"]["verifier"]:
             settings["feedback"]["verifier"] = str(Path(verifier.name).resolve())
         if not source.commit:
@@ -182,34 +165,14 @@ class OpenRun:
             "created": created,
             **identity,
             "settings": settings,
+            "given": self._given,
             "versions": versions(),
         }
 
 
 def _inputs(settings: Mapping[str, Any] | None) -> dict[str, Any]:
     values = dict(flatten(settings or {}))
-    return {name: values.get(name) for name in _INPUTS}
-
-
-def refuse_other_settings(folder: RunFolder, job: str, recipe: RunRecipe) -> dict[str, Any] | None:
-    """Returns the manifest of the run that is there. One that died before its first step may begin again otherwise."""
-    before = folder.manifest() if folder.begun else None
-    if not (before and (folder.saved_step or files.read_lines(folder.metrics))):
-        return None
-    refuse_changes(folder.path, {"the command": before["job"]}, {"the command": job})
-    earlier = type(recipe).model_validate(before["settings"])  # settings added since then get their defaults
-    free = (*_INPUTS, *_MACHINERY, "steps")
-    then, now = (
-        {key: value for key, value in flatten(settings.model_dump(mode="json")) if key not in free}
-        for settings in (earlier, recipe)
-    )
-    if bool(earlier.eval_data) != bool(recipe.eval_data):
-        then["eval_data"], now["eval_data"] = earlier.eval_data, recipe.eval_data
-    refuse_changes(folder.path, then, now)
-    reached = max(folder.saved_step, folder.model_step)
-    if recipe.steps < reached:
-        raise InputError(f"{folder.path} has reached step {reached}, past steps={recipe.steps}. Raise --steps.")
-    return before
+    return {"feedback.verifier": values.get("feedback.verifier")}
 
 
 def evaluator_for(

@@ -4,14 +4,14 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
 
 from stridewise.analysis.comparison import held_out_sampling
 from stridewise.config.recipes import TrainRecipe
 from stridewise.config.resolve import beside, fields_of, flatten, read_toml, recipe_values, resolve
-from stridewise.core.settings import Settings
+from stridewise.core.settings import Role, Settings
 from stridewise.methods.registry import PRESETS
 from stridewise.utils.errors import InputError, suggest
 from stridewise.utils.paths import PathLike
@@ -20,7 +20,7 @@ from stridewise.utils.paths import PathLike
 class StudySettings(Settings):
     out: str = Field(min_length=1)
     """The study's folder."""
-    recipe: str | None = None
+    recipe: Annotated[str | None, Role.PATH] = None
     """A recipe that all arms start from. Any setting of `train` at the top of the study's file overrides it."""
     seeds: PositiveInt | tuple[NonNegativeInt, ...] = 3
     """How many, counting from 0, or a list."""
@@ -28,7 +28,7 @@ class StudySettings(Settings):
     """Each arm that sets no `lr` takes the one of these that does best on `validation_data`."""
     tuning_seeds: PositiveInt = 1
     """Runs with each learning rate, whose mean decides."""
-    validation_data: str | None = None
+    validation_data: Annotated[str | None, Role.PATH] = None
     """Problems for choosing the learning rate, apart from `eval_data`."""
     workers: PositiveInt | None = None
     """Runs at a time. The default is one for each GPU, or else for each core."""
@@ -47,7 +47,9 @@ class StudyPlan:
 def read_plan(file: PathLike, overrides: Mapping[str, Any]) -> StudyPlan:
     document, folder = read_toml(file), Path(file).expanduser().parent
     listed = document.pop(next((key for key in document if key.lower() == "arms"), "arms"), None)
-    values = beside(folder, dict(flatten(document))) | {k: v for k, v in flatten(overrides) if v is not None}
+    values = beside(folder, dict(flatten(document)), StudySettings) | {
+        k: v for k, v in flatten(overrides) if v is not None
+    }
     for key in values.keys() - {name for kind in (StudySettings, TrainRecipe) for name, _ in fields_of(kind)}:
         if (hint := suggest(key, [*StudySettings.model_fields, "arms"])).startswith("Did"):
             raise InputError(f"{file}: There is no setting '{key}'. {hint}")

@@ -1,20 +1,15 @@
 """The settings of Ctrl-R and of its two baselines."""
 
-from typing import Any, Literal
+from typing import Annotated, Literal
 
-from pydantic import Field, field_validator
+from pydantic import Field
 
-from stridewise.core.settings import Settings
+from stridewise.core.settings import ONE_OR_MANY, Hashed, Role, Settings
 
 
 class PatternSettings(Settings):
-    patterns: tuple[str, ...] | None = None
+    patterns: Annotated[tuple[str, ...] | None, ONE_OR_MANY, Role.PATH, Hashed("patterns_hash")] = None
     """The pattern library: names of built-in patterns, TOML files, or stride-ngram runs. Evaluations count its use."""
-
-    @field_validator("patterns", mode="before")
-    @classmethod
-    def _one_is_a_list(cls, patterns: Any) -> Any:
-        return [patterns] if isinstance(patterns, str) else patterns
 
 
 class CtrlRSettings(Settings):
@@ -38,7 +33,7 @@ class CtrlRSettings(Settings):
     """The HMM is fitted to about so many tokens from the starting policy."""
     haste: float = Field(3.0, ge=0)
     """The fitted HMM expects a response to stop with a chance of at least this over the mean length, at every token."""
-    hmm: str | None = None
+    hmm: Annotated[str | None, Role.PATH] = None
     """An earlier run or its `hmm.safetensors`, whose HMM to use in place of fitting one."""
     lr: float = Field(0.05, gt=0)
     """Adam's learning rate for the learned guide's two heads."""

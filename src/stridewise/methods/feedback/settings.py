@@ -2,11 +2,11 @@
 
 import re
 from pathlib import Path
-from typing import Literal, Self
+from typing import Annotated, Literal, Self
 
 from pydantic import Field, ValidationInfo, field_validator, model_validator
 
-from stridewise.core.settings import Settings
+from stridewise.core.settings import Hashed, Role, Settings
 
 _PLACES = {"verifier_prompt": ("problem", "steps"), "redirect_prompt": ("problem", "review", "instruction")}
 CARRIED = ("verifier_prompt", "redirect_prompt", "mend", "branch", "analyses", "critique_tokens")
@@ -16,7 +16,7 @@ CARRIED = ("verifier_prompt", "redirect_prompt", "mend", "branch", "analyses", "
 class FeedbackPrompts(Settings):
     """The verifier, and the words with which it and the policy are addressed."""
 
-    verifier: str | None = None
+    verifier: Annotated[str | None, Role.PATH, Role.FLAG, Hashed("verifier_revision")] = None
     """The verifier's model. In training it is `model` by default: with `lora`, a second adapter on one base."""
     critique_tokens: int | None = Field(None, ge=1)
     """The length limit of a critique. The default is `max_new_tokens`."""

@@ -1,8 +1,10 @@
 """How responses are judged."""
 
+from typing import Annotated
+
 from pydantic import Field, field_validator
 
-from stridewise.core.settings import Settings
+from stridewise.core.settings import Role, Settings
 from stridewise.utils.errors import InputError, suggest
 
 GRADER_NAMES = ("math", "choice", "text", "table", "code", "code-output", "code-input")
@@ -21,7 +23,7 @@ class GradingSettings(Settings):
     """Grade every problem with math, choice, text, table, code, code-output or code-input, whatever its data says."""
     strict: bool = False
     """Take marked answers only: a box, an <answer> tag, #### or "answer is", and never just the last number."""
-    reward: tuple[str, ...] = ()
+    reward: Annotated[tuple[str, ...], Role.PATH] = ()
     """Functions that score in place of the grader, each file.py:function[=WEIGHT]. grader[=WEIGHT] mixes it back in."""
     grading_seconds: float = Field(default=5.0, gt=0, le=86_400)
     """The time for comparing one answer, or for one test of a program. Waiting for a worker does not count."""

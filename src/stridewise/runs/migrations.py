@@ -1,0 +1,24 @@
+"""Migrations let this version open what earlier versions stored. They change nothing on disk."""
+
+from typing import Any
+
+TRAIN = ("train",)
+RUNS = ("train", "sft")
+RUNS_AND_EVAL = ("train", "sft", "eval")
+
+ADDED_SETTINGS: list[tuple[str, Any, tuple[str, ...]]] = []
+"""Each line has a setting that the first release lacked, the value that gives the old behaviour, and its commands.
+
+A changed default needs no line, because a stored run goes on with the values that it recorded. Neither does the table
+of a new method, which no earlier run uses.
+"""
+
+
+def migrate(manifest: dict[str, Any], command: str) -> dict[str, Any]:
+    """Fill in what the manifest of a run or an evaluation predates."""
+    manifest.setdefault("given", [])  # format 1 did not record which settings the user gave
+    for name, value, commands in ADDED_SETTINGS:
+        table, _, key = name.rpartition(".")
+        if command in commands:
+            (manifest["settings"].setdefault(table, {}) if table else manifest["settings"]).setdefault(key, value)
+    return manifest

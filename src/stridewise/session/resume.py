@@ -1,0 +1,75 @@
+"""A folder's work goes on only with the settings and the inputs with which it began."""
+
+from collections.abc import Mapping
+from functools import reduce
+from pathlib import Path
+from typing import Any, TypeVar
+
+from stridewise.config.recipes import RunRecipe
+from stridewise.config.resolve import fields_of, nested
+from stridewise.core.settings import Hashed, Role, Settings
+from stridewise.runs.folder import RunFolder
+from stridewise.runs.manifest import refuse_changes
+from stridewise.utils import console, files
+from stridewise.utils.errors import InputError
+
+S = TypeVar("S", bound=Settings)
+R = TypeVar("R", bound=RunRecipe)
+
+
+def values_of(settings: Settings) -> dict[str, Any]:
+    """Return each setting by its dotted name, as it is stored in JSON."""
+    stored: Any = settings.model_dump(mode="json")
+    return {name: reduce(dict.get, name.split("."), stored) for name, _ in fields_of(type(settings))}
+
+
+def hashed_inputs(settings: Settings) -> dict[str, str]:
+    """Map each setting that names an input to the key of that input's hash in the manifest."""
+    fields = fields_of(type(settings))
+    return {name: role.key for name, field in fields for role in field.metadata if isinstance(role, Hashed)}
+
+
+def with_recorded(settings: S, manifest: Mapping[str, Any], folder: Path) -> S:
+    """Return the settings with which stored work goes on, or refuse them if the user has changed any.
+
+    A setting that the user gave neither then nor now keeps its recorded value, whatever today's default is.
+    """
+    kind, inputs = type(settings), hashed_inputs(settings)
+    fixed = [name for name, field in fields_of(kind) if Role.FREE not in field.metadata and name not in inputs]
+    then, now = values_of(kind.model_validate(manifest["settings"])), values_of(settings)
+    given = {*settings.given, *manifest["given"]}
+    kept = {name: then[name] for name in fixed if name not in given and then[name] != now[name]}
+    refuse_changes(folder, {name: then[name] for name in fixed}, {name: (now | kept)[name] for name in fixed})
+    if not kept:
+        return settings
+    listed = ", ".join(f"{name}={value!r}" for name, value in kept.items())
+    console.warn(f"{folder} goes on with what it recorded, in place of today's defaults: {listed}.")
+    return kind.model_validate(nested(now | kept))
+
+
+def check_resume(folder: RunFolder, job: str, recipe: R) -> tuple[R, dict[str, Any] | None]:
+    """Return the recipe to go on with, and the manifest of the run that the folder holds, if it holds one.
+
+    A run that died before its first step may begin again with other settings.
+    """
+    before = folder.manifest() if folder.begun else None
+    if not (before and (folder.saved_step or files.read_lines(folder.metrics))):
+        return recipe, None
+    refuse_changes(folder.path, {"the command": before["job"]}, {"the command": job})
+    recipe = with_recorded(recipe, before, folder.path)
+    if bool(before["settings"]["eval_data"]) != bool(recipe.eval_data):
+        refuse_changes(folder.path, {"eval_data": before["settings"]["eval_data"]}, {"eval_data": recipe.eval_data})
+    reached = max(folder.saved_step, folder.model_step)
+    if recipe.steps < reached:
+        raise InputError(f"{folder.path} has reached step {reached}, past steps={recipe.steps}. Raise --steps.")
+    return recipe, before
+
+
+def refuse_other_inputs(folder: Path, recipe: RunRecipe, before: Mapping[str, Any], hashes: Mapping[str, Any]) -> None:
+    then, now = values_of(type(recipe).model_validate(before["settings"])), values_of(recipe)
+    for name, key in hashed_inputs(recipe).items():
+        if before.get(key) != hashes.get(key):
+            raise InputError(
+                f"{folder} was begun with other {name}: {now[name] or 'the default'} does not hold what "
+                f"{then[name] or 'the default'} held then. Put that back, or choose another --out."
+            )
