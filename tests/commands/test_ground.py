@@ -8,13 +8,12 @@ import pytest
 import tiny
 
 import stridewise
-from stridewise.commands import ground as grounding
 from stridewise.config.recipes import TrainRecipe
 from stridewise.core.types import Group, Message, Problem
 from stridewise.methods.registry import PRESETS, MethodSettings, build_method
 from stridewise.session.run import run_recipe
 from stridewise.session.study_plan import read_plan
-from stridewise.tasks.synthetic.ground import grammar
+from stridewise.tasks.synthetic.ground import build, grammar
 from stridewise.tasks.synthetic.ground.corpus import PROMPTS
 from stridewise.trainer.advantages import with_credit
 
@@ -80,13 +79,13 @@ def test_the_pattern_table_ranks_the_planted_phrases():
 
 def test_a_ground_is_ordinary_files_that_every_recipe_trains_on(cli, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(grounding, "WARM_UP_STEPS", 10)
-    monkeypatch.setattr(grounding, "VERIFIER_STEPS", 2)
-    monkeypatch.setattr(grounding, "SIZES", dict.fromkeys(grounding.SIZES, 20))
+    monkeypatch.setattr(build, "WARM_UP_STEPS", 10)
+    monkeypatch.setattr(build, "VERIFIER_STEPS", 2)
+    monkeypatch.setattr(build, "SIZES", dict.fromkeys(build.SIZES, 20))
     assert cli("ground", "runs/ground", "--chain", 3, 4)[0] == 0
     splits = [
         {json.loads(line)["question"] for line in Path(f"runs/ground/{s}.jsonl").read_text().splitlines()}
-        for s in grounding.SIZES
+        for s in build.SIZES
     ]
     assert len(set.union(*splits)) == 60
     assert {len(question.split()) - 3 for question in splits[0]} == {3, 4}

@@ -4,7 +4,7 @@ import pytest
 
 from stridewise.core.types import Problem, Reason
 from stridewise.tasks.graders.catalogue import GRADERS
-from stridewise.tasks.graders.cues import cue_for
+from stridewise.tasks.graders.probes import cue_for
 from stridewise.tasks.graders.settings import GRADER_NAMES
 
 OPTIONS = ["a heavier cart", "12 m/s", "Vitamin C", "none of these"]

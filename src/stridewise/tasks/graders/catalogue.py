@@ -1,10 +1,10 @@
-"""The built-in graders, one to a row."""
+"""List the built-in graders by name."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
 
 from stridewise.core.types import Problem
-from stridewise.tasks.graders import table, words
+from stridewise.tasks.graders import words
 from stridewise.tasks.graders.code import grader as code
 from stridewise.tasks.graders.markers import AnswerText
 from stridewise.tasks.graders.maths import grader as maths
@@ -16,11 +16,11 @@ from stridewise.tasks.graders.work import Work
 @dataclass(frozen=True)
 class Grader:
     find: Callable[[AnswerText], str | None]
-    """The answer that a reply gives."""
+    """Returns the answer that a reply gives."""
     compare: Callable[[Problem, str], bool | Work]
-    """Whether that answer is right, or the work that will tell."""
+    """Says whether that answer is right, or returns the job with which a worker process can decide it."""
     fault: Callable[[Problem], str | None]
-    """Why no answer to the problem could be graded."""
+    """Returns the reason why no answer to the problem can be graded, if there is one."""
     needs_gold: bool = True
 
 
@@ -28,7 +28,7 @@ GRADERS = {
     "math": Grader(prose.find_maths, maths.compare_maths, maths.maths_fault),
     "choice": Grader(words.find_choice, words.compare_choice, words.choice_fault),
     "text": Grader(words.find_text, words.compare_text, words.text_fault),
-    "table": Grader(words.find_text, table.compare_table, table.table_fault),
+    "table": Grader(words.find_text, words.compare_table, words.table_fault),
     "code": Grader(code.find_program, code.compare_program, code.program_fault, needs_gold=False),
     "code-output": Grader(code.find_output, code.compare_output, code.output_fault),
     "code-input": Grader(code.find_input, code.compare_input, code.input_fault, needs_gold=False),

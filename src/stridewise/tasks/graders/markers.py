@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass
 
 LONGEST_ANSWER = 4000
-"""Characters. Nothing longer is parsed as mathematics."""
+"""No answer of more characters than this is parsed as mathematics."""
 
 _BOX = re.compile(r"(?:\\|\x08(?=oxed)|(?<![A-Za-z])(?=boxed\{))(?:b?oxed|fbox|framebox)(?![A-Za-z])\s*")
 _BRACE = re.compile(r"\\.|[{}]", re.DOTALL)
@@ -29,7 +29,7 @@ _DISPLAY = {"$$": "$$", "\\[": "\\]", "\\(": "\\)"}
 
 @dataclass(frozen=True, slots=True)
 class AnswerText:
-    """What a response says once its reasoning is taken out."""
+    """Holds the text of a response after its reasoning has been removed."""
 
     text: str
     cut_off: bool = False
@@ -38,26 +38,26 @@ class AnswerText:
 
 @dataclass(frozen=True, slots=True)
 class Marked:
-    """A marked answer. It is empty when the marker holds nothing, or was cut short."""
+    """Holds a marked answer, whose text is empty if the marker holds nothing or was cut off."""
 
     text: str
     enclosed: bool = True
     """A box or a tag says where it ends. After other markers, `text` is the rest of the line."""
     following: str = ""
-    """All that comes after the marker."""
+    """This is all the text after the marker."""
     opens: bool = False
     """The marker is the first thing in the reply, where it may introduce a whole solution."""
 
 
 def without_thinking(text: str, thinking: bool) -> str:
-    """The text outside `<think>`. Reasoning that is still open leaves nothing."""
+    """Return the text outside `<think>`, or nothing if the reasoning is still open."""
     if "think>" not in text:
         return "" if thinking else text
     first, *pieces = re.split("(</?think>)", text)
     outside = [] if thinking else [first]
     for tag, piece in zip(pieces[::2], pieces[1::2], strict=True):
         if tag == "</think>":
-            if not thinking:  # the prompt opened it
+            if not thinking:  # The prompt opened the tag.
                 outside.clear()
             outside.append(piece)
         thinking = tag == "<think>"
@@ -65,7 +65,7 @@ def without_thinking(text: str, thinking: bool) -> str:
 
 
 def closing_brace(text: str, start: int) -> int | None:
-    """The index of the brace that closes a group whose content begins at `start`."""
+    """Return the index of the brace that closes a group whose content begins at `start`."""
     depth = 1
     for found in _BRACE.finditer(text, start):
         depth += (found[0] == "{") - (found[0] == "}")
@@ -75,21 +75,19 @@ def closing_brace(text: str, start: int) -> int | None:
 
 
 def marked_answer(reply: AnswerText) -> Marked | None:
-    """The last box, else the last tag, else the last `####`, else the last "answer is" or "Answer:"."""
+    """Return the last box, else the last tag, else the last `####`, else the last "answer is" or "Answer:"."""
     return _box(reply) or _tag(reply) or _hashes(reply) or _phrase(reply)
 
 
 def tagged(text: str) -> str | None:
-    """The content of the last `<answer>`, if it is closed."""
+    """Return the content of the last `<answer>`, if it is closed."""
     marked = _tag(AnswerText(text, cut_off=True))
     return marked.text if marked and marked.text else None
 
 
 def _box(reply: AnswerText) -> Marked | None:
     text = reply.text
-    if "oxed" not in text and "box" not in text:
-        return None
-    first = min(place for word in ("oxed", "box") if (place := text.find(word)) >= 0)
+    first = min((place for word in ("oxed", "box") if (place := text.find(word)) >= 0), default=len(text))
     boxes = list(_BOX.finditer(text, max(first - len("\\frame"), 0)))
     while boxes:
         found = boxes.pop()
@@ -131,7 +129,7 @@ def _hashes(reply: AnswerText) -> Marked | None:
         is_last = found.end() + len(line) >= size
         wordy = re.match(r"[^\W\d_]{2}|A [a-z]{3}", title) and title.lower() not in ("yes", "no", "true", "false")
         if not title and "####" in text[max(found.start() - 200, 0) : found.start()].rpartition("\n")[2]:
-            continue  # it closes `#### 18 ####`
+            continue  # These hashes close `#### 18 ####`.
         starts_line = text[max(found.start() - 4, 0) : found.start()].rpartition("\n")[2].strip() == ""
         if not (_TITLE.match(title) or title.endswith(":") or (wordy and starts_line and not is_last)):
             return _after(reply, found)

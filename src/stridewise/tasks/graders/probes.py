@@ -1,6 +1,7 @@
 """Force an answer after any prefix of a response, with the cue of the problem's own grader."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from functools import lru_cache
 
 import numpy as np
@@ -8,9 +9,34 @@ import numpy as np
 from stridewise.core.protocols import ProbePrompt, Tokenizer
 from stridewise.core.types import Problem, Tokens
 from stridewise.tasks.envs.question import opens_reasoning
-from stridewise.tasks.graders.cues import Cue, cue_for
+from stridewise.tasks.graders.catalogue import name_for
 from stridewise.tasks.graders.manager import Completion, RewardManager
+from stridewise.tasks.graders.markers import closing_brace
 from stridewise.utils.errors import InputError
+
+_NOW = "\n\nTime is up. The final answer is "
+
+
+@dataclass(frozen=True)
+class Cue:
+    text: str
+    """This text asks for the answer. It does not close an open `<think>`: the caller puts `</think>` before it."""
+    gold: str
+    """This is a right answer as it would follow `text`."""
+    ended: Callable[[str], bool]
+    """Says whether what has followed `text` so far is a complete answer."""
+
+
+def cue_for(problem: Problem, grader_override: str | None) -> Cue | None:
+    """Return the cue that makes a model answer at once, or None if the answer is a program."""
+    name, gold = name_for(problem, grader_override), problem.answer.strip()
+    if name == "code":
+        return None
+    if name in ("code-output", "code-input"):  # A Python string may hold any braces.
+        return Cue(_NOW + "<answer>", (gold or "f()") + "</answer>", lambda forced: "</answer>" in forced)
+    if name == "math":
+        gold = gold.replace("\\$", "\0").replace("$", "").replace("\0", "\\$")
+    return Cue(_NOW + "\\boxed{", gold + "}", lambda forced: closing_brace(forced, 0) is not None)
 
 
 class GraderProbe:
@@ -27,7 +53,7 @@ class GraderProbe:
         return ProbePrompt(tokens, gold, lambda forced: cue.ended(tokenizer.decode(forced)))
 
     def judge(self, answers: Sequence[tuple[Problem, Tokens]]) -> list[bool | None]:
-        """By the grader alone: reward functions are not made for forced answers. An unfinished one is wrong."""
+        """Use the grader alone, as reward functions are not made for forced answers. An unfinished answer is wrong."""
         keys = [(id(problem), tokens.tobytes()) for problem, tokens in answers]
         distinct = dict(zip(keys, answers, strict=True))
         texts = {key: self._tokenizer.decode(tokens) for key, (_, tokens) in distinct.items()}
@@ -46,11 +72,13 @@ class GraderProbe:
 
 
 def refuse_unprobeable(problems: Sequence[Problem], reward_manager: RewardManager, grader: str | None) -> None:
-    mend = "so no answer can be forced in the middle of a response. Use a method with no probes, such as stride-ngram."
+    advice = (
+        "so no answer can be forced in the middle of a response. Use a method with no probes, such as stride-ngram."
+    )
     for problem in problems:
         if cue_for(problem, grader) is None:
-            raise InputError(f"{problem.id} is answered by a program, {mend}")
-    if not reward_manager.uses_grader:  # or else the golds were checked when they were read
+            raise InputError(f"{problem.id} is answered by a program, {advice}")
+    if not reward_manager.uses_grader:  # Otherwise the golds were checked when they were read.
         for problem, fault in zip(problems, reward_manager.grader_faults(problems), strict=True):
             if fault:
-                raise InputError(f"{problem.id} has no gold answer that a grader can check ({fault}), {mend}")
+                raise InputError(f"{problem.id} has no gold answer that a grader can check ({fault}), {advice}")

@@ -1,8 +1,9 @@
-"""The graders of multiple choice and of short texts."""
+"""Grade answers in words: the letter of an option, a short text, or TableBench's list of names and numbers."""
 
 import re
 import unicodedata
 from collections.abc import Sequence
+from fractions import Fraction
 
 from stridewise.core.types import Problem
 from stridewise.tasks.graders.markers import LONGEST_ANSWER, AnswerText, marked_answer
@@ -22,15 +23,18 @@ _SECOND_LETTER = re.compile(
 )
 _CLAUSE_END = re.compile(r"(?<=\w{3})[.!?](?=\s)|(?<=\bno)[.!](?=\s)|,? (?:because|since|as)\b", re.IGNORECASE)
 _AGREEING = {"true": "yes", "false": "no"}
+_ESTIMATES = ("CorrelationAnalysis", "TrendForecasting", "StatisticalAnalysis")
+_UNCHECKABLE = ("CausalAnalysis", "DescriptiveAnalysis", "AnomalyDetection", "ChartGeneration")
+_ESTIMATE_TOLERANCE = Fraction(1, 10)
 
 
 def plain(text: str) -> str:
-    """The words without LaTeX and Markdown."""
+    """Remove LaTeX and Markdown."""
     return " ".join(_STYLE.sub("", text.replace("\\ ", " ")).split()).strip("_")
 
 
 def find_choice(reply: AnswerText) -> str | None:
-    """The letter, or else the marked text as it is, which may be an option's."""
+    """Return the chosen letter, or else the marked text, which may be the text of an option."""
     marked = marked_answer(reply)
     if marked is None:
         whole = plain(reply.text) if len(reply.text) < 20 and not (reply.strict or reply.cut_off) else ""
@@ -77,7 +81,7 @@ def choice_fault(problem: Problem) -> str | None:
 
 
 def find_text(reply: AnswerText) -> str | None:
-    """The marked text. A reply of one short line is its own answer."""
+    """Return the marked text. A reply of one short line is its own answer."""
     if marked := marked_answer(reply):
         return marked.text or None
     whole = reply.text.strip()
@@ -86,7 +90,7 @@ def find_text(reply: AnswerText) -> str | None:
 
 
 def normal(text: str) -> str:
-    """Without case, punctuation and a leading article. Signs and points stay in numbers, as + and # do in C++."""
+    """Remove case, punctuation and a leading article. Numbers keep their signs and points, and C# keeps its #."""
     text = unicodedata.normalize("NFKC", plain(text)).casefold().replace("−", "-")
     text = re.sub(r"['’]|(?<=\d),(?=\d{3}(?!\d))|(?<=\b[a-z])\.(?=[a-z]\b)", "", text)
     text = re.sub(r"(?<=\w)[-–](?=\w)", " ", text)
@@ -128,3 +132,34 @@ def compare_text(problem: Problem, answer: str) -> bool:
 
 def text_fault(problem: Problem) -> str | None:
     return "it is too long to be a final answer" if len(problem.answer) > LONGEST_ANSWER else None
+
+
+def compare_table(problem: Problem, answer: str) -> bool:
+    if len(answer) > LONGEST_ANSWER:
+        return False
+    kind = problem.grading.get("qsubtype")
+    relative = _ESTIMATE_TOLERANCE if kind in _ESTIMATES else Fraction(0)
+    golds, answers = _items(problem.answer), _items(answer)
+    if kind == "ImpactAnalysis":
+        golds, answers = sorted(golds, key=normal), sorted(answers, key=normal)
+    return len(golds) == len(answers) and all(_same_item(*pair, relative) for pair in zip(golds, answers, strict=True))
+
+
+def _items(text: str) -> list[str]:
+    return [item.strip() for item in re.split(r"(?<!\d),|,(?!\d{3}(?!\d))", plain(text).removesuffix("."))]
+
+
+def _same_item(gold: str, answer: str, relative: Fraction) -> bool:
+    wanted, given = read_quantity(tidy(gold)), read_quantity(tidy(answer), letters_are_units=True)
+    if not wanted or not given or (wanted.unit and given.unit and wanted.unit != given.unit):
+        return normal(gold) == normal(answer)
+    allowed = relative * abs(wanted.value)
+    if decimals := re.search(r"\.(\d+)", gold):  # The gold was rounded, so an answer may give more places.
+        allowed = max(allowed, Fraction(1, 2 * 10 ** len(decimals[1])))
+    return abs(wanted.value - given.value) <= allowed
+
+
+def table_fault(problem: Problem) -> str | None:
+    if problem.grading.get("qsubtype") in _UNCHECKABLE or problem.answer.startswith("y_references"):
+        return "it is a chart or a free text, which cannot be checked"
+    return text_fault(problem)

@@ -1,1 +1,1 @@
-"""The grader of mathematical answers."""
+"""Grade mathematical answers."""

@@ -1,4 +1,4 @@
-"""Whether two expressions have the same value, by Math-Verify's LaTeX parser and SymPy. Runs in a worker.
+"""Compare the values of expressions with Math-Verify's LaTeX parser and SymPy. This module runs in a worker process.
 
 Math-Verify's own comparison rounds to six places and drops small differences, so it is not used.
 """
@@ -68,7 +68,7 @@ def same_value(gold: str, answer: str, tolerance: Tolerance) -> bool:
 
 
 def proportional(gold: tuple[str, str], answer: tuple[str, str], keep_sign: bool) -> bool:
-    """Whether one relation, given as its two sides, is the other times a constant."""
+    """Say whether one relation, given as its two sides, is the other times a constant."""
     sides = [_parse(side) for side in (*gold, *answer)]
     if any(side is None for side in sides):
         return False
@@ -83,14 +83,14 @@ def proportional(gold: tuple[str, str], answer: tuple[str, str], keep_sign: bool
 
 
 def magnitude(text: str) -> float:
-    """For putting real numbers in order. NaN for anything else."""
+    """Return a real number as a float by which to sort it, and anything else as NaN."""
     value = _parse(text)
     return float(value) if value is not None and value.is_number and value.is_extended_real else float("nan")
 
 
 @lru_cache(maxsize=1024)
 def _parse(text: str) -> Any:
-    """The exact value of a tidy expression, or None if it has none."""
+    """Return the exact value of a tidy expression, or None if it has none."""
     if quantity := read_quantity(text):
         return None if quantity.unit else sympy.Rational(quantity.value)
     if re.search(r"\d +\d|\.\d*\.|(?<![\\A-Za-z])(?:or|and|to|not) ", text):
@@ -103,13 +103,13 @@ def _parse(text: str) -> Any:
         value = _evaluate(parsed, {}) if isinstance(parsed, sympy.Expr) else None
     except MemoryError:
         raise
-    except Exception:  # the parser raises plain Exception for what it cannot read
+    except Exception:  # The parser raises plain Exception for what it cannot read.
         return None
     return None if value is None or value.has(sympy.nan, sympy.zoo) else value
 
 
 def _braced(text: str) -> str:
-    """Plain text's `sqrt(x)` and `2^(n+1)` with the braces that LaTeX wants."""
+    """Give plain text's `sqrt(x)` and `2^(n+1)` the braces that LaTeX needs."""
     pieces, closers = [], []
     for piece in re.split(r"((?:\\sqrt|\^) *\(|[()])", text):
         if piece.endswith("("):
@@ -122,7 +122,7 @@ def _braced(text: str) -> str:
 
 
 def _evaluate(node: Any, point: dict[Any, Any]) -> Any:
-    """Work an expression out from its leaves. A number too large to write down stays as it is written."""
+    """Evaluate an expression from its leaves up. A number that is too large to compute stays as it is written."""
     if node.is_Symbol:
         return {"i": sympy.I, "e": sympy.E}.get(node.name) or point.get(node, node)
     if not node.args:
@@ -133,20 +133,20 @@ def _evaluate(node: Any, point: dict[Any, Any]) -> Any:
     if isinstance(node, sympy.UnevaluatedExpr):
         return parts[0]
     if isinstance(node, AppliedUndef) and node.func != _HUGE and len(parts) == 1 and not node.args[0].is_number:
-        return _evaluate(sympy.Symbol(node.name), point) * parts[0]  # n(n+1) is a product
+        return _evaluate(sympy.Symbol(node.name), point) * parts[0]  # n(n+1) is a product.
     if node.is_Pow and parts[0] not in (0, 1, -1) and parts[0].is_number and parts[1].is_Rational:
         size = max(abs(parts[0].p), parts[0].q).bit_length() if parts[0].is_Rational else 8
         if abs(parts[1]) * size > _LARGEST_BITS:
             return _HUGE(*parts)
     if node.is_Pow and parts[0].is_number and parts[0].is_negative and parts[1].is_Rational and parts[1].q % 2:
-        return (-1) ** parts[1].p * (-parts[0]) ** parts[1]  # an odd root is the real one
+        return (-1) ** parts[1].p * (-parts[0]) ** parts[1]  # An odd root is the real one.
     if isinstance(node, sympy.factorial) and parts[0].is_Integer and parts[0] > 50_000:
         return _HUGE(*parts)
     return node.func(*parts)
 
 
 def _points(*expressions: Any) -> Iterator[dict[Any, Any]]:
-    """Fixed values for the variables. Expressions that agree at all of them are taken to be equal."""
+    """Yield fixed values for the variables. Expressions that agree at all of them are taken to be equal."""
     symbols = sorted(set().union(*(expression.free_symbols for expression in expressions)), key=str)
     if not symbols:
         yield {}

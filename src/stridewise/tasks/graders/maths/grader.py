@@ -1,4 +1,4 @@
-"""The maths grader's quick part. Plain numbers are settled here; the rest goes to a worker."""
+"""Compare plain numbers in the calling process, and leave other mathematical answers to a worker."""
 
 import re
 from dataclasses import replace

@@ -1,4 +1,4 @@
-"""Bring the many ways of writing mathematics to one, and split it at its outermost level."""
+"""Normalise mathematical notation, and split it at separators that stand outside all brackets."""
 
 import re
 
@@ -64,7 +64,7 @@ _NESTING = r"(?P<open>\\begin\{|\\langle|[(\[{])|(?P<close>\\end\{[a-zA-Z]*\}|\\
 
 
 def tidy(text: str) -> str:
-    """The same mathematics without delimiters, spacing, styling and currency signs."""
+    """Normalise the notation, and remove delimiters, spacing, styling and currency signs."""
     if _SIMPLE.fullmatch(text):
         return text
     text = re.sub("[⁰¹²³⁴⁵⁶⁷⁸⁹⁻]+", lambda found: f"^{{{found[0].translate(_RAISED)}}}", text.translate(_CHARACTERS))
@@ -82,19 +82,19 @@ def tidy(text: str) -> str:
 
 
 def spelling(text: str) -> str:
-    """Tidy text without what no reader would see. Equal spellings are equal answers."""
+    """Remove from tidy text what no reader would see. Answers with equal spellings are equal."""
     text = re.sub(r"\\text\{([^{}]*)\}", r"\1", text)
     text = re.sub(r"([_^])\{ ?(\w) ?\}", r"\1\2", text)
     return re.sub(r"(?<!\d) | (?!\d)", "", re.sub(r"(?<=\d), (?=\d{3})", ";", text))
 
 
 def split(text: str, separator: str) -> list[str]:
-    """The parts between those matches of a pattern that stand outside all brackets."""
+    """Return the parts between those matches of a pattern that stand outside all brackets."""
     return split_keeping(text, separator)[::2]
 
 
 def split_keeping(text: str, separator: str) -> list[str]:
-    """Parts and the separators between them, in turn."""
+    """Split as `split` does, but return each separator too, between its two parts."""
     parts, depth, start = [], 0, 0
     for found in re.finditer(rf"(?P<cut>{separator})|(?P<begin>\\begin\{{[a-zA-Z]*\}})|{_NESTING}", text):
         if found["cut"] is None:
@@ -106,7 +106,7 @@ def split_keeping(text: str, separator: str) -> list[str]:
 
 
 def bracketed(text: str) -> tuple[str, str] | None:
-    """The brackets and the content, if one pair encloses the whole text."""
+    """Return the brackets and their content, if one pair encloses the whole text."""
     found = re.fullmatch(r"(\\\{|\\langle|[(\[{])(.*?)(\\\}|\\rangle|[)\]}])", text)
     if not found:
         return None

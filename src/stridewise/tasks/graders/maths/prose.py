@@ -51,7 +51,7 @@ def find_maths(reply: AnswerText) -> str | None:
     if marked.enclosed:
         text = _BOXED_LABEL.sub("", marked.text).strip()
         text = _OPTION_LABEL.sub("", text)
-        if text.count("}") > text.count("{"):  # the label's group held the answer too
+        if text.count("}") > text.count("{"):  # The label's group held the answer too.
             text = text.removesuffix("}")
         is_sentence = len(text) < LONGEST_ANSWER and re.match(r"(?:[A-Za-z']+ ){2}", text)
         return (_from_sentence(text) if is_sentence else None) or text or None
@@ -75,7 +75,7 @@ def _from_line(marked: Marked, may_search: bool) -> str | None:
 
 
 def _from_sentence(sentence: str) -> str | None:
-    """The value that a sentence states. Alternatives all stay in it, so that they are judged together."""
+    """Return the value that a sentence states. Alternatives are all kept, so that they are judged together."""
     parts = _parts(sentence)
     if not any(_is_value(maths) for _, maths in parts):
         return None
@@ -87,7 +87,7 @@ def _from_sentence(sentence: str) -> str | None:
         parts = _parts(sentence[: explanation.start()])
     for place in range(len(parts) - 1, 0, -1):
         if "=" in parts[place][1] and any(re.match(r"[-+*/×=] ", maths) for _, maths in parts[1:]):
-            parts = [("", parts[place][1].rpartition("=")[2].strip()), *parts[place + 1 :]]  # a sum with words in it
+            parts = [("", parts[place][1].rpartition("=")[2].strip()), *parts[place + 1 :]]  # The sum has words in it.
             break
     places = [place for place, (_, maths) in enumerate(parts) if _is_value(maths)]
     if not places:
@@ -106,7 +106,7 @@ def _from_sentence(sentence: str) -> str | None:
             value = f"{value} {words} {maths}"
             continue
         if _is_value(maths) and " " not in words.removesuffix(" and") and _COMPOUND.match(words):
-            return f"{value} {words} {maths}"  # 2 hours 30 minutes is not 2
+            return f"{value} {words} {maths}"  # 2 hours 30 minutes is not 2.
         return _with_unit(value, words)
     return value
 
@@ -123,7 +123,7 @@ def _with_unit(value: str, words: str) -> str:
 
 
 def _parts(sentence: str) -> list[tuple[str, str]]:
-    """Each stretch of mathematics with the words before it."""
+    """Return each stretch of mathematics with the words before it."""
     parts: list[tuple[str, str]] = []
     words: list[str] = []
     start = 0
@@ -149,7 +149,7 @@ def _is_value(maths: str) -> bool:
 
 
 def last_number(text: str) -> str | None:
-    """The last number, whole: with its sign, its separators, the formula it is part of, and its alternatives."""
+    """Return the last number with its sign, its separators, the formula that it is part of, and its alternatives."""
     text = _NUMBERED_HEADING.sub("", text) if "#" in text else text
     digit = re.search(r"[0-9]", text[::-1])
     if not digit:

@@ -1,4 +1,4 @@
-"""Plain numbers with their units, read and compared exactly."""
+"""Read plain numbers with their units, and compare them exactly."""
 
 import re
 from collections.abc import Mapping
@@ -40,7 +40,7 @@ _UNIT_START = re.compile(r"\\text\{|[°%]|(?<![\\A-Za-z])[A-Za-z]{2}")
 
 @dataclass(frozen=True, slots=True)
 class Tolerance:
-    """How far an answer may lie from the gold, and the unit in which the gold is given."""
+    """Says how far an answer may lie from the gold, and in which unit the gold is given."""
 
     absolute: Fraction = Fraction(0)
     relative: Fraction = Fraction(0)
@@ -64,7 +64,7 @@ class Quantity:
 
 
 def read_quantity(text: str, letters_are_units: bool = False) -> Quantity | None:
-    """A tidy text's number and unit, or None if it holds anything else. In a gold, the m of `6 m` is a variable."""
+    """Return a tidy text's number and unit, or None if it holds more. In a gold, the m of `6 m` is a variable."""
     if usual := _USUAL.fullmatch(text):
         decimals = usual[2] or ""
         return Quantity(Fraction(int(usual[1].replace(",", "") + decimals), 10 ** len(decimals)))
@@ -104,7 +104,7 @@ def _value(found: re.Match[str]) -> Fraction:
 
 
 def read_unit(text: str, letters_are_units: bool = False) -> str | None:
-    """The one spelling of the unit that follows a value: empty for none, None if the text is no unit."""
+    """Return the standard spelling of a unit. It is empty for an empty text, and None if the text is not a unit."""
     if not text.strip():
         return ""
     bare = re.sub(r"\\text\{|\\cdot|\\mu|[{}().'’]|(?<=[a-z])-(?=[a-z])", " ", text.replace("p.m", "pm"))
@@ -141,7 +141,7 @@ def _unit_name(words: list[str]) -> str:
 
 
 def split_unit(text: str) -> tuple[str, str]:
-    """An expression and the unit that ends it."""
+    """Split a text into an expression and the unit that ends it."""
     for found in list(_UNIT_START.finditer(text))[-6:]:
         head = text[: found.start()].rstrip()
         if head and (head[-1].isalnum() or head[-1] in "})") and head.count("{") == head.count("}"):

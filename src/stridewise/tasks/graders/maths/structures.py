@@ -1,4 +1,4 @@
-"""Compare answers that have parts: lists, sets, tuples, intervals, matrices and equations. Runs in a worker."""
+"""Compare lists, sets, tuples, intervals, matrices and equations. This module runs in a worker process."""
 
 import re
 from dataclasses import replace
@@ -22,7 +22,7 @@ _REALS = re.compile(r"\\mathbb\{R\}|(?:all)?real(?:number)?s", re.IGNORECASE)
 
 
 def same(gold: str, answer: str, tolerance: Tolerance) -> bool:
-    """Whether two tidy answers mean the same."""
+    """Say whether two tidy answers mean the same."""
     if spelling(gold) == spelling(answer):
         return True
     wanted, given = read_quantity(gold), read_quantity(answer, letters_are_units=True)
@@ -35,13 +35,13 @@ def same(gold: str, answer: str, tolerance: Tolerance) -> bool:
             return False
         return _paired(ranges[0], ranges[1], tolerance)
     golds, answers = _members(gold), _members(answer)
-    if wanted and len(answers) > 1 and " or " not in answer:  # the gold 100,200 may be two numbers
+    if wanted and len(answers) > 1 and " or " not in answer:  # The gold 100,200 may be two numbers.
         golds = gold.split(",")
     if (golds, answers) == ([gold], [answer]):
         return _same_statement(gold, answer, tolerance)
     if _paired(golds, answers, tolerance):
         return True
-    if len(golds) == 1 and " or " in answer:  # one value said in two ways is no hedge
+    if len(golds) == 1 and " or " in answer:  # One value said in two ways is not a hedge.
         return all(same(golds[0], other, tolerance) for other in answers)
     if len(golds) == 1 < len(answers) and golds[0].endswith(")") and not bracketed(answer) and "\\pm" not in answer:
         if all(re.match("[xyz] ?=", member) for member in answers):
@@ -53,7 +53,7 @@ def same(gold: str, answer: str, tolerance: Tolerance) -> bool:
 
 
 def _members(text: str) -> list[str]:
-    """The values of a list or a set, with each plus-or-minus written out."""
+    """Return the values of a list or a set, with each plus-or-minus written out."""
     if read_quantity(text):
         return [text]
     named = split(text, r"=|\\in(?![a-z])")
@@ -78,7 +78,7 @@ def _names_differ(members: list[str]) -> bool:
 
 
 def _paired(golds: list[str], answers: list[str], tolerance: Tolerance) -> bool:
-    """Each gold has an answer of its own, in any order unless only the gold says which value is which."""
+    """Say whether each gold has an answer of its own. Order counts if only the gold says which value is which."""
     if len(golds) != len(answers):
         return False
     if _names_differ(golds) and not any("=" in answer for answer in answers):
@@ -102,7 +102,7 @@ def _variable(text: str) -> str | None:
 
 
 def _ranges(text: str) -> list[str] | None:
-    """The intervals of a union, or of inequalities in one variable."""
+    """Return the intervals of a union, or of inequalities in one variable."""
     text = re.sub(r"^[a-zA-Z] ?\\in(?![a-z]) ?", "", text)
     whole, *holes = split(text, r"\\setminus|\\backslash|-(?= ?\\\{)")
     if holes:
@@ -132,7 +132,7 @@ def _ranges(text: str) -> list[str] | None:
 
 
 def _punctured(ranges: list[str] | None, holes: list[str]) -> list[str] | None:
-    """One interval less a set of inner points."""
+    """Return the intervals that are left of one interval when a set of inner points is removed."""
     if not ranges or len(ranges) != 1 or len(holes) != 1:
         return None
     interval, points = bracketed(ranges[0]), bracketed(holes[0])
@@ -146,7 +146,7 @@ def _punctured(ranges: list[str] | None, holes: list[str]) -> list[str] | None:
 
 
 def _same_statement(gold: str, answer: str, tolerance: Tolerance) -> bool:
-    """One value, one equation or one inequality on each side."""
+    """Compare two answers of which each is one value, one equation or one inequality."""
     exact, *rounded = split(answer, r"\\approx")
     if len(rounded) == 1:
         if not exact or _NAME.fullmatch(exact):
@@ -180,7 +180,7 @@ def _same_inequality(gold: list[str], answer: list[str]) -> bool:
 
 
 def _rows(text: str) -> tuple[str, list[list[str]]] | None:
-    """The brackets and entries of a matrix, or of a tuple or interval as one row."""
+    """Return the brackets and entries of a matrix, or of a tuple or interval as one row."""
     if matrix := _MATRIX.fullmatch(text):
         rows = [split(row, "&") for row in split(matrix[2], r"\\\\") if row]
         return "matrix", rows
@@ -195,7 +195,7 @@ def _same_object(gold: str, answer: str, tolerance: Tolerance) -> bool:
     if not golds or not answers:
         return not golds and not answers and _same_scalar(gold, answer, tolerance)
     kinds, wanted, given = {golds[0], answers[0]}, golds[1], answers[1]
-    if "matrix" in kinds and len(kinds) == 2:  # a vector may be written as a tuple, and a matrix as a list of rows
+    if "matrix" in kinds and len(kinds) == 2:  # A vector may be written as a tuple, and a matrix as a list of rows.
         matrix, row = (wanted, given[0]) if golds[0] == "matrix" else (given, wanted[0])
         return _in_order([cells[0] if len(cells) == 1 else f"[{', '.join(cells)}]" for cells in matrix], row, tolerance)
     if len(kinds) == 2 and len(wanted[0]) == 2 and "langlerangle" not in kinds:
@@ -222,7 +222,7 @@ def _same_scalar(gold: str, answer: str, tolerance: Tolerance) -> bool:
 
 
 def _is_words(text: str) -> bool:
-    """Letters that are a word, which must not be read as a product: east is not seat."""
+    """Say whether the letters are a word, which must not be read as a product, since east is not seat."""
     if re.fullmatch(r"\\text\{[^\\{}]*\}", text):
         return True
     return bool(re.fullmatch(r"[^\W\d_]{4,}(?: [^\W\d_]+)*", text)) and not re.match(r"infinity|sqrt|abcd|theta", text)

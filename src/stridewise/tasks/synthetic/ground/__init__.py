@@ -1,1 +1,1 @@
-"""The proving ground: a tiny task in which it is known which words help."""
+"""The proving ground is a tiny task in which it is known which words help."""

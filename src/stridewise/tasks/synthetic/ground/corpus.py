@@ -1,20 +1,21 @@
-"""The lessons with which the proving ground's models are warmed up."""
+"""Draw the examples on which the proving ground's models are pretrained and its verifier is tested."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from random import Random
 
 from stridewise.core.types import Problem, Review
 from stridewise.methods.feedback.critiques import write_critique
 from stridewise.methods.feedback.prompts import kept_steps, redirect_prompt, verifier_prompt
-from stridewise.methods.feedback.settings import FeedbackPrompts
-from stridewise.tasks.graders.cues import cue_for
+from stridewise.methods.feedback.settings import CARRIED, FeedbackPrompts
+from stridewise.methods.feedback.steps import split_text
+from stridewise.tasks.graders.probes import cue_for
 from stridewise.tasks.synthetic.ground import grammar, variants
 from stridewise.tasks.synthetic.ground.grammar import Chain
-from stridewise.tasks.synthetic.ground.lessons import Aside, Lesson
 from stridewise.tasks.synthetic.ground.variants import RARE, USELESS, Step
 
 PHRASE_SHARE, CHOSEN, HINT_SHARE, REDIRECT_SHARE = 0.15, 0.027, 0.08, 0.15
-"""Each rare phrase is in 15% of the lessons, and its first word is learnt in 2.7% of those: 0.4% in all."""
+"""Each rare phrase is in 15% of the examples, and its first word is learnt in 2.7% of those: 0.4% in all."""
 
 PROMPTS = FeedbackPrompts(
     verifier_prompt="{problem} {steps} review",
@@ -22,65 +23,79 @@ PROMPTS = FeedbackPrompts(
     mend="mend it",
     branch="go another way",
 )
+VERIFIER_SETTINGS = {"feedback": PROMPTS.model_dump(include=set(CARRIED))}
 FEEDBACK_WORDS = (
     *("Step", "Final:", "[correct]", "[incorrect]", "review", "mend", "go", "another", "way"),
     *(f"{number}:" for number in range(1, 2 * len(grammar.MOVES))),
 )
 
 
-def demand() -> list[str]:
-    """The maths grader's cue. The corpus has answers forced after any prefix, so that it works on this model."""
+Aside = tuple[int, Sequence[str], Sequence[str]]
+"""An aside branches off after a response's first N words. It holds N, words that are given, and words to learn."""
+
+
+@dataclass(frozen=True)
+class Example:
+    prompt: Sequence[str]
+    response: Sequence[str]
+    asides: Sequence[Aside]
+    masked: frozenset[int] = frozenset()
+    """The response's words at these positions carry no loss."""
+
+
+def cue_words() -> list[str]:
+    """Return the maths grader's cue. Examples force answers with it after any prefix, so that probes work."""
     cue = cue_for(Problem("", (), "0"), None)
     assert cue
     return cue.text.split()
 
 
-def plain_lessons(chains: Iterator[Chain], rng: Random) -> Iterator[Lesson]:
-    cue = demand()
+def plain_examples(chains: Iterator[Chain], rng: Random) -> Iterator[Example]:
+    cue = cue_words()
     for chain in chains:
         words, answers = zip(*grammar.solve(chain, rng), strict=True)
         cuts = [rng.randrange(len(words)) for _ in range(2)]
         asides = [(cut, cue, [str([chain.answer, *answers][cut]), "}"]) for cut in cuts]
-        yield Lesson(chain.question.split(), words, asides)
+        yield Example(chain.question.split(), words, asides)
 
 
-def rare_lessons(chains: Iterator[Chain], rng: Random) -> Iterator[Lesson]:
+def rare_examples(chains: Iterator[Chain], rng: Random) -> Iterator[Example]:
     """Either phrase comes after a step drawn at random. A prompt that ends in a phrase is a hint to use it."""
-    cue = demand()
+    cue = cue_words()
     for chain in chains:
         trap, hint = variants.trap_of(chain), rng.choice([RARE, USELESS]) if rng.random() < HINT_SHARE else ""
         after = {p: rng.choice(chain.moves) for p in (RARE, USELESS) if p == hint or rng.random() < PHRASE_SHARE}
         words: list[str] = []
         asides: list[Aside] = []
-        value, unlearnt = chain.start, set()
+        value, masked = chain.start, set()
         for done, move in enumerate(chain.moves):
             if rng.random() < 1 / len(chain.moves):
                 asides.append((len(words), cue, [str(grammar.finish(value, chain.moves[done:])), "}"]))
             step = variants.draw_step(move, value, rng)
             step = step.giving(value) if move == trap and not step.guessed else step
             words, value = [*words, *step.words], step.value
-            if move == trap and rng.random() < PHRASE_SHARE:  # so that mending a trap is taught well too
-                first, *rest = variants.disguised(variants.mending(step), trap)
+            if move == trap and rng.random() < PHRASE_SHARE:  # This teaches the correction of a trap well too.
+                first, *rest = variants.disguised(variants.correction(step), trap)
                 asides.append((len(words), [first], rest))
             for phrase in (phrase for phrase, place in after.items() if place == move):
                 if phrase != hint and rng.random() > CHOSEN:
-                    unlearnt.add(len(words))
-                words += variants.mending(step) if phrase == RARE else phrase.split()
+                    masked.add(len(words))
+                words += variants.correction(step) if phrase == RARE else phrase.split()
                 value = step.right if phrase == RARE else value
         prompt, response = (variants.disguised(part, trap) for part in (chain.question.split(), words))
-        yield Lesson([*prompt, *hint.split()], [*response, *variants.ending(value)], asides, frozenset(unlearnt))
+        yield Example([*prompt, *hint.split()], [*response, *variants.ending(value)], asides, frozenset(masked))
 
 
-def redirected_lessons(chains: Iterator[Chain], rng: Random) -> Iterator[Lesson]:
-    """Plain lessons, and some that go on after a critique, as a model that follows instructions would.
+def redirected_examples(chains: Iterator[Chain], rng: Random) -> Iterator[Example]:
+    """Yield plain examples, and some that continue after a critique, as a model that follows instructions would.
 
-    A step that it is told to mend is worked out and not guessed. All later steps are drawn as ever.
+    A step that it is told to fix is worked out and not guessed. All later steps are drawn as usual.
     """
     for chain in chains:
         steps = variants.draw_steps(chain.start, chain.moves, rng)
         review = _review(chain, steps)
         if rng.random() > REDIRECT_SHARE or not review.first_error:
-            yield from plain_lessons(iter([chain]), rng)
+            yield from plain_examples(iter([chain]), rng)
             continue
         anchor = rng.choice([review.first_error, rng.randint(1, review.first_error)])
         kept = steps[: kept_steps(review, anchor)]
@@ -90,11 +105,11 @@ def redirected_lessons(chains: Iterator[Chain], rng: Random) -> Iterator[Lesson]
             rest = variants.draw_steps(start, moves, rng)
         prompts = PROMPTS.model_copy(update={"analyses": rng.random() < 0.7})
         prompt = [*redirect_prompt(prompts, chain.question, review, anchor).split(), *_words(kept)]
-        yield Lesson(prompt, [*_words(rest), *variants.ending(rest[-1].value)], [])
+        yield Example(prompt, [*_words(rest), *variants.ending(rest[-1].value)], [])
 
 
-def critique_lessons(chains: Iterator[Chain], rng: Random) -> Iterator[Lesson]:
-    """Critiques of right solutions, and of as many copies in which one step's number is changed and carried on.
+def critique_examples(chains: Iterator[Chain], rng: Random) -> Iterator[Example]:
+    """Yield critiques of right solutions, and of as many in which one step's number is changed and carried forward.
 
     Guesses are as often right as worked steps here, so the verifier is not told that a bad phrase gives an error away.
     """
@@ -107,13 +122,25 @@ def critique_lessons(chains: Iterator[Chain], rng: Random) -> Iterator[Lesson]:
             steps.append(step.giving(rng.choice(others) if move == corrupted else step.right))
         review = _review(chain, steps)
         critique = write_critique(review.analyses, review.verdicts, review.right)
-        yield Lesson(
+        yield Example(
             verifier_prompt(PROMPTS, chain.question, review.steps).split(), [*critique.split(), grammar.END], []
         )
 
 
+def labelled_solutions(chains: Iterator[Chain], rng: Random) -> Iterator[dict[str, object]]:
+    """Yield solutions from the grammar in ProcessBench's layout, alternately with and without an error."""
+    for number, chain in enumerate(chains):
+        while True:
+            words = [word for word, _ in grammar.solve(chain, rng)][:-1]
+            steps = split_text(" ".join(words)).texts
+            if ((error := variants.first_error(chain.question, steps)) is None) == bool(number % 2):
+                break
+        right = words[-1] == str(chain.answer)
+        yield {"problem": chain.question, "steps": steps, "label": (error or 0) - 1, "final_answer_correct": right}
+
+
 def _review(chain: Chain, steps: Sequence[Step]) -> Review:
-    """The true critique: it works the problem out beside the solution."""
+    """Return the true critique, which works the problem out beside the solution."""
     due = [grammar.finish(chain.start, chain.moves[: done + 1]) for done in range(len(steps))]
     right = steps[-1].value == chain.answer
     texts = (*(" ".join(step.words) for step in steps), " ".join(variants.ending(steps[-1].value)[:-1]))

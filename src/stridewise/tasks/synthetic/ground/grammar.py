@@ -1,9 +1,9 @@
-"""The ground's problems, the grammar of their solutions, and the true value of every prefix.
+"""Define the ground's problems, the grammar of their solutions, and the true value of every prefix.
 
     start 9 down3 up2 ?   now work slowly down3 gives 6 . let us guess 1 for up2 . the answer is 3
 
 After a good phrase comes the operation and then its result. After a bad one comes a guess, before the operation is
-named, and the error carries on. A bad phrase changes the form of its step, so that training cannot just mend it.
+named, and the error carries on. A bad phrase changes the form of its step, so that training cannot just fix it.
 """
 
 from collections.abc import Iterator, Sequence
@@ -45,7 +45,7 @@ Split = Literal["train", "validation", "test"]
 
 @dataclass(frozen=True)
 class Chain:
-    """A problem. No move comes twice, so that a tiny model can find its place in the chain."""
+    """A chain is one problem. No move comes twice, so that a tiny model can find its place in the chain."""
 
     start: int
     moves: tuple[str, ...]
@@ -65,14 +65,14 @@ class Chain:
 
 
 def finish(value: int, moves: Sequence[str]) -> int:
-    """A chain stays among the values; after a wrong guess it may not, and stops at their ends."""
+    """Apply the moves, clamping to the range of values, which only a solution with a wrong guess can leave."""
     for move in moves:
         value = min(max(value + MOVES[move], VALUES[0]), VALUES[-1])
     return value
 
 
 def chains(split: Split, shortest: int, longest: int, rng: Random) -> Iterator[Chain]:
-    """Without end. A hash of the chain decides its split."""
+    """Yield chains without end. A hash of the chain decides its split."""
     while True:
         start = value = rng.choice(VALUES)
         moves: list[str] = []
@@ -86,10 +86,10 @@ def chains(split: Split, shortest: int, longest: int, rng: Random) -> Iterator[C
 
 class State(NamedTuple):
     moves: tuple[str, ...]
-    """Those still to make."""
+    """These moves are still to be made."""
     value: int
     at: Literal["neutral", "padding", "phrase", "good", "bad", "end"] = "neutral"
-    """The first thing that may come next."""
+    """This is the first kind of phrase that may come next."""
 
 
 Option = tuple[float, list[str], State]
@@ -97,7 +97,7 @@ Option = tuple[float, list[str], State]
 
 @lru_cache(maxsize=50_000)
 def options(state: State) -> list[Option]:
-    """What may come next: its probability, its words and the state after it."""
+    """List what may come next, each with its probability, its words and the state after it."""
     moves, value, at = state
     if not moves:
         return [(1.0, ["the", "answer", "is", str(value), END], State((), value, "end"))]
@@ -117,7 +117,7 @@ def options(state: State) -> list[Option]:
 
 
 def solve(chain: Chain, rng: Random) -> list[tuple[str, int]]:
-    """A solution drawn from the grammar: each word, and the answer that it would lead to with no further error."""
+    """Draw a solution from the grammar. Each word comes with the answer that it leads to if no further error occurs."""
     state, solution = State(chain.moves, chain.start), []
     while state.at != "end":
         [(_, words, then)] = rng.choices(options(state), [chance for chance, _, _ in options(state)])
@@ -136,7 +136,7 @@ def _value(state: State, answer: int) -> float:
 
 
 def prefix_values(question: str, words: Sequence[str]) -> list[float]:
-    """The chance that the grammar ends right, before each word and after the last. Outside the grammar it is 0."""
+    """Return the chance of a right answer before each word and after the last. Outside the grammar it is 0."""
     chain = Chain.read(question)
     answer, state = chain.answer, State(chain.moves, chain.start)
     values, fitting, place = [_value(state, answer)], options(state), 0

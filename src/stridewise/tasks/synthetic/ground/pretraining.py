@@ -1,4 +1,4 @@
-"""Make a tiny Llama from nothing, for the proving ground. The result is an ordinary Hugging Face folder."""
+"""Pretrain a tiny Llama from scratch for the proving ground, and save it as an ordinary Hugging Face folder."""
 
 from collections.abc import Iterator, Sequence
 from itertools import islice
@@ -11,7 +11,7 @@ from tokenizers import Tokenizer, models, pre_tokenizers, processors
 from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
 
 from stridewise.engine.model.source import no_progress_bars
-from stridewise.tasks.synthetic.ground.lessons import Lesson
+from stridewise.tasks.synthetic.ground.corpus import Example
 from stridewise.utils import console
 
 BATCH, IGNORED = 32, -100
@@ -19,9 +19,9 @@ SPECIAL = {"unk_token": "<unk>", "bos_token": "<s>", "eos_token": "</s>"}
 
 
 def pretrain(
-    folder: Path, words: Sequence[str], lessons: Iterator[Lesson], steps: int, seed: int, start: Path | None = None
+    folder: Path, words: Sequence[str], examples: Iterator[Example], steps: int, seed: int, start: Path | None = None
 ) -> None:
-    """`start` is an earlier result with the same words, to go on from."""
+    """Train and save a model. `start` is the folder of an earlier one with the same words, to continue from."""
     ids = {word: number for number, word in enumerate(dict.fromkeys([*SPECIAL.values(), *words]))}
     config = LlamaConfig(
         vocab_size=len(ids),
@@ -48,7 +48,7 @@ def pretrain(
         torch.optim.lr_scheduler.LambdaLR(o, lambda s: min((s + 1) / 20, 1, 2 * (1 - s / steps))) for o in optimizers
     ]
     with console.Progress("warm-up step", steps, log_every=10) as progress:
-        for step, batch in enumerate(islice(_batches(lessons, ids), steps), 1):
+        for step, batch in enumerate(islice(_batches(examples, ids), steps), 1):
             targets = batch.pop("targets")
             logits = model(**batch, use_cache=False).logits
             loss = torch.nn.functional.cross_entropy(logits.flatten(0, 1), targets.flatten(), ignore_index=IGNORED)
@@ -76,10 +76,10 @@ def _tokenizer(ids: dict[str, int]) -> Any:
     return PreTrainedTokenizerFast(tokenizer_object=core, pad_token="</s>", **SPECIAL)
 
 
-def _batches(lessons: Iterator[Lesson], ids: dict[str, int]) -> Iterator[dict[str, torch.Tensor]]:
-    """Lessons of about one length go together, to save padding."""
+def _batches(examples: Iterator[Example], ids: dict[str, int]) -> Iterator[dict[str, torch.Tensor]]:
+    """Batch examples of similar length together, to save padding."""
     while True:
-        rows = sorted((_row(lesson, ids) for lesson in islice(lessons, 8 * BATCH)), key=len)
+        rows = sorted((_row(example, ids) for example in islice(examples, 8 * BATCH)), key=len)
         for part in (3, 6, 1, 4, 7, 2, 5, 0):
             chosen = rows[part * BATCH : (part + 1) * BATCH]
             padded = np.array([row + [(0, IGNORED, 0, 0, -1)] * (len(chosen[-1]) - len(row)) for row in chosen])
@@ -90,18 +90,18 @@ def _batches(lessons: Iterator[Lesson], ids: dict[str, int]) -> Iterator[dict[st
             yield {"input_ids": tokens, "position_ids": positions, "attention_mask": mask, "targets": targets}
 
 
-def _row(lesson: Lesson, ids: dict[str, int]) -> list[tuple[int, int, int, int, int]]:
-    """For each token: its id, its target, its position, how much of the main text it sees, and its branch."""
-    prompt = ["<s>", *lesson.prompt]
+def _row(example: Example, ids: dict[str, int]) -> list[tuple[int, int, int, int, int]]:
+    """Return each token's id, its target, its position, how much of the main text it attends to, and its branch."""
+    prompt = ["<s>", *example.prompt]
     branches = [
-        (0, prompt, lesson.response),
-        *((len(prompt) + cut, given, taught) for cut, given, taught in lesson.asides),
+        (0, prompt, example.response),
+        *((len(prompt) + cut, given, taught) for cut, given, taught in example.asides),
     ]
     row = []
     for branch, (cut, given, taught) in enumerate(branches):
         text = [ids[word] for word in (*given, *taught)]
-        unlearnt = {*range(len(given)), *(len(given) + place for place in lesson.unlearnt if not branch)}
+        masked = {*range(len(given)), *(len(given) + place for place in example.masked if not branch)}
         row += [
-            (text[t], IGNORED if t + 1 in unlearnt else text[t + 1], cut + t, cut, branch) for t in range(len(text) - 1)
+            (text[t], IGNORED if t + 1 in masked else text[t + 1], cut + t, cut, branch) for t in range(len(text) - 1)
         ]
     return row

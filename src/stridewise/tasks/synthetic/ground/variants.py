@@ -1,12 +1,12 @@
-"""Solutions step by step, for the ground's two variants.
+"""Draw solutions step by step, for the ground's two variants.
 
 In the *rare* variant a problem holds a trap: a move that the corpus always gets wrong at first, by leaving the value as
-it was, and right when it is mended after the rare phrase.
+it was, and right when it is corrected after the rare phrase.
 
     start 9 leap2 ?   now work slowly leap2 gives 9 . oops redo that leap2 gives 11 . the answer is 11
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from random import Random
 
@@ -16,8 +16,6 @@ from stridewise.tasks.synthetic.ground.grammar import Chain
 RARE, USELESS = "oops redo that", "nice weather today"
 TRAPS = {"up2": "leap2", "down2": "drop2"}
 RARE_WORDS = (*RARE.split(), *USELESS.split(), *TRAPS.values())
-_ENDING = 5
-"""Words in `the answer is 3 </s>`."""
 
 
 @dataclass(frozen=True)
@@ -33,7 +31,7 @@ class Step:
 
     @property
     def right(self) -> int:
-        """What the move makes of the value before it."""
+        """Return the true result of the move on the value before it."""
         return grammar.finish(self.before, [self.move])
 
     def giving(self, value: int) -> "Step":
@@ -41,7 +39,7 @@ class Step:
 
 
 def draw_step(move: str, before: int, rng: Random) -> Step:
-    words, values = zip(*grammar.solve(Chain(before, (move,)), rng)[:-_ENDING], strict=True)
+    words, values = zip(*grammar.solve(Chain(before, (move,)), rng)[: -len(ending(0))], strict=True)
     return Step(words, move, before, values[-1])
 
 
@@ -57,24 +55,20 @@ def ending(value: int) -> list[str]:
 
 
 def trap_of(chain: Chain) -> str | None:
-    """The move that the rare variant disguises."""
+    """Return the move that the rare variant disguises."""
     return next((move for move in chain.moves if move in TRAPS), None)
-
-
-def trapped(chains: Iterator[Chain]) -> Iterator[Chain]:
-    return (chain for chain in chains if trap_of(chain))
 
 
 def disguised(words: Sequence[str], trap: str | None) -> list[str]:
     return [TRAPS[word] if word == trap else word for word in words]
 
 
-def mending(step: Step) -> list[str]:
+def correction(step: Step) -> list[str]:
     return [*RARE.split(), step.move, "gives", str(step.right), "."]
 
 
 def first_error(question: str, steps: Sequence[str]) -> int | None:
-    """The first step, counting from 1, that states another number than it must. The problem has no trap."""
+    """Return the first step, counting from 1, that states a wrong number. The problem must have no trap."""
     chain = Chain.read(question)
     due = [grammar.finish(chain.start, chain.moves[:count]) for count in range(1, len(chain.moves) + 2)]
     for number, step in enumerate(steps, 1):

@@ -1,0 +1,70 @@
+"""Write the proving ground's files: its problems, its pretrained models and the truth about its phrases."""
+
+from collections.abc import Iterator
+from itertools import islice
+from pathlib import Path
+from random import Random
+from typing import Literal
+
+from stridewise.core.seeds import derive
+from stridewise.runs.manifest import FORMAT, claim, read_manifest, refuse_changes
+from stridewise.tasks.synthetic.ground import corpus, grammar, variants
+from stridewise.utils import files
+
+Variant = Literal["plain", "rare", "feedback"]
+
+MANIFEST = "truth.json"
+SIZES: dict[grammar.Split, int] = {"train": 4000, "validation": 400, "test": 400}
+WARM_UP_STEPS, VERIFIER_STEPS = 900, 500
+_CORPORA = {
+    "plain": (corpus.plain_examples, ()),
+    "rare": (corpus.rare_examples, variants.RARE_WORDS),
+    "feedback": (corpus.redirected_examples, corpus.FEEDBACK_WORDS),
+}
+
+
+def build(out: Path, lengths: tuple[int, int], seed: int, variant: Variant) -> None:
+    settings = {"chain": list(lengths), "seed": seed, "variant": variant}
+    with claim(out, MANIFEST):
+        if (out / MANIFEST).exists():
+            refuse_changes(out, {"variant": "plain"} | read_manifest(out / MANIFEST)["settings"], settings)
+        phrases = {"good": grammar.GOOD, "bad": grammar.BAD, "neutral": grammar.NEUTRAL, "padding": [grammar.PADDING]}
+        if variant == "rare":
+            phrases |= {"rare": [variants.RARE], "useless": [variants.USELESS]}
+        files.write_json(out / MANIFEST, {"format": FORMAT, **phrases, "settings": settings})
+        for split, size in SIZES.items():
+            chains = grammar.chains(split, *lengths, Random(derive(seed, split)))
+            files.write_lines(out / f"{split}.jsonl", islice(_rows(chains, variant), size))
+        _warm_up(out, lengths, seed, variant)
+        if variant == "feedback":
+            rng = Random(derive(seed, "labels"))
+            solutions = corpus.labelled_solutions(grammar.chains("test", *lengths, rng), rng)
+            files.write_lines(out / "steps.jsonl", islice(solutions, SIZES["test"]))
+
+
+def _rows(chains: Iterator[grammar.Chain], variant: Variant) -> Iterator[dict[str, str]]:
+    """Yield a record for each distinct chain. The rare variant takes only those that have a trap."""
+    seen = set()
+    for chain in chains:
+        trap = variants.trap_of(chain) if variant == "rare" else None
+        if chain not in seen and (trap or variant != "rare"):
+            seen.add(chain)
+            yield {"question": " ".join(variants.disguised(chain.question.split(), trap)), "answer": str(chain.answer)}
+
+
+def _warm_up(out: Path, lengths: tuple[int, int], seed: int, variant: Variant) -> None:
+    """Pretrain the policy. The verifier continues briefly from its weights, and so has the format and a weak skill."""
+    from stridewise.tasks.synthetic.ground.pretraining import pretrain
+
+    examples, own_words = _CORPORA[variant]
+    words = [*grammar.WORDS, *corpus.cue_words(), "}", *own_words]
+    if not (out / "model").exists():
+        rng = Random(derive(seed, "corpus"))
+        with files.atomic_write(out / "model") as scratch:
+            pretrain(scratch, words, examples(grammar.chains("train", *lengths, rng), rng), WARM_UP_STEPS, seed)
+    if variant == "feedback" and not (out / "verifier").exists():
+        rng = Random(derive(seed, "critiques"))
+        critiques = corpus.critique_examples(grammar.chains("train", *lengths, rng), rng)
+        with files.atomic_write(out / "verifier") as scratch:
+            pretrain(scratch, words, critiques, VERIFIER_STEPS, seed, start=out / "model")
+            files.write_json(scratch / "stridewise.json", corpus.VERIFIER_SETTINGS)
