@@ -8,7 +8,9 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from stridewise.tasks.data.readers.rows import Reading, RowError, cell_text, find_column, read_rows, scan_rows
+from stridewise.tasks.data.readers import json_syntax
+from stridewise.tasks.data.readers.cells import Reading, RowError, cell_text, find_column
+from stridewise.tasks.data.readers.rows import read_rows, scan_rows
 from stridewise.utils.errors import InputError
 from stridewise.utils.text import read_text
 
@@ -34,27 +36,47 @@ def test_unicode_encodings_and_line_ends(tmp_path, capsys, encoding, end):
     [
         ("cp1252", "Janet’s café: 3 × 4 € – Größe, ½ of 20°"),
         ("cp1252", "Ação"),
+        ("cp1252", "What is 8 ÷ 2?"),
         ("mac_roman", "Janet’s café crème, Größe"),
         ("cp1250", "Ile jabłek ma Małgosia? Połowę."),
         ("cp1251", "Сколько будет два и два?"),
         ("gbk", "小明有几个苹果？"),
-        ("cp932", "表にりんごはいくつありますか"),
+        ("cp932", "太郎はりんごを三つ持っています。表にいくつ残りますか"),
         ("cp949", "사과는 몇 개입니까"),
         ("gbk", "小明有五个苹果，他给了妹妹两个，现在还剩下多少个苹果？" * 12),
         ("cp1251", "У Маши было пять яблок, и она отдала два брату. Сколько осталось? " * 12),
     ],
 )
-def test_a_code_page_is_told_and_never_in_silence(save, pairs, capsys, encoding, words):
+def test_a_code_page_is_detected_and_never_in_silence(save, pairs, capsys, encoding, words):
     source = save("a.csv", f'question,answer\n"{words.strip()}",4\n'.encode(encoding))
     assert pairs(source) == [(words.strip(), "4")]
     assert "is not UTF-8" in capsys.readouterr().err
 
 
-def test_one_damaged_line_does_not_change_the_encoding(save):
-    lines = '{"question": "café été"}\n'.encode() + b'{"question": "caf\xe9"}\n'
-    good, bad = scan_rows(save("a.jsonl", lines), Reading())
-    assert good.columns == {"question": "café été"}
-    assert bad.where == "a.jsonl, line 2"
+@pytest.mark.parametrize("encoding", ["utf-8", "cp1252", "utf-16-le", "utf-32"])
+def test_the_first_accent_may_come_late_in_a_large_file(tmp_path, encoding):
+    text = "How many apples are left in the box?\n" * 20_000 + "Janet’s café\n"
+    (tmp_path / "a").write_bytes(text.encode(encoding))
+    assert read_text(tmp_path / "a") == text
+
+
+def test_a_damaged_line_late_in_a_file_costs_only_itself(save):
+    lines = '{"question": "café été"}\n'.encode() * 3000 + b'{"question": "caf\xe9"}\n'
+    *good, bad = scan_rows(save("a.jsonl", lines), Reading())
+    assert good[-1].columns == {"question": "café été"}
+    assert bad.where == "a.jsonl, line 3001"
+
+
+def test_a_damaged_line_early_in_a_file_is_never_silent(save, capsys):
+    records(save("a.jsonl", '{"question": "café été"}\n'.encode() + b'{"question": "caf\xe9"}\n'))
+    assert "is not UTF-8" in capsys.readouterr().err
+
+
+def test_json5_gets_only_its_share_of_a_file(save, monkeypatch):
+    monkeypatch.setattr(json_syntax, "MAX_JSON5", 50)
+    first, second, strict = scan_rows(save("a.jsonl", f"{A[:-1]},}}\n{A[:-1]},}}\n{A},\n"), Reading())
+    assert first.columns == strict.columns == json.loads(A)
+    assert "at most 50 characters" in second.reason
 
 
 @pytest.mark.parametrize(
@@ -70,6 +92,7 @@ def test_one_damaged_line_does_not_change_the_encoding(save):
         f"[\n{A},\n{B}\n]",
         f"```json\n// made today\n[\n{A[:-1]},}}, /* [ */\n{B},\n]\n```",
         f"{A} {B}",
+        f"[{A}, {{question: 'two // [', 'answer': '2'}}]",
         f'{{"canary": "keep", "examples": [{A}, {B}]}}',
         f'{{"examples": [\n{A},\n{B}\n]}}',
         f'{{"authors": [{{"name": "x"}}], "data": [{A}, {B}]}}',
@@ -125,6 +148,8 @@ def test_a_damaged_file_is_read_or_refused(save, load, data, name):
         ("a.jsonl", f'{A}\n\n{{"question": "x", "answer"\n{B}', "line 3: this is not valid JSON"),
         ("a.jsonl", f'{{"question": "x\n{A}\n{B}', "line 1: this is not valid JSON"),
         ("a.jsonl", f'{A}\n{{"question": "\\sqrt 4"}}', "line 2: .* each backslash twice"),
+        ("a.jsonl", f'{A}\n{{"question": "\\\\\\underline 4",}}', "line 2: .* each backslash twice"),
+        ("a.json", f"[{A},\n{{question: '\\(x\\)'}}]", "line 2, record 2: .* each backslash twice"),
         ("a.jsonl", f"{A}\n[1]", "line 2: a record must be a JSON object"),
         ("a.jsonl", f'{A}\n{{"answer": 1, "answer": 2}}', "line 2: the key 'answer' is given twice"),
         ("a.jsonl", f'{A}\n{{"answer": {"9" * 5000}}}', "line 2: a number has too many digits"),

@@ -1,1 +1,1 @@
-"""Files of any usual format, as rows. Nothing here knows what a problem is."""
+"""Reads files of any usual format as rows. Nothing here knows what a problem is."""

@@ -1,4 +1,4 @@
-"""Parquet files, and data sets of the `datasets` library, on the hub or saved to a folder."""
+"""Reads Parquet files, and data sets of the `datasets` library, on the hub or saved to a folder."""
 
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -29,7 +29,7 @@ def is_saved_dataset(folder: Path) -> bool:
 
 
 def read_dataset(source: str, reading: Reading) -> Iterator[Row | RowError]:
-    """`source` is a folder that `save_to_disk` wrote, or `owner/name`, or `owner/name:config`."""
+    """Read a folder that `save_to_disk` wrote, `owner/name`, or `owner/name:config`."""
     datasets = import_extra("datasets", "hub", f"Reading {source}")
     try:
         if Path(source).is_dir() and is_saved_dataset(Path(source)):
@@ -46,7 +46,7 @@ def read_dataset(source: str, reading: Reading) -> Iterator[Row | RowError]:
 
 
 def fetch_files(repository: str, pattern: str) -> list[Path]:
-    """Files of a hub data set that `datasets` cannot load as a whole."""
+    """Download the files of a hub data set that `datasets` cannot load as a whole."""
     hub = import_extra("huggingface_hub", "hub", f"Reading {repository}")
     try:
         return sorted(
@@ -75,7 +75,7 @@ def _rows(batches: Iterable[Any], name: str, reading: Reading) -> Iterator[Row |
 
 
 def _widened(batch: Any) -> Any:
-    """By way of its shortest spelling, a float32 0.1 stays 0.1 and does not become 0.10000000149."""
+    """Cast float32 to float64 through text, so that 0.1 stays 0.1 and does not become 0.10000000149."""
     import pyarrow as pa
 
     def swapped(kind: Any, new: Any) -> Any:

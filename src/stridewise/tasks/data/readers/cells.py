@@ -1,4 +1,4 @@
-"""A row, the names of its columns, and its values as text."""
+"""Defines a row, matches the names of its columns, and turns its values into text."""
 
 import json
 import math
@@ -13,9 +13,9 @@ from typing import Any, Self
 from stridewise.utils.errors import InputError, quoted
 
 MAX_RECORD = 2**24
-"""Characters in one record."""
+"""A record may have at most this many characters."""
 MAX_DEPTH = 64
-"""Lists and objects inside one another in one record."""
+"""A record's lists and objects may be nested at most this deep."""
 
 _KEYBOARD_DIGITS = str.maketrans("０１２３４５６７８９．，－＋％／−–", "0123456789.,-+%/--")
 _NUMBER = re.compile(r"[-+]?[\d.,/]+%?", re.ASCII)
@@ -24,10 +24,10 @@ _NUMBER = re.compile(r"[-+]?[\d.,/]+%?", re.ASCII)
 @dataclass(frozen=True, slots=True)
 class Row:
     where: str
-    """Such as `train.jsonl, line 7`."""
+    """This names the row's place, such as `train.jsonl, line 7`."""
     columns: Mapping[str, Any]
     folder: Path = Path()
-    """Where the relative paths in it start."""
+    """The row's relative paths start here."""
 
 
 class RowError(InputError):
@@ -43,24 +43,24 @@ class RowError(InputError):
 
 @dataclass(frozen=True)
 class Reading:
-    """What a caller knows about a source."""
+    """Holds what a caller knows about a source."""
 
     split: str | None = None
     held_out: bool | None = None
-    """Which split to take where none is named. None takes none for granted."""
+    """This chooses the split where none is named. With None, no split is assumed."""
     decimal_mark: str | None = None
     names: tuple[str, ...] = ()
-    """Unusual column names that mark a table's header."""
+    """These unusual column names also mark a table's header."""
     max_record: int = MAX_RECORD
     needs: tuple[str, ...] = ()
-    """A folder's files that have none of these columns, such as stored results, are passed over."""
+    """A folder's files that have none of these columns, such as stored results, are skipped."""
 
     def too_long(self, where: str) -> RowError:
         return RowError(where, f"the record is longer than the limit of {self.max_record:,} characters. Shorten it.")
 
 
 class Cell(str):
-    """A spreadsheet's cell as it was written, such as `2,5`, whose meaning is worked out only if it is asked for."""
+    """Holds a table's cell as it was written, such as `2,5`. Its meaning is worked out only on request."""
 
     meaning: Callable[[], str]
 
@@ -74,21 +74,23 @@ class Cell(str):
 
 
 class LongFloat(float):
-    """A JSON number that may have more digits than a float holds."""
+    """Keeps the spelling of a JSON number that may have more digits than a float holds."""
 
     __slots__ = ("spelling",)
-    spelling: str
+
+    def __init__(self, spelling: str) -> None:
+        self.spelling = spelling
 
 
 @lru_cache(maxsize=4096)
 def plain_name(name: str) -> str:
-    """`Final Answer`, `final-answer` and `finalAnswer` are all `final_answer`."""
+    """Normalize a column's name: `Final Answer`, `final-answer` and `finalAnswer` all become `final_answer`."""
     spaced = re.sub(r"(?<=[a-z]{2})(?=[A-Z][a-z])", "_", name)
     return re.sub(r"[\s_-]+", "_", spaced.strip().rstrip(":").casefold())
 
 
 def find_column(columns: Iterable[str], *names: str) -> str | None:
-    """The column that has the first of these names, regardless of case and of spaces for underscores."""
+    """Return the column that has the first of these names, regardless of case and of spaces for underscores."""
     keys = list(columns)
     for name in names:
         if name in keys:
@@ -100,7 +102,7 @@ def find_column(columns: Iterable[str], *names: str) -> str | None:
 
 
 def cell_text(value: Any) -> str:
-    """A value as the text of a gold answer: `27.0` is `27`, `["72"]` is `72`, and None and NaN are empty."""
+    """Return a value as the text of a gold answer: `27.0` is `27`, `["72"]` is `72`, and None and NaN are empty."""
     if isinstance(value, str):
         text = (value.meaning() if isinstance(value, Cell) else value).strip()
         if not text.isascii() and _NUMBER.fullmatch(typed := text.translate(_KEYBOARD_DIGITS)):

@@ -1,10 +1,10 @@
-"""CSV and TSV, with whichever separator they have."""
+"""Reads CSV and TSV files, whichever separator they have."""
 
 import csv
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import partial
-from itertools import islice
+from itertools import chain, islice
 
 from stridewise.tasks.data.readers.cells import Reading, Row, RowError
 from stridewise.tasks.data.readers.tables import HEAD, Line, find_header, table_rows
@@ -23,7 +23,7 @@ def read_delimited(file: TextFile, name: str, reading: Reading) -> Iterator[Row 
 
 
 def _fit(file: TextFile, reading: Reading, separator: str) -> tuple[int, bool, int]:
-    """The right separator brings out a header with usual names, and rows that are as wide as it."""
+    """Score a separator. The right one gives a header with usual names, and rows that are as wide as it."""
     head = [line[1] for line in islice(_grid(file, "", separator, reading), HEAD) if not isinstance(line, RowError)]
     if not head:
         return 0, False, 0
@@ -36,61 +36,49 @@ class _TooLong(Exception):
     pass
 
 
-class _Feed:
-    """Lines for the csv module. It keeps those of the record being read, and stops at the limit of size."""
-
-    def __init__(self, file: TextFile, limit: int) -> None:
-        self._lines, self._limit = file.lines(limit), limit
-        self.record: list[str] = []
-        self.number = self._size = 0
-
-    def __iter__(self) -> "_Feed":
-        return self
-
-    def __next__(self) -> str:
-        line = next(self._lines)
-        self.number += 1
-        self._size = (self._size if self.record else 0) + len(line or "")
-        if line is None or self._size > self._limit:
-            raise _TooLong
-        if not self.record:
-            line = line.removeprefix("\ufeff")
-            if (line.startswith("`") and _FENCE.fullmatch(line)) or (self.number == 1 and _DECLARED.match(line)):
-                line = "\n"
-        self.record.append(line)
-        return line
-
-
 def _grid(file: TextFile, name: str, separator: str, reading: Reading) -> Iterator[Line | RowError]:
-    feed = _Feed(file, reading.max_record)
-    reader = csv.reader(feed, delimiter=separator, skipinitialspace=True, strict=True)
-    while True:
-        where = f"{name}, line {feed.number + 1}"
-        feed.record.clear()
+    lines = enumerate(file.lines(reading.max_record), 1)
+    for first, line in lines:
+        where = f"{name}, line {first}"
+        if line is not None:
+            line = line.removeprefix("\ufeff")
+            if (line.startswith("`") and _FENCE.fullmatch(line)) or (first == 1 and _DECLARED.match(line)):
+                continue
+        record: list[str] = []
         try:
-            cells = next(reader, None)
+            cells = _split(_kept(chain([(first, line)], lines), record, reading.max_record), separator)
         except _TooLong:
             yield reading.too_long(where)
             continue
         except csv.Error:
-            cells = _loosely(feed.record, separator)
-            if cells is None:
-                lost = f" It takes in the lines up to {feed.number}." if len(feed.record) > 1 else ""
-                yield RowError(where, f'a quote is not closed. Inside quotes, write a quote twice ("").{lost}')
-                continue
+            cells = _loosely(record, separator)
         if cells is None:
-            return
-        if any(map(damaged, feed.record)):
+            lost = f" It takes in the lines up to {first + len(record) - 1}." if len(record) > 1 else ""
+            yield RowError(where, f'a quote is not closed. Inside quotes, write a quote twice ("").{lost}')
+        elif any(map(damaged, record)):
             yield RowError(where, DAMAGED)
         elif any(cells := [cell.strip() for cell in cells]):
             yield where, cells
 
 
+def _kept(lines: Iterable[tuple[int, str | None]], record: list[str], limit: int) -> Iterator[str]:
+    """Feed one record's lines to the csv module, keep them in `record`, and stop at the size limit."""
+    for _, line in lines:
+        if line is None or (limit := limit - len(line)) < 0:
+            raise _TooLong
+        record.append(line)
+        yield line
+
+
+def _split(lines: Iterable[str], separator: str) -> list[str] | None:
+    return next(csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=True), None)
+
+
 def _loosely(lines: list[str], separator: str) -> list[str] | None:
-    """A record with spaces after a closing quote, or one whose quotes are just text, as in `"Up" has?<tab>2`."""
+    """Split a record with spaces after a closing quote, or whose quotes are just text, as in `"Up" has?<tab>2`."""
     tidied = [re.sub(rf'" ++(?={re.escape(separator)}|$)', '"', line) for line in lines]
     try:
-        return next(csv.reader(tidied, delimiter=separator, skipinitialspace=True, strict=True))
+        return _split(tidied, separator)
     except csv.Error:
         cells = lines[0].split(separator)
         return cells if len(lines) == 1 and all(cell.count('"') % 2 == 0 for cell in cells) else None

@@ -1,17 +1,19 @@
-"""JSON Lines and JSON files. What a file holds decides which it is, not its name."""
+"""Reads JSON Lines and JSON files. A file's content, not its name, decides which it is."""
 
 from collections.abc import Generator, Iterator
+from functools import partial
+from itertools import islice
 from typing import Any
 
 from stridewise.tasks.data.readers.cells import MAX_DEPTH, Reading, Row, RowError, listed, plain_name
-from stridewise.tasks.data.readers.json_syntax import BadJson, end_of, members, parse, skip
+from stridewise.tasks.data.readers.json_syntax import BadJson, Parser, end_of, members, skip
 from stridewise.tasks.data.readers.names import ANSWERS, QUESTIONS, USUAL
 from stridewise.tasks.data.readers.splits import choose_split, split_of
 from stridewise.utils.errors import InputError
 from stridewise.utils.text import TextFile
 
 MAX_DOCUMENT = 2**30
-"""Characters in a file that is one JSON value, and so is held whole."""
+"""A file that is one JSON value is held whole, so it may have at most this many characters."""
 _LISTS = ("data", "examples", "problems", "questions", "records", "rows", "items")
 _OF_A_RECORD = {*QUESTIONS[0], *ANSWERS[0]}
 _NOT_AN_OBJECT = 'a record must be a JSON object, such as {"question": "...", "answer": "..."}.'
@@ -22,7 +24,7 @@ def read_json(file: TextFile, name: str, reading: Reading) -> Iterator[Row | Row
 
 
 def _has_lines(file: TextFile, reading: Reading) -> bool:
-    """Its first two lines each hold a record, even if one of them is broken."""
+    """Return whether the first two lines each hold a record, even if one of them is broken."""
     first: list[str] = []
     for line in file.lines(reading.max_record):
         if line is None or skip(line, 0) < len(line):
@@ -39,6 +41,7 @@ def _has_lines(file: TextFile, reading: Reading) -> bool:
 
 
 def _lines(file: TextFile, name: str, reading: Reading) -> Iterator[Row | RowError]:
+    parser = Parser()
     for number, line in enumerate(file.lines(reading.max_record), 1):
         where = f"{name}, line {number}"
         if line is None:
@@ -47,7 +50,7 @@ def _lines(file: TextFile, name: str, reading: Reading) -> Iterator[Row | RowErr
         if line[0] != "{" and not (line := line[skip(line, 0) :]):
             continue
         try:
-            yield _row(where, parse(line))
+            yield _row(where, parser.parse(line.rstrip(", \t\n")))
         except BadJson as error:
             yield RowError(where, str(error))
 
@@ -57,16 +60,14 @@ def _row(where: str, value: Any) -> Row | RowError:
 
 
 class _Document:
-    """An array of records, an object around one, a table by columns, or records spread over several lines each."""
+    """Reads an array of records, an object around one, a table by columns, or records of several lines each."""
 
     def __init__(self, file: TextFile, name: str, reading: Reading) -> None:
         with file.open() as opened:
-            pieces = []
-            while piece := opened.read(2**20):
-                pieces.append(piece)
-                if len(pieces) * 2**20 > MAX_DOCUMENT:
-                    raise InputError(f"{name} is one JSON value of over {MAX_DOCUMENT:,} characters. Use JSON Lines.")
-        self._text, self._name, self._reading = "".join(pieces), name, reading
+            self._text = "".join(islice(iter(partial(opened.read, 2**20), ""), MAX_DOCUMENT // 2**20 + 1))
+        if len(self._text) > MAX_DOCUMENT:
+            raise InputError(f"{name} is one JSON value of over {MAX_DOCUMENT:,} characters. Use JSON Lines.")
+        self._name, self._reading, self._parse = name, reading, Parser().parse
         self._counted, self._line, self._records = 0, 1, 0
 
     def rows(self) -> Iterator[Row | RowError]:
@@ -82,7 +83,7 @@ class _Document:
                 else:
                     yield self._record(start, end)
                 start = skip(text, end)
-        except BadJson as error:  # the records' bounds are lost, so nothing after it can be skipped to
+        except BadJson as error:  # The records' bounds are lost, so no later record can be found.
             raise InputError(f"{self._where(error.position)}: {error}") from None
 
     def _array(self, start: int) -> Generator[Row | RowError, None, int]:
@@ -102,12 +103,12 @@ class _Document:
         elif kinds == {"{"} and not names & USUAL:
             yield from (self._record(*span) for span in spans.values())
         elif {"columns", "data"} <= spans.keys() <= {"columns", "data", "index"}:
-            table = parse(text[start:end])
+            table = self._parse(text[start:end])
             if not all(isinstance(part, list) for part in (table["columns"], table["data"])):
                 raise BadJson(_NOT_AN_OBJECT, start)
             yield from self._table([str(column) for column in table["columns"]], table["data"])
         elif len(spans) > 1 and kinds in ({"["}, {"{"}) and not lists:
-            columns = parse(text[start:end])
+            columns = self._parse(text[start:end])
             parts = [part if isinstance(part, dict) else dict(enumerate(part)) for part in columns.values()]
             if any(part.keys() != parts[0].keys() for part in parts):
                 raise InputError(f"{self._name}: the columns {listed(columns)} differ in length. Make them match.")
@@ -135,7 +136,7 @@ class _Document:
         if end - start > self._reading.max_record:
             return self._reading.too_long(where)
         try:
-            return _row(where, parse(self._text[start:end]))
+            return _row(where, self._parse(self._text[start:end]))
         except BadJson as error:
             return RowError(self._where(start + error.position) + number, str(error))
 

@@ -1,4 +1,4 @@
-"""The usual names of columns. They tell a table's header from its title, and a question from the rest."""
+"""Lists the usual names of columns. They distinguish a table's header from its title, and a question from the rest."""
 
 QUESTIONS = (
     ("prompt", "problem", "question", "messages", "conversations", "conversation"),
@@ -8,7 +8,7 @@ QUESTIONS = (
     ("q",),
     ("task", "text", "example"),
 )
-"""In ranks: a file's questions are in the first rank that it has. Columns of one rank must agree."""
+"""The names are in ranks, and a file's questions are in the first rank that it has. Columns of one rank must agree."""
 
 ANSWERS = (
     (
@@ -30,7 +30,7 @@ ANSWERS = (
     ("response",),
 )
 WORKED = frozenset({"solution", "solutions", "output", "completion", "response"})
-"""Columns that usually hold the working, with the answer marked in it."""
+"""These columns usually hold a worked solution, with the answer marked in it."""
 
 OPTIONS = ("options", "choices", "answer_choices", "endings")
 TESTS = ("tests", "test_cases", "test_list", "asserts", "input_output")

@@ -1,15 +1,15 @@
-"""What `2,5` and `1.234` mean in a table. It is decided for a whole column, and never in silence where in doubt."""
+"""Decides what `2,5` and `1.234` mean in a table, for a whole column at once. A doubt is always reported."""
 
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 
 from stridewise.tasks.data.readers.cells import RowError
-from stridewise.utils.console import warn
+from stridewise.utils.console import Warnings
 from stridewise.utils.errors import quoted
 
 DOUBTFUL = re.compile(r"[-+−]?\d+(?:[.,\xa0\u202f' ]\d+)+\s?%?|\(\d[\d.,]*\)|\d[\d.,]*-", re.ASCII)
-"""Cells that may not mean what they say."""
+"""This matches the cells whose meaning depends on the locale."""
 
 _SIGNED = re.compile(r"([-+−]?)(.*?)\s?(%?)")
 _GROUPS = r"[1-9]\d{0,2}(?:[%s\xa0\u202f' ]\d{3})+"
@@ -21,7 +21,7 @@ _PAIR = re.compile(r"\d+,\d+")
 
 
 def _read(digits: str, mark: str) -> str | None:
-    """The number in plain digits, if it is one where `mark` is the decimal mark."""
+    """Return the number in plain digits, if it is valid where `mark` is the decimal mark."""
     return re.sub(rf"[^\d{mark}]", "", digits).replace(",", ".") if _READINGS[mark].fullmatch(digits) else None
 
 
@@ -35,7 +35,7 @@ class Numbers:
         """`separator` is empty for a workbook. `rows` reads the table again, which is done once at most."""
         self._separator, self._mark, self._rows = separator, mark, rows
         self._signs: dict[int, set[str]] | None = None
-        self._warned: set[int] = set()
+        self._warnings = Warnings()
 
     def meaning(self, cell: str, column: int, where: str) -> str:
         if cell[-1] in ")-":
@@ -54,27 +54,22 @@ class Numbers:
             return ","
         signs = self._survey()[column]
         doubt = f"{quoted(cell)} may be {point or 'a list of two numbers'} or {comma}"
-        mend = "Say which is the decimal mark: --set decimal_mark=point or --set decimal_mark=comma."
+        fix = "Say which is the decimal mark: --set decimal_mark=point or --set decimal_mark=comma."
         for_comma = "comma" in signs or ("pair" in signs and self._separator != "," and "list" not in signs)
         if "point" in signs and for_comma and self._separator == ";":
-            raise RowError(where, f"{doubt}, since its column has both decimal points and commas. {mend}")
+            raise RowError(where, f"{doubt}, since its column has both decimal points and commas. {fix}")
         if for_comma and "point" not in signs:
             if "comma" not in signs and self._separator != ";":
-                self._warn(column, f"{where}: {doubt}. This column is read with decimal commas. {mend}")
+                self._warnings.once(str(column), f"{where}: {doubt}. This column is read with decimal commas. {fix}")
             return ","
         if not signs & {"point", "list"} and (point is None or self._separator == ";"):
-            raise RowError(where, f"{doubt}. {mend}")
+            raise RowError(where, f"{doubt}. {fix}")
         if point is None or (self._separator == "\t" and "," in cell and "point" not in signs):
-            self._warn(column, f"{where}: {doubt}. This column is read with decimal points. {mend}")
+            self._warnings.once(str(column), f"{where}: {doubt}. This column is read with decimal points. {fix}")
         return "."
 
-    def _warn(self, column: int, text: str) -> None:
-        if column not in self._warned:
-            self._warned.add(column)
-            warn(text)
-
     def _survey(self) -> dict[int, set[str]]:
-        """For each column, the kinds of cell in it that can be read in one way only."""
+        """Return, for each column, the kinds of cell in it that can be read in one way only."""
         if self._signs is None:
             self._signs = defaultdict(set)
             for cells in self._rows():

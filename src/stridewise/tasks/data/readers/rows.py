@@ -1,4 +1,4 @@
-"""Any supported file, folder or hub data set, as a stream of rows."""
+"""Reads any supported file, folder or hub data set as a stream of rows."""
 
 import re
 import shutil
@@ -9,7 +9,7 @@ from itertools import islice
 from pathlib import Path
 
 from stridewise.tasks.data.readers.arrow import is_saved_dataset, read_dataset, read_parquet
-from stridewise.tasks.data.readers.cells import Reading, Row, RowError, cell_text, find_column
+from stridewise.tasks.data.readers.cells import Reading, Row, RowError, find_column
 from stridewise.tasks.data.readers.delimited import read_delimited
 from stridewise.tasks.data.readers.json_files import read_json
 from stridewise.tasks.data.readers.json_syntax import skip
@@ -18,14 +18,12 @@ from stridewise.tasks.data.readers.workbooks import read_workbook
 from stridewise.utils.errors import InputError, suggest
 from stridewise.utils.text import TextFile, open_bytes
 
-__all__ = ["Reading", "Row", "RowError", "cell_text", "exists", "find_column", "read_rows", "scan_file", "scan_rows"]
-
 _HUB_ID = re.compile(r"\w[\w.-]*/[\w.-]+(:.+)?")
 _FILE_NAME = re.compile(r".*\.(jsonl?|ndjson|[ct]sv|txt|parquet|xls[xm]?|gz)", re.IGNORECASE)
 
 
 def read_rows(source: str, reading: Reading | None = None) -> Iterator[Row]:
-    """Every record, whatever its columns are. The first that is unreadable raises InputError."""
+    """Yield every record, whatever its columns are. The first that is unreadable raises InputError."""
     for row in scan_rows(source, reading or Reading()):
         if isinstance(row, RowError):
             raise row
@@ -40,7 +38,7 @@ def exists(source: str) -> bool:
 
 
 def scan_rows(source: str, reading: Reading) -> Iterator[Row | RowError]:
-    """Every record, with an error in the place of each that is unreadable."""
+    """Yield every record, with an error in the place of each that is unreadable."""
     if not exists(source):
         if not _HUB_ID.fullmatch(source) or _FILE_NAME.fullmatch(source):
             raise _missing(source)
@@ -50,7 +48,7 @@ def scan_rows(source: str, reading: Reading) -> Iterator[Row | RowError]:
     if path.is_file():
         yield from _within(path.parent, scan_file(path, path.name, reading))
     elif not path.is_dir():
-        with tempfile.NamedTemporaryFile() as copy:  # a pipe can be read only once
+        with tempfile.NamedTemporaryFile() as copy:  # A pipe can be read only once.
             with open_bytes(path) as pipe:
                 shutil.copyfileobj(pipe, copy)
             copy.flush()
@@ -90,7 +88,7 @@ def scan_file(path: Path, name: str, reading: Reading) -> Iterator[Row | RowErro
 
 
 def _may_have_columns(reading: Reading, path: Path) -> bool:
-    """A file that is broken may, so it is kept and its fault reported."""
+    """Return whether the file may have a needed column. A broken file may, so that its fault is reported."""
     try:
         head = list(islice(scan_file(path, path.name, reading), 10))
     except InputError:

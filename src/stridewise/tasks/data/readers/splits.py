@@ -1,4 +1,4 @@
-"""Which part of a data set to read. Splits are never merged."""
+"""Chooses the split of a data set to read. Splits are never merged."""
 
 import re
 from collections.abc import Callable, Collection
@@ -17,13 +17,9 @@ _SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet", ".xlsx", 
 _NOT_DATA = re.compile(r"[._]|~\$|(readme|licen[cs]e|dataset_infos?|metadata)\.", re.IGNORECASE)
 
 
-def _words(name: str) -> list[str]:
-    return re.findall("[a-z]+", re.sub("(?<=[a-z])(?=[A-Z])", " ", name).lower())
-
-
 def split_of(name: str) -> str | None:
-    """The split that a name such as `gsm8k_train-00001.parquet` speaks of."""
-    words = _words(name)
+    """Return the split that a name such as `gsm8k_train-00001.parquet` mentions."""
+    words = re.findall("[a-z]+", re.sub("(?<=[a-z])(?=[A-Z])", " ", name).lower())
     return next((split for split, names in _SPLITS.items() if any(word in names for word in words)), None)
 
 
@@ -51,7 +47,7 @@ def choose_split(source: str, splits: Collection[str], reading: Reading) -> str:
 
 
 def files_of(folder: Path, reading: Reading, wanted: Callable[[Path], bool]) -> list[Path]:
-    """The data files of one split, or all of them if their names speak of none."""
+    """Return the data files of one split, or all of them if no name mentions a split."""
     found = sorted(
         path
         for path in folder.rglob("*")

@@ -1,4 +1,4 @@
-"""From a grid of cells to rows: find the header among titles and notes, and leave out what is not data."""
+"""Turns a grid of cells into rows: finds the header among titles and notes, and leaves out what is not data."""
 
 import re
 from collections import Counter
@@ -13,7 +13,7 @@ from stridewise.utils.console import note
 from stridewise.utils.errors import quoted
 
 Line = tuple[str, list[str]]
-"""Where a line of the grid is, and its cells, trimmed. Not all of them are empty."""
+"""A line of the grid is its place and its trimmed cells, of which at least one is filled."""
 
 HEAD = 50
 """The header is among this many first lines."""
@@ -21,7 +21,7 @@ _TOTAL = re.compile(r"(?:(?:grand |sub)?totals?|sum|summe|gesamt|totale|итог
 
 
 def find_header(lines: Sequence[Sequence[str]], reading: Reading) -> tuple[int, int]:
-    """The header's index, and how many usual names it has."""
+    """Return the header's index, and how many usual names it has."""
     known = USUAL | {plain_name(name) for name in reading.names}
     usual = [len({plain_name(cell) for cell in cells if len(cell) < 200} & known) for cells in lines]
     filled = [sum(map(bool, cells)) for cells in lines]
@@ -52,7 +52,7 @@ def table_rows(
             yield line
             continue
         where, cells = line
-        if cells == header:  # files that were joined end to end
+        if cells == header:  # Files that were joined end to end repeat their header.
             continue
         if separator and len(cells) > len(names) and any(cells[len(names) :]):
             yield RowError(

@@ -1,4 +1,4 @@
-"""Excel workbooks. A cell is the text that was typed into it, as far as that can be told."""
+"""Reads Excel workbooks. A cell is read as the text that was typed into it, as far as that can be recovered."""
 
 import datetime
 import re
@@ -27,14 +27,14 @@ def read_workbook(path: Path, name: str, reading: Reading) -> Iterator[Row | Row
         try:
             if sum(part.file_size for part in zipfile.ZipFile(file).infolist()) > MAX_UNPACKED:
                 raise ValueError(f"it unpacks to more than {MAX_UNPACKED:,} bytes")
-            with warnings.catch_warnings(action="ignore"):  # about styles and extensions, which are not read
+            with warnings.catch_warnings(action="ignore"):  # It warns of styles and extensions, which are not read.
                 book = openpyxl.load_workbook(file, read_only=True, data_only=True)
         except Exception as error:
             raise _unreadable(name, error) from None
         sheets = {sheet.title: sheet for sheet in book.worksheets if sheet.sheet_state == "visible"}
         title = _choose(sheets, name, reading)
         label = f"{name}, sheet {title}" if len(sheets) > 1 else name
-        # Held whole, as the workbook's strings already are: a cell's meaning may be asked after the file is closed.
+        # The sheet is held whole, as the workbook's strings already are, since its cells are surveyed after closing.
         lines = list(_grid(sheets[title], label)) if title else []
     yield from table_rows(lambda: iter(lines), "", reading)
 
@@ -44,7 +44,7 @@ def _unreadable(name: str, error: Exception) -> InputError:
 
 
 def _choose(sheets: dict[str, Any], name: str, reading: Reading) -> str | None:
-    """The sheet with the data, which is not always the first."""
+    """Return the sheet with the data, which is not always the first."""
     usual = {}
     for title, sheet in sheets.items():
         if head := [cells for _, cells in islice(_grid(sheet, name), HEAD)]:
@@ -58,7 +58,7 @@ def _choose(sheets: dict[str, Any], name: str, reading: Reading) -> str | None:
 
 
 def _grid(sheet: Any, name: str) -> Iterator[Line]:
-    sheet.reset_dimensions()  # some writers state them wrongly
+    sheet.reset_dimensions()  # Some writers state them wrongly.
     try:
         for number, row in enumerate(sheet.iter_rows(), 1):
             where = f"{name}, row {number}"
@@ -85,7 +85,7 @@ def _text(cell: Any, where: str) -> str:
     if isinstance(value, bool) or not isinstance(value, int | float):
         return cell_text(value)
     text = _number(value, shape)
-    return Cell(text, lambda: text)  # a stored number has no decimal mark to be in doubt about
+    return Cell(text, lambda: text)  # A stored number has no ambiguous decimal mark.
 
 
 def _number(value: float, shape: str) -> str:
@@ -95,7 +95,7 @@ def _number(value: float, shape: str) -> str:
         fraction = Fraction(value).limit_denominator(10_000)
         if abs(fraction - value) < 1e-12:
             return str(fraction)
-    text = cell_text(float(f"{value:.15g}") if isinstance(value, float) else value)  # Excel shows 15 digits
+    text = cell_text(float(f"{value:.15g}") if isinstance(value, float) else value)  # Excel shows 15 digits.
     return text.zfill(len(shape)) if re.fullmatch("0+", shape) else text
 
 
