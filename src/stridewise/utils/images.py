@@ -1,4 +1,4 @@
-"""What readers, models and reports agree on about an image."""
+"""Holds the conventions for images that readers, models and reports share."""
 
 import io
 from typing import TYPE_CHECKING
@@ -7,11 +7,11 @@ if TYPE_CHECKING:
     from PIL.Image import Image
 
 MARK = "<image>"
-"""In a message, where the next image goes. Images with no mark open the user's first message."""
+"""In a message, this marks where the next image goes. Images with no mark open the user's first message."""
 
 
 def upright(image: bytes) -> "Image":
-    """In RGB, turned as its camera says, and on white where it is transparent."""
+    """Return the image in RGB, rotated as its EXIF data says, and on white where it is transparent."""
     from PIL import Image, ImageOps
 
     picture = ImageOps.exif_transpose(Image.open(io.BytesIO(image)))

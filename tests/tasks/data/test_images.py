@@ -94,7 +94,7 @@ def test_conversations_have_image_parts_and_a_text_may_speak_of_the_tag(one):
 @pytest.mark.parametrize(
     ("content", "message"),
     [
-        (None, "is no file. Mend the path"),
+        (None, "is no file. Fix the path"),
         (b"", "is no PNG"),
         (b"<svg/>", "is no PNG"),
         (A[: len(A) // 2], "is damaged"),

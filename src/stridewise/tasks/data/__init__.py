@@ -1,1 +1,1 @@
-"""Data files become problems here."""
+"""Turns data files into problems."""

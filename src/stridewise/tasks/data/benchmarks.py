@@ -1,15 +1,20 @@
-"""The named benchmarks: one table, and a function for each whose records are not a plain question and answer."""
+"""Lists the named benchmarks, with a function for each whose records are not a plain question and answer."""
 
 import json
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 from stridewise.core.types import Message, Problem
-from stridewise.tasks.data import programs, visual
+from stridewise.tasks.data import choices, programs
+from stridewise.tasks.data.conversations import with_question
 from stridewise.tasks.data.fields import LeftOut, Unusable, nested, optional, required
-from stridewise.tasks.data.readers.cells import Row, cell_text
+from stridewise.tasks.data.golds import golds_in, is_words
+from stridewise.tasks.data.images import image_columns, images_in
+from stridewise.tasks.data.readers.cells import Row, cell_text, find_column
+from stridewise.utils.console import note
 from stridewise.utils.errors import InputError, quoted, suggest
 
 
@@ -17,20 +22,16 @@ from stridewise.utils.errors import InputError, quoted, suggest
 class Benchmark:
     name: str
     hub: str
-    """`owner/name` or `owner/name:config`; empty if there is no hub copy."""
+    """This is `owner/name` or `owner/name:config`, or empty if there is no hub copy."""
     grader: str
     instruction: str
-    """Follows each question, after an empty line. Where `build` finds options, a letter is asked for instead."""
+    """This follows each question, after an empty line. Where `build` finds options, a letter is asked for instead."""
     build: Callable[[Row], Problem] | None = None
-    """Makes a row's problem, where the usual layouts do not."""
+    """This makes a row's problem, where the usual layouts do not."""
     finish: Callable[[Problem], Problem] | None = None
-    """Adds what the usual layouts leave out."""
-    files: str | None = None
-    """The hub's files to read, where `datasets` cannot load it whole."""
-    signature: tuple[str, ...] = ()
-    """Columns by which a file is known to be in this layout, and can be in no other."""
+    """This adds what the usual layouts leave out."""
     split: str | None = None
-    """The one to evaluate on, where that is not `test`."""
+    """Evaluation uses this split, where it is not `test`."""
 
     def instructed(self, problem: Problem) -> Problem:
         if self.finish:
@@ -38,12 +39,13 @@ class Benchmark:
         if _INSTRUCTED.search(problem.question):
             return problem
         instruction = _LETTER if problem.grader == "choice" and self.build else self.instruction
-        asked = replace(problem.messages[-1], content=f"{problem.question}\n\n{instruction}")
-        return replace(problem, messages=(*problem.messages[:-1], asked))
+        return replace(problem, messages=with_question(problem.messages, f"{problem.question}\n\n{instruction}"))
 
 
 _INSTRUCTED = re.compile(r'\\boxed\{\}|after "####"|# YOUR CODE HERE\n|following starter code')
 """A converted copy that already says how to answer is left as it is."""
+_MMMU_ID = re.compile(r"(?:^|[/\\])(?:dev|validation|test)_([A-Za-z_]+)_\d")
+_TRUTH = {"true": "yes", "yes": "yes", "1": "yes", "false": "no", "no": "no", "0": "no"}
 
 
 def _problem(row: Row, question: str, answer: str, grader: str, grading: Mapping[str, Any]) -> Problem:
@@ -58,19 +60,18 @@ def _olympiad(problem: Problem) -> Problem:
         question += "\n\nThere are several answers: give them all, separated by commas."
     if unit:
         grading["unit"] = unit
-    try:  # several answers may each have their own; the tightest holds for all
+    try:  # Several answers may each have their own tolerance. The tightest holds for all.
         if tolerances := [float(part) for part in error.split(",") if part.strip()]:
             grading["tolerance"] = min(tolerances)
     except ValueError:
-        raise Unusable(f"its tolerance, {quoted(error)}, is no number. Mend the column 'error'.") from None
-    return replace(problem, messages=(*problem.messages[:-1], Message("user", question)), grading=grading)
+        raise Unusable(f"its tolerance, {quoted(error)}, is no number. Fix the column 'error'.") from None
+    return replace(problem, messages=with_question(problem.messages, question), grading=grading)
 
 
 def _yes_or_no(problem: Problem) -> Problem:
-    for answer, alias, digit in ("yes", "true", "1"), ("no", "false", "0"):
-        if problem.answer.lower() in (answer, alias, digit):
-            return replace(problem, answer=answer)
-    raise Unusable(f"its answer, {quoted(problem.answer)}, is neither yes nor no. Mend it.")
+    if problem.answer.lower() not in _TRUTH:
+        raise Unusable(f"its answer, {quoted(problem.answer)}, is neither true nor false, nor yes or no. Fix it.")
+    return replace(problem, answer=_TRUTH[problem.answer.lower()])
 
 
 def _table(row: Row) -> Problem:
@@ -88,7 +89,7 @@ def _table(row: Row) -> Problem:
 
 
 def _call(row: Row) -> tuple[str, str, str]:
-    """CRUXEval's function, arguments and result. A function may take no arguments."""
+    """Return CRUXEval's function, arguments and result. A function may take no arguments."""
     code, result = (str(required(row.columns, name)) for name in ("code", "output"))
     given = optional(row.columns, "input")
     return code, "" if given is None else str(given), result
@@ -116,6 +117,67 @@ def _contest(row: Row) -> Problem:
     return _problem(row, question, "", "code", programs.grading_of(parts[0] + parts[1], row.columns))
 
 
+def _exam(row: Row) -> Problem:
+    """Read a multiple-choice or open question. MMMU-Pro's `vision` config has its question in the picture alone."""
+    columns = row.columns
+    context, question = (cell_text(optional(columns, name)) for name in ("context", "question"))
+    if not question and optional(columns, "image"):
+        question = "Answer the question in the picture."
+    question = "\n\n".join(filter(None, [context, question or required(columns, "question")]))
+    golds = golds_in(required(columns, "answer"), worked=False)
+    if golds in ([], ["?"]):
+        raise Unusable("its answer is withheld. Take a split that has answers, with --set split=validation.")
+    subject = cell_text(optional(columns, "subject"))
+    if not subject and (named := _MMMU_ID.search(cell_text(optional(columns, "id", "image_1"))[:500])):
+        subject = named[1]
+    problem = _problem(row, question, golds[0], "math", {})
+    if options := choices.read_options(optional(columns, "options")):
+        letter = choices.letter_of(golds[0], options, "letter")
+        problem = _problem(row, choices.lettered(question, options), letter, "choice", {"options": options})
+    elif len(golds) > 1 or is_words(golds[0]):  # A list holds spellings of one answer.
+        problem = _problem(row, question, golds[0], "text", {"aliases": golds[1:]})
+    return replace(problem, subject=subject.replace("_", " ") or None)
+
+
+def _nlvr(row: Row) -> Problem:
+    """Show the first of a record's six renderings, which differ only in the order of their boxes."""
+    problem = _statement(row, "The picture shows three boxes of shapes.")
+    if image_columns(tuple(row.columns)):
+        return problem
+    identifier = cell_text(required(row.columns, "identifier"))
+    names = [f"{split}-{identifier}-0.png" for split in ("train", "dev", "test")]
+    return replace(problem, images=_beside(row, names, ["images"]))
+
+
+def _nlvr2(row: Row) -> Problem:
+    """Read a record as its makers publish it, or as either hub copy has it."""
+    if optional(row.columns, "options"):
+        return _exam(row)
+    problem = _statement(row, "The first image is the left one, and the second the right.")
+    if image_columns(tuple(row.columns)):
+        return problem
+    pair = cell_text(required(row.columns, "identifier")).rpartition("-")[0]
+    split = pair.partition("-")[0]
+    folders = ["images", split, f"images/{split}", f"../{split}", f"../images/{split}"]
+    left, right = (_beside(row, [f"{pair}-img{side}.png"], folders) for side in (0, 1))
+    return replace(problem, images=left + right)
+
+
+def _statement(row: Row, setting: str) -> Problem:
+    sentence = cell_text(required(row.columns, "sentence", "question"))
+    label = cell_text(required(row.columns, "label", "answer"))
+    return _yes_or_no(_problem(row, f"{setting} Is this statement true?\n\n{sentence}", label, "text", {}))
+
+
+def _beside(row: Row, names: list[str], folders: Iterable[str]) -> tuple[bytes, ...]:
+    """Read the first of the files that is in one of the folders, or in the record's numbered folder within one."""
+    inner = cell_text(optional(row.columns, "directory"))
+    for path in (Path(folder, part, name) for folder in folders for part in (inner, "") for name in names):
+        if (row.folder / path).is_file():
+            return tuple(images_in(str(path), row.folder))
+    raise Unusable(f"its image, {' or '.join(names)}, is not in {row.folder / 'images' / inner}. Put it there.")
+
+
 _BOX = "Work it out step by step, and put the final answer in \\boxed{}."
 _LETTER = "Work it out step by step, and put the letter of the right option in \\boxed{}."
 _VERDICT = "Work it out step by step, and put proved, disproved or unknown in \\boxed{}."
@@ -140,62 +202,32 @@ BENCHMARKS = (
     Benchmark("gpqa", "Idavidrein/gpqa:gpqa_diamond", "choice", _LETTER),
     Benchmark("boardgameqa", "tasksource/Boardgame-QA", "text", _VERDICT),
     Benchmark("strategyqa", "ChilleD/StrategyQA", "text", _YES_NO, finish=_yes_or_no),
-    Benchmark(
-        "tablebench",
-        "Multilingual-Multimodal-NLP/TableBench",
-        "table",
-        _CELLS,
-        build=_table,
-        files="TableBench.jsonl",
-        signature=("qtype", "qsubtype", "table"),
-    ),
-    Benchmark(
-        "cruxeval",
-        "cruxeval-org/cruxeval",
-        "code-output",
-        _VALUE,
-        build=_predict_output,
-        signature=("code", "input", "output"),
-    ),
-    Benchmark("cruxeval-input", "cruxeval-org/cruxeval", "code-input", _ARGUMENTS, build=_predict_input),
-    Benchmark(
-        "livecodebench",
-        "livecodebench/code_generation_lite",
-        "code",
-        _PROGRAM,
-        build=_contest,
-        files="test*.jsonl",
-        signature=("question_content", "public_test_cases"),
-    ),
-    Benchmark(
-        "mmmu",
-        "MMMU/MMMU",
-        "math",
-        _BOX,
-        build=visual.exam_question,
-        files="*/validation-*.parquet",
-        split="validation",
-    ),
-    Benchmark("mmmu-pro", "MMMU/MMMU_Pro:standard (10 options)", "choice", _LETTER, build=visual.exam_question),
-    Benchmark(
-        "emma",
-        "luckychao/EMMA",
-        "math",
-        _BOX,
-        build=visual.exam_question,
-        files="*/test-*.parquet",
-        signature=("pid", "context", "type", "image_1"),
-    ),
-    Benchmark("nlvr", "", "text", _YES_NO, build=visual.nlvr, signature=("sentence", "identifier", "structured_rep")),
-    Benchmark(
-        "nlvr2",
-        "TIGER-Lab/NLVR2",
-        "text",
-        _YES_NO,
-        build=visual.nlvr2,
-        signature=("sentence", "identifier", "left_url"),
-    ),
+    Benchmark("tablebench", "Multilingual-Multimodal-NLP/TableBench", "table", _CELLS, _table),
+    Benchmark("cruxeval", "cruxeval-org/cruxeval", "code-output", _VALUE, _predict_output),
+    Benchmark("cruxeval-input", "cruxeval-org/cruxeval", "code-input", _ARGUMENTS, _predict_input),
+    Benchmark("livecodebench", "livecodebench/code_generation_lite", "code", _PROGRAM, _contest),
+    Benchmark("mmmu", "MMMU/MMMU", "math", _BOX, _exam, split="validation"),
+    Benchmark("mmmu-pro", "MMMU/MMMU_Pro:standard (10 options)", "choice", _LETTER, _exam),
+    Benchmark("emma", "luckychao/EMMA", "math", _BOX, _exam),
+    Benchmark("nlvr", "", "text", _YES_NO, _nlvr),
+    Benchmark("nlvr2", "TIGER-Lab/NLVR2", "text", _YES_NO, _nlvr2),
 )
+HUB_FILES = {
+    "tablebench": "TableBench.jsonl",
+    "livecodebench": "test*.jsonl",
+    "mmmu": "*/validation-*.parquet",
+    "emma": "*/test-*.parquet",
+}
+"""`datasets` cannot load these hub copies whole, so the files that match are read instead."""
+_SIGNATURES = {
+    "tablebench": ("qtype", "qsubtype", "table"),
+    "cruxeval": ("code", "input", "output"),
+    "livecodebench": ("question_content", "public_test_cases"),
+    "emma": ("pid", "context", "type", "image_1"),
+    "nlvr": ("sentence", "identifier", "structured_rep"),
+    "nlvr2": ("sentence", "identifier", "left_url"),
+}
+"""A file with these columns can be in no other benchmark's layout."""
 _ALSO = {
     "cruxevalo": "cruxeval",
     "cruxevaloutput": "cruxeval",
@@ -206,7 +238,7 @@ _ALSO = {
 
 
 def _key(name: str) -> str:
-    """`MATH-500` is `math500`, and `AIME 2024` is `aime24`."""
+    """Normalize a name: `MATH-500` becomes `math500`, and `AIME 2024` becomes `aime24`."""
     key = re.sub(r"20(?=\d\d$)", "", re.sub(r"[\s_-]", "", name.lower()))
     return _ALSO.get(key, key)
 
@@ -223,6 +255,15 @@ def benchmark_named(name: str) -> Benchmark:
 
 
 def benchmark_at(source: str) -> Benchmark | None:
-    """The benchmark whose hub copy this is, with whichever config."""
+    """Return the benchmark whose hub copy this is, with whichever config."""
     repository = source.partition(":")[0].lower()
     return next((b for b in BENCHMARKS if b.hub and b.hub.partition(":")[0].lower() == repository), None)
+
+
+def benchmark_of(row: Row) -> Benchmark | None:
+    """Return the benchmark that the row's columns identify, if any."""
+    for name, columns in _SIGNATURES.items():
+        if all(find_column(row.columns, column) for column in columns):
+            note(f"{row.where} has the columns of {name}, so the data is read as that benchmark.")
+            return benchmark_named(name)
+    return None

@@ -1,4 +1,4 @@
-"""Multiple choice: a record's options, and which of them its answer names."""
+"""Reads a multiple-choice record's options, and finds which of them its answer names."""
 
 import hashlib
 import re
@@ -17,7 +17,7 @@ _LETTER = re.compile(r"(?i)(?:option |choice )?\(?([a-z])[.):]?")
 
 
 def read_options(value: Any) -> list[str]:
-    """From a list, an object by letter, or a cell with one option to a line or between bars or semicolons."""
+    """Read options from a list, an object by letter, or a cell with line ends, bars or semicolons between them."""
     value = nested(value)
     if isinstance(value, Mapping):
         value = value["text"] if "text" in value else [value[key] for key in sorted(value, key=str)]
@@ -39,7 +39,7 @@ def read_options(value: Any) -> list[str]:
 
 
 def shuffled(question: str, right: str, wrong: Sequence[str]) -> tuple[list[str], str]:
-    """The options in an order that depends on the question alone, and the right one's letter."""
+    """Return the options in an order that depends on the question alone, and the right one's letter."""
     options = [right, *wrong]
     order = sorted(range(len(options)), key=lambda i: hashlib.sha256(f"{i} {question}".encode()).digest())
     return [options[index] for index in order], LETTERS[order.index(0)]
@@ -50,7 +50,7 @@ def lettered(question: str, options: Sequence[str]) -> str:
 
 
 def _readings(gold: str, options: Sequence[str]) -> dict[str, int]:
-    """The option that an answer names, in each way of naming one that fits."""
+    """Return the index of the option that an answer names, under each way of naming that fits."""
     found = {}
     folded = [option.casefold() for option in options]
     if letter := _LETTER.fullmatch(gold):
@@ -65,11 +65,10 @@ def _readings(gold: str, options: Sequence[str]) -> dict[str, int]:
 
 
 def naming(source: str, records: Iterable[tuple[str, Sequence[str]]]) -> str:
-    """How a file's answers name their options: the way that fits most records."""
+    """Return how a file's answers name their options, which is the way that fits most records."""
     fits = Counter(way for gold, options in records for way in _readings(gold, options))
-    best = [
-        way for way in ("letter", "text", "number from 0", "number from 1") if fits[way] == max(fits.values() or [0])
-    ]
+    most = max(fits.values(), default=0)
+    best = [way for way in ("letter", "text", "number from 0", "number from 1") if fits[way] == most]
     if best == ["number from 0", "number from 1"]:
         raise InputError(
             f"{source}: the answers are the numbers of options, but none shows whether they count from 0 or from 1. "

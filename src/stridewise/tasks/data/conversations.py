@@ -1,7 +1,8 @@
-"""Questions given as text or as a conversation, in TRL's, verl's or ShareGPT's layout."""
+"""Reads questions given as text or as a conversation, in TRL's, verl's or ShareGPT's layout."""
 
 import unicodedata
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from stridewise.core.types import Message
@@ -18,7 +19,7 @@ def is_conversation(value: Any) -> bool:
 
 
 def read_messages(value: Any) -> tuple[Message, ...]:
-    """All the turns of a question, with its reply if it has one. None if it is empty."""
+    """Return all the turns of a question, with its reply if it has one. An empty question has no turns."""
     if isinstance(value, str) and value[:2] == "[{" and "role" in value and is_conversation(turns := nested(value)):
         value = turns
     if isinstance(value, str):
@@ -31,13 +32,11 @@ def read_messages(value: Any) -> tuple[Message, ...]:
 
 
 def image_parts(value: Any) -> list[Mapping[str, Any]]:
-    """The parts of a conversation that are images, each with what it says of its source."""
+    """Return the parts of a conversation that are images, each with its source if it gives one."""
     turns = nested(value)
-    contents = (
-        [optional(turn, "content", "value") for turn in turns if isinstance(turn, Mapping)]
-        if is_conversation(turns)
-        else []
-    )
+    if not is_conversation(turns):
+        return []
+    contents = [optional(turn, "content", "value") for turn in turns if isinstance(turn, Mapping)]
     parts = [part for content in contents if isinstance(content, list) for part in content]
     return [{"image": None, **part} for part in parts if _is_image(part)]
 
@@ -48,6 +47,10 @@ def _is_image(part: Any) -> bool:
 
 def without_reply(messages: tuple[Message, ...]) -> tuple[Message, ...]:
     return messages[:-1] if messages and messages[-1].role == "assistant" else messages
+
+
+def with_question(messages: tuple[Message, ...], question: str) -> tuple[Message, ...]:
+    return *messages[:-1], replace(messages[-1], content=question)
 
 
 def final_reply(turns: Sequence[Any]) -> str:
@@ -71,7 +74,7 @@ def _message(turn: Any) -> Message:
 
 
 def _tidy(text: str) -> str:
-    """Accents composed, however the system stored them, plain spaces for no-break ones, and none at the ends."""
+    """Compose accents, replace no-break spaces with plain ones, and strip spaces from the ends."""
     if text.isascii():
         return text.strip(" ")
     try:

@@ -1,9 +1,9 @@
-"""Responses to imitate, for `sft`: from a file of prompts and responses, or from a run's right rollouts."""
+"""Reads the responses that `sft` imitates, from a file of prompts and responses or from a run's right rollouts."""
 
-import json
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -11,9 +11,9 @@ import numpy as np
 from stridewise.core.protocols import POLICY, Tokenizer
 from stridewise.core.types import Group, Message, Problem, Reason, Rollout, Tokens, Verdict, as_tokens
 from stridewise.tasks.data.conversations import final_reply, is_conversation, read_messages, without_reply
-from stridewise.tasks.data.fields import Unusable
-from stridewise.tasks.data.illustrations import illustrated
-from stridewise.tasks.data.readers.cells import Row, RowError, cell_text, find_column
+from stridewise.tasks.data.fields import Unusable, nested, optional
+from stridewise.tasks.data.images import illustrated
+from stridewise.tasks.data.readers.cells import Row, RowError, cell_text
 from stridewise.tasks.data.readers.names import QUESTIONS
 from stridewise.utils.errors import InputError
 
@@ -26,11 +26,11 @@ class Demonstration:
     messages: tuple[Message, ...]
     response: str
     no_loss: Sequence[tuple[int, int]] = ()
-    """Spans of the response's characters, each from its start up to but not including its end."""
+    """These half-open spans of the response's characters carry no loss."""
     images: tuple[bytes, ...] = ()
 
     def tokenized(self, tokenizer: Tokenizer, system_prompt: str | None) -> Group:
-        """A token that touches a span carries no loss. The response ends with a stop token, which does."""
+        """Tokenize it. A token that touches a span carries no loss, and the closing stop token always does."""
         messages = self.messages
         if system_prompt is not None and messages[0].role != "system":
             messages = Message("system", system_prompt), *messages
@@ -48,7 +48,7 @@ class Demonstration:
 def from_records(
     rows: Iterable[Row | RowError], question_column: str | None, response_column: str | None
 ) -> Iterator[Demonstration | RowError]:
-    """With an error in the place of each row that makes none."""
+    """Yield each row's demonstration, with an error in the place of each row that makes none."""
     for row in rows:
         try:
             yield row if isinstance(row, RowError) else _demonstration(row, question_column, response_column)
@@ -57,10 +57,7 @@ def from_records(
 
 
 def from_rollouts(rows: Iterable[Row], tokenizer: Tokenizer) -> Iterator[Group]:
-    """The policy's right and finished ones, with the very ids that were sampled.
-
-    A redirection is left out, since its prompt holds a critique.
-    """
+    """Yield the policy's right and finished rollouts, with the ids that were sampled."""
     for row in rows:
         stored = row.columns
         if stored.get("images"):
@@ -68,6 +65,7 @@ def from_rollouts(rows: Iterable[Row], tokenizer: Tokenizer) -> Iterator[Group]:
                 f"{row.where} was sampled with images, of which a run keeps only small copies. "
                 "Give sft a file with the prompts, the images and the responses."
             )
+        # A redirection is left out, since its prompt holds a critique.
         own = stored.get("model", POLICY) == POLICY and not (stored.get("review") or {}).get("anchor")
         if own and stored["correct"] and not stored["cut_off"]:
             tokens = as_tokens(stored["tokens"])
@@ -77,7 +75,7 @@ def from_rollouts(rows: Iterable[Row], tokenizer: Tokenizer) -> Iterator[Group]:
 
 
 def _imitated(where: str, prompt: Tokens, tokens: Tokens, mask: Any, images: tuple[bytes, ...] = ()) -> Group:
-    """With an advantage of 1, the policy gradient is that of the log-likelihood."""
+    """Make a group with an advantage of 1, whose policy gradient is that of the log-likelihood."""
     zeros = np.broadcast_to(np.float32(0), len(tokens))
     rollout = Rollout(tokens, mask, zeros, zeros, verdict=Verdict.of(Reason.RIGHT), advantage=mask.astype(np.float32))
     return Group(Problem(where, (), "", images=images), prompt, (rollout,))
@@ -86,12 +84,10 @@ def _imitated(where: str, prompt: Tokens, tokens: Tokens, mask: Any, images: tup
 def _demonstration(row: Row, question_column: str | None, response_column: str | None) -> Demonstration:
     columns = row.columns
     found = f"Its columns are: {', '.join(columns)}."
-    asked = find_column(columns, *([question_column] if question_column else [n for rank in QUESTIONS for n in rank]))
-    messages = read_messages(columns[asked]) if asked else ()
+    messages = read_messages(optional(columns, *([question_column] if question_column else chain(*QUESTIONS))))
     if not without_reply(messages):
         raise Unusable(f"it has no prompt. {found} Name the right one with --question-column.")
-    answered = find_column(columns, *([response_column] if response_column else RESPONSES))
-    value = columns[answered] if answered else None
+    value = optional(columns, *([response_column] if response_column else RESPONSES))
     if messages[-1].role == "assistant" and not response_column:
         response = messages[-1].content
     elif value and is_conversation(value):
@@ -100,17 +96,14 @@ def _demonstration(row: Row, question_column: str | None, response_column: str |
         response = value if isinstance(value, str) else cell_text(value)
     if not response.strip():
         raise Unusable(f"it has no response. {found} Name the right one with --answer-column.")
-    marked = find_column(columns, "no_loss")
-    spans = _spans(columns[marked] if marked else None, len(response))
+    spans = _spans(optional(columns, "no_loss"), len(response))
     messages, images = illustrated(without_reply(messages), row)
     return Demonstration(row.where, messages, str(response), spans, images)
 
 
 def _spans(value: Any, length: int) -> list[tuple[int, int]]:
-    with suppress(ValueError, TypeError, RecursionError):
-        spans = [
-            (start, end) for start, end in (json.loads(value) if value and isinstance(value, str) else value or [])
-        ]
+    with suppress(ValueError, TypeError):
+        spans = [(start, end) for start, end in nested(value) or []]
         if all(isinstance(start, int) and isinstance(end, int) and 0 <= start <= end <= length for start, end in spans):
             return spans
     raise Unusable(f"no_loss must list spans of the response's {length:,} characters, such as [[0, 5], [12, 20]].")

@@ -1,30 +1,29 @@
-"""What every reader of a record's fields needs."""
+"""Looks up a record's fields, and defines the errors for a record that makes no problem."""
 
 import ast
 import json
 import warnings
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
 from stridewise.tasks.data.readers.cells import find_column, listed
 
 
 class Unusable(ValueError):
-    """Why a record cannot be made a problem, and how to mend it."""
+    """Says why a record cannot be made a problem, and how to fix it."""
 
 
 class LeftOut(Exception):
-    """A sound record, of a kind that has no checkable answer. Its argument names the kind."""
+    """The record is valid, but of a kind that has no checkable answer. The argument names the kind."""
 
 
 def nested(value: Any) -> Any:
-    """A list or an object, also where it was saved as JSON or Python text. Any other value as it is."""
+    """Parse a list or an object that was saved as JSON or Python text. Return any other value as it is."""
     if not isinstance(value, str) or value.lstrip()[:1] not in ("[", "{"):
         return value
-    try:
+    with suppress(ValueError, RecursionError):
         return json.loads(value)
-    except (ValueError, RecursionError):
-        pass
     try:
         with warnings.catch_warnings(action="ignore"):
             return ast.literal_eval(value.strip()) if len(value) < 100_000 else value

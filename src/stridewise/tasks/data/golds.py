@@ -1,4 +1,4 @@
-"""The gold answer in a record's value, and the grader that a file's golds call for."""
+"""Extracts the gold answer from a record's value, and chooses the grader for a file's golds."""
 
 import re
 from collections.abc import Iterable, Mapping
@@ -21,7 +21,7 @@ _MATHS = re.compile(r"[\\^=+*{}$<>|]|^[-−(\[.]*\d|\b(?:pi|sqrt|sin|cos|tan|log
 
 
 def golds_in(value: Any, worked: bool) -> list[str]:
-    """The answers in a value: none, one, or those of a list. A `worked` value must mark its answer, or be one."""
+    """Return a value's answers: none, one, or those of a list. A `worked` value must mark its answer, or be one."""
     if isinstance(value, str) and value[:2] in ("['", '["', "{'", '{"'):
         parsed = nested(value)
         if isinstance(parsed, list) or (isinstance(parsed, dict) and "ground_truth" in parsed):
@@ -39,7 +39,7 @@ def golds_in(value: Any, worked: bool) -> list[str]:
         return golds[:1] if worked else golds
     text = cell_text(value)
     if _SHEET_ERROR.fullmatch(text):
-        raise Unusable(f"its answer is the spreadsheet error {text}. Mend the cell.")
+        raise Unusable(f"its answer is the spreadsheet error {text}. Fix the cell.")
     gold = _marked(text) if len(text) > 3 else None
     if gold is None and worked and _is_working(text):
         raise Unusable(
@@ -79,7 +79,7 @@ def is_words(gold: str) -> bool:
 
 
 def grader_for(golds: Iterable[str]) -> str:
-    """`choice` if all answers are letters such as B, `text` if most are words, and else `math`."""
+    """Return `choice` if all answers are letters such as B, `text` if most are words, and else `math`."""
     known = [gold for gold in golds if not _NOT_A_NUMBER.fullmatch(gold)]
     if known and all(re.fullmatch(r"\(?[A-J]\)?", gold) for gold in known):
         return "choice"

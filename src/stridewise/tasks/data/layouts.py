@@ -1,15 +1,21 @@
-"""Which columns hold a file's questions, answers and options, and the problem that each row then makes."""
+"""Infers which columns hold a file's questions, answers and options, and makes each row's problem."""
 
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any, TypeVar
 
 from stridewise.core.types import Message, Problem
 from stridewise.tasks.data import choices, programs
-from stridewise.tasks.data.conversations import final_reply, is_conversation, read_messages, without_reply
+from stridewise.tasks.data.conversations import (
+    final_reply,
+    is_conversation,
+    read_messages,
+    with_question,
+    without_reply,
+)
 from stridewise.tasks.data.fields import Unusable, nested
 from stridewise.tasks.data.golds import golds_in, grader_for, is_words, require_maths
 from stridewise.tasks.data.readers.cells import Row, RowError, cell_text, listed, plain_name
@@ -26,8 +32,8 @@ _UNSHOWN = re.compile(r"context|passage|table|system|system_prompt")
 
 
 @dataclass(frozen=True)
-class Wishes:
-    """What the user or a benchmark has settled. The rest is inferred."""
+class Overrides:
+    """Holds what the user or a benchmark has specified. The rest is inferred."""
 
     question: str | None = None
     answer: str | None = None
@@ -42,7 +48,7 @@ def _plain_names(keys: tuple[str, ...]) -> tuple[str, ...]:
 
 
 def _fields(row: Row) -> dict[str, Any]:
-    """The row by plain names. Of `answer` and `Answer`, as in a file with both, the one that is filled in."""
+    """Key the row by plain names. If it has both `answer` and `Answer`, keep the one that is filled in."""
     names = _plain_names(tuple(row.columns))
     fields = dict(zip(names, row.columns.values(), strict=True))
     if len(fields) < len(names):
@@ -53,7 +59,7 @@ def _fields(row: Row) -> dict[str, Any]:
 
 
 def _get(fields: Mapping[str, Any], name: str) -> Any:
-    """A column, or a part of one, as in `extra_info.answer`."""
+    """Return a column, or a part of one such as `extra_info.answer`."""
     if name in fields or "." not in name:
         return fields.get(name)
     outer, inner = name.split(".", 1)
@@ -69,30 +75,30 @@ def _named_grader(value: Any) -> str:
 
 
 class ColumnLayout:
-    """Inferred once, from a source's first rows, so that every row is read and graded alike."""
+    """The layout is inferred once, from a source's first rows, so that every row is read and graded alike."""
 
-    def __init__(self, source: str, head: Sequence[Row], wishes: Wishes) -> None:
-        self._source, self._wishes = source, wishes
+    def __init__(self, source: str, head: Sequence[Row], overrides: Overrides) -> None:
+        self._source, self._overrides = source, overrides
         self._head = [_fields(row) for row in head]
         self._found = list(dict.fromkeys(key for row in head for key in row.columns))
         self._names = list(dict.fromkeys(map(plain_name, self._found)))
-        self._questions = self._columns("question", wishes.question, QUESTIONS)
-        self._answers = [n for n in self._columns("answer", wishes.answer, ANSWERS) if n not in self._questions]
+        self._questions = self._columns("question", overrides.question, QUESTIONS)
+        self._answers = [n for n in self._columns("answer", overrides.answer, ANSWERS) if n not in self._questions]
         if not self._answers and self._questions == ["q"] and "a" in self._names and "b" not in self._names:
             self._answers = ["a"]
-        self._options = self._columns("options", wishes.options, [OPTIONS])[:1] or self._option_columns()
+        self._options = self._columns("options", overrides.options, [OPTIONS])[:1] or self._option_columns()
         self._wrong = [name for name in self._names if _WRONG.fullmatch(name)]
-        self._tests = next((name for name in TESTS if name in self._names and not wishes.answer), None)
-        if wishes.grader or not any(map(self._has_tests, self._head[:20])):
+        self._tests = next((name for name in TESTS if name in self._names and not overrides.answer), None)
+        if overrides.grader or not any(map(self._has_tests, self._head[:20])):
             self._tests = None
         if not self._questions:
             raise self._lacks("question")
         chats = any(len(messages) > 1 for messages in self._each(self._messages))
-        if wishes.need_answers and not (self._answers or self._tests or chats):
+        if overrides.need_answers and not (self._answers or self._tests or chats):
             raise self._lacks("answer")
         keyed = list(self._each(lambda fields: (self._golds(fields)[:1], self._read_options(fields))))
         self._naming = choices.naming(source, [(gold[0], options) for gold, options in keyed if gold and options])
-        self._grader = wishes.grader or grader_for(gold[0] for gold, options in keyed if gold and not options)
+        self._grader = overrides.grader or grader_for(gold[0] for gold, options in keyed if gold and not options)
         self._warned_of_words = False
         self._warn_of_unshown()
 
@@ -104,7 +110,7 @@ class ColumnLayout:
         if self._tests and (self._has_tests(fields) or not self._answers):
             return Problem(row.where, messages, "", "code", self._grading(fields), row.columns)
         golds = self._golds(fields)
-        if not golds and self._wishes.need_answers:
+        if not golds and self._overrides.need_answers:
             raise Unusable(self._empty("answer", self._answers, row))
         gold = golds[0] if golds else ""
         if self._wrong and gold and (wrong := self._wrong_answers(fields)):
@@ -114,35 +120,35 @@ class ColumnLayout:
                 raise Unusable("it has several answers, and only one option can be right. Keep one.")
             gold = choices.letter_of(gold, options, self._naming)
         if options:
-            asked = replace(messages[-1], content=choices.lettered(messages[-1].content, options))
-            return Problem(row.where, (*messages[:-1], asked), gold, "choice", {"options": options}, row.columns)
+            messages = with_question(messages, choices.lettered(messages[-1].content, options))
+            return Problem(row.where, messages, gold, "choice", {"options": options}, row.columns)
         grader = _named_grader(fields["grader"]) if fields.get("grader") else self._grader
         if grader == "text" and len(golds) > 1:
             return Problem(row.where, messages, gold, grader, {"aliases": golds[1:]}, row.columns)
-        if grader == "math" and self._wishes.need_answers:
+        if grader == "math" and self._overrides.need_answers:
             require_maths(gold)
             if not self._warned_of_words and gold[0].isalpha() and "(" not in gold and is_words(gold):
                 self._warned_of_words = True
                 warn(f"{row.where}: the answer {quoted(gold)} has words in it, but this file is graded as maths.")
         return Problem(row.where, messages, ", ".join(golds), grader, {}, row.columns)
 
-    def _columns(self, role: str, wished: str | None, ranks: Sequence[Sequence[str]]) -> list[str]:
-        if wished is None:
+    def _columns(self, role: str, named: str | None, ranks: Sequence[Sequence[str]]) -> list[str]:
+        if named is None:
             filled = [[name for name in rank if self._is_filled(name)] for rank in ranks]
             return next(filter(None, filled), [])
-        name = plain_name(wished)
+        name = plain_name(named)
         if name not in self._names and not self._is_filled(name):
             raise InputError(
-                f"{self._source} has no column {quoted(wished)}. Set {role}_column to one of: {listed(self._found)}."
+                f"{self._source} has no column {quoted(named)}. Set {role}_column to one of: {listed(self._found)}."
             )
         return [name]
 
     def _is_filled(self, name: str) -> bool:
-        """A column that is there but empty counts too, unless it is only null: it is no reason to take another."""
+        """Return whether the column has a value that is not null. Empty text is no reason to take another column."""
         return name.split(".")[0] in self._names and any(_get(fields, name) is not None for fields in self._head)
 
     def _option_columns(self) -> list[str]:
-        """Columns such as A to D, or option_1 to option_4."""
+        """Find columns such as A to D, or option_1 to option_4."""
         found = {m[1] or m[2].zfill(2): name for name in self._names if (m := _OPTION.fullmatch(name))}
         names = [found[key] for key in sorted(found) if found[key] not in self._questions + self._answers]
         if not ({"a", "b"} <= found.keys() or {"01", "02"} <= found.keys()):
@@ -192,11 +198,11 @@ class ColumnLayout:
             if not self._answers and is_conversation(turns := nested(_get(fields, self._questions[0]))):
                 return golds_in(final_reply(turns), True)
         except Unusable:
-            if self._wishes.need_answers:
+            if self._overrides.need_answers:
                 raise
             return []
         if len(found) > 1:
-            # Where one column is the working and another its result, the result is meant.
+            # Where one column is the worked solution and another its result, the result is meant.
             found = {n: golds for n, golds in found.items() if len(golds[0].split()) < 12} or found
             if len({"".join("".join(golds).split()).replace(",", "") for golds in found.values()}) > 1:
                 raise Unusable(f"the columns {listed(found)} hold different answers. Name one with --answer-column.")
@@ -230,5 +236,5 @@ class ColumnLayout:
             and name not in self._questions + self._answers
             and any(fields.get(name) for fields in self._head)
         ]
-        if unshown and not self._wishes.grader:
+        if unshown and not self._overrides.grader:
             warn(f"{self._source}: the model sees only the question, and not {listed(unshown)}.")

@@ -1,4 +1,4 @@
-"""From what the user names as data to a set of problems."""
+"""Loads a set of problems from what the user names as data."""
 
 import hashlib
 import json
@@ -11,10 +11,11 @@ from typing import Literal
 
 from stridewise.core.settings import Settings
 from stridewise.core.types import Problem
+from stridewise.tasks.data import benchmarks
 from stridewise.tasks.data.benchmarks import BENCHMARKS, Benchmark, benchmark_at, benchmark_named, find_benchmark
 from stridewise.tasks.data.fields import LeftOut, Unusable, optional
-from stridewise.tasks.data.illustrations import illustrated, image_columns
-from stridewise.tasks.data.layouts import ColumnLayout, Wishes
+from stridewise.tasks.data.images import illustrated, image_columns
+from stridewise.tasks.data.layouts import ColumnLayout, Overrides
 from stridewise.tasks.data.programs import MAX_TESTS
 from stridewise.tasks.data.readers.arrow import fetch_files
 from stridewise.tasks.data.readers.cells import MAX_RECORD, Reading, Row, RowError, cell_text, find_column, plain_name
@@ -31,9 +32,9 @@ GENERATED = {"arithmetic": arithmetic.problems, "shapes": shapes.problems}
 
 class ReadingSettings(Settings):
     split: str | None = None
-    """The split of a hub data set or a folder, or the sheet of a workbook. It does not apply to `eval_data`."""
+    """Read this split of a hub data set or a folder, or this sheet of a workbook. It does not apply to `eval_data`."""
     decimal_mark: Literal["point", "comma"] | None = None
-    """How a table writes its numbers, where the table itself does not show it."""
+    """Read a table's numbers with this decimal mark, where the table itself does not show it."""
 
     def reading(self, held_out: bool | None = None) -> Reading:
         return Reading(self.split, held_out, {"point": ".", "comma": ",", None: None}[self.decimal_mark])
@@ -43,11 +44,11 @@ class DataSettings(ReadingSettings):
     benchmark: str | None = None
     """Read the data as this benchmark, with its prompt and grader."""
     question_column: str | None = None
-    """The column of questions, where its name is not a usual one."""
+    """Take questions from this column, where its name is not a usual one."""
     answer_column: str | None = None
-    """The column of gold answers, where its name is not a usual one."""
+    """Take gold answers from this column, where its name is not a usual one."""
     options_column: str | None = None
-    """The column of multiple-choice options, where its name is not a usual one."""
+    """Take multiple-choice options from this column, where its name is not a usual one."""
     skip_bad_rows: bool = False
     """Leave out rows that cannot be used, with a warning, instead of stopping."""
 
@@ -61,7 +62,7 @@ class ProblemSet:
     name: str
     problems: Sequence[Problem]
     digest: str
-    """Of what the model and the grader see, so it is the same in any file, format or encoding."""
+    """The digest covers what the model and the grader see, so it is the same in any file, format or encoding."""
 
 
 def load_problems(source: str, settings: DataSettings, held_out: bool, need_answers: bool = True) -> ProblemSet:
@@ -74,7 +75,7 @@ def load_problems(source: str, settings: DataSettings, held_out: bool, need_answ
         if isinstance(found, RowError):
             first, bad = first or found, bad + 1
             continue
-        if found.images:  # many questions may be about one picture, which is then held once
+        if found.images:  # Many questions may be about one picture, which is then held once.
             found = replace(found, images=tuple(copies.setdefault(image, image) for image in found.images))
         problems.append(found)
         content = [[(m.role, m.content) for m in found.messages], found.answer, found.grader, dict(found.grading)]
@@ -94,7 +95,7 @@ def load_problems(source: str, settings: DataSettings, held_out: bool, need_answ
 
 
 def name_of(source: str, settings: DataSettings) -> str:
-    """A short name for tables: the benchmark's, or the file's with its folder's if it says only `test`."""
+    """Return a short name for tables: the benchmark's or the file's, with the folder if the file is just `test`."""
     benchmark, place = _resolve(source, settings)
     if benchmark and (place != source or not exists(place)):
         return benchmark.name
@@ -108,7 +109,7 @@ def name_of(source: str, settings: DataSettings) -> str:
 def scan_problems(
     source: str, settings: DataSettings, held_out: bool, need_answers: bool = True
 ) -> Iterator[Problem | RowError]:
-    """The problems one by one, with an error in the place of each row that makes none."""
+    """Yield the problems one by one, with an error in the place of each row that makes none."""
     if source in GENERATED:
         yield from GENERATED[source](held_out)
         return
@@ -123,10 +124,10 @@ def scan_problems(
     head = [first, *islice(rows, 0 if benchmark and benchmark.build else SAMPLE - 1)]
     sound = [row for row in head if isinstance(row, Row)]
     if benchmark is None and not (settings.question_column or settings.answer_column):
-        benchmark = _recognised(first)
+        benchmark = benchmarks.benchmark_of(first)
     make = _maker(source, benchmark, sound, settings, need_answers)
     pictured = any(image_columns(tuple(row.columns)) for row in sound)
-    subjects: dict[str, str] = {}  # by their plain names, so that `music` is scored with `Music`
+    subjects: dict[str, str] = {}  # The keys are plain names, so that `music` is scored with `Music`.
     left_out: Counter[str] = Counter()
     for row in chain(head, rows):
         if isinstance(row, RowError):
@@ -149,7 +150,7 @@ def scan_problems(
 
 
 def _with_images(problem: Problem, row: Row, pictured: bool) -> Problem:
-    """In a source with images, every problem also gets the subject that its row gives."""
+    """Add the row's images. In a source with images, every problem also gets its row's subject."""
     if problem.images:
         return problem
     messages, images = illustrated(problem.messages, row)
@@ -160,7 +161,7 @@ def _with_images(problem: Problem, row: Row, pictured: bool) -> Problem:
 
 
 def _resolve(source: str, settings: DataSettings) -> tuple[Benchmark | None, str]:
-    """The benchmark, if any, and the path or hub id to read."""
+    """Return the benchmark, if any, and the path or hub id to read."""
     general = benchmark_named(settings.benchmark) if settings.benchmark and source not in GENERATED else None
     if exists(source) or source in GENERATED:
         return general, source
@@ -182,8 +183,8 @@ def _resolve(source: str, settings: DataSettings) -> tuple[Benchmark | None, str
 def _rows(benchmark: Benchmark | None, place: str, reading: Reading) -> Iterator[Row | RowError]:
     limit = MAX_TESTS if benchmark and benchmark.grader == "code" else MAX_RECORD
     reading = replace(reading, max_record=limit, needs=(*reading.names, *chain(*QUESTIONS)))
-    if benchmark and benchmark.files and place == benchmark.hub:
-        files, depth = fetch_files(place, benchmark.files), benchmark.files.count("/") + 1
+    if benchmark and place == benchmark.hub and (pattern := benchmarks.HUB_FILES.get(benchmark.name)):
+        files, depth = fetch_files(place, pattern), pattern.count("/") + 1
         if benchmark.split and (reading.split not in (None, benchmark.split) or not reading.held_out):
             warn(f"{benchmark.name} is read from its split '{benchmark.split}', which is meant for evaluation.")
         return chain.from_iterable(scan_file(file, "/".join(file.parts[-depth:]), reading) for file in files)
@@ -192,22 +193,14 @@ def _rows(benchmark: Benchmark | None, place: str, reading: Reading) -> Iterator
     return scan_rows(place, reading)
 
 
-def _recognised(row: Row) -> Benchmark | None:
-    for benchmark in BENCHMARKS:
-        if benchmark.signature and all(find_column(row.columns, name) for name in benchmark.signature):
-            note(f"{row.where} has the columns of {benchmark.name}, so the data is read as that benchmark.")
-            return benchmark
-    return None
-
-
 def _maker(
     source: str, benchmark: Benchmark | None, head: Sequence[Row], settings: DataSettings, need_answers: bool
 ) -> Callable[[Row], Problem]:
     if benchmark and benchmark.build:
         return benchmark.build
     columns = [settings.question_column, settings.answer_column, settings.options_column]
-    if benchmark and not settings.benchmark:  # the flags may be meant for another source of the same run
+    if benchmark and not settings.benchmark:  # The flags may be meant for another source of the same run.
         columns = [name if name and find_column(head[0].columns, name) else None for name in columns]
     question, answer, options = columns
-    wishes = Wishes(question, answer, options, benchmark.grader if benchmark else None, need_answers)
-    return ColumnLayout(source, head, wishes).problem
+    overrides = Overrides(question, answer, options, benchmark.grader if benchmark else None, need_answers)
+    return ColumnLayout(source, head, overrides).problem

@@ -1,4 +1,4 @@
-"""The tests of a programming problem, in the form that the `code` grader takes."""
+"""Reads the tests of a programming problem into the form that the `code` grader takes."""
 
 import base64
 import json
@@ -11,14 +11,16 @@ from stridewise.tasks.data.fields import Unusable, nested, optional
 from stridewise.tasks.data.readers.cells import cell_text
 
 MAX_TESTS = 2**29
-"""Bytes in one problem's tests, packed or not."""
+"""One problem's tests may have at most this many bytes, packed or not."""
 _STRING_OPS = {"UNICODE", "BINUNICODE", "SHORT_BINUNICODE", "BINUNICODE8"}
 _FRAMING_OPS = {"PROTO", "FRAME", "MEMOIZE", "PUT", "BINPUT", "STOP"}
-_MEND = 'Give a list of {"input": "...", "output": "..."}, or a list of assert statements.'
+_UNREADABLE = (
+    'its tests cannot be read. Give a list of {"input": "...", "output": "..."}, or a list of assert statements.'
+)
 
 
 def grading_of(tests: Any, columns: Mapping[str, Any]) -> dict[str, Any]:
-    """From a list of inputs and outputs, two parallel lists of them, or assert statements."""
+    """Read tests from a list of inputs and outputs, two parallel lists of them, or assert statements."""
     tests = nested(tests)
     metadata = nested(optional(columns, "metadata"))
     function = optional(columns, "function", "fn_name", "func_name", "entry_point")
@@ -27,7 +29,7 @@ def grading_of(tests: Any, columns: Mapping[str, Any]) -> dict[str, Any]:
         function = tests.get("fn_name") or function
         inputs, outputs = tests.get("inputs"), tests.get("outputs")
         if not (isinstance(inputs, list) and isinstance(outputs, list) and len(inputs) == len(outputs)):
-            raise Unusable(f"its tests cannot be read. {_MEND}")
+            raise Unusable(_UNREADABLE)
         tests = [{"input": given, "output": due} for given, due in zip(inputs, outputs, strict=True)]
     if isinstance(tests, str) and "assert" in tests:
         tests = [tests]
@@ -37,11 +39,11 @@ def grading_of(tests: Any, columns: Mapping[str, Any]) -> dict[str, Any]:
         return {"asserts": tests}
     if isinstance(tests, list) and all(isinstance(t, Mapping) and {"input", "output"} <= t.keys() for t in tests):
         return {"tests": [_test(test, bool(function)) for test in tests], "function": cell_text(function) or None}
-    raise Unusable(f"its tests cannot be read. {_MEND}")
+    raise Unusable(_UNREADABLE)
 
 
 def _test(test: Mapping[str, Any], call: bool) -> dict[str, str]:
-    """A call's input is its arguments in JSON, one to a line."""
+    """Return a test as text. A call's input is its arguments in JSON, one to a line."""
     given, due = test["input"], test["output"]
     write = json.dumps if call else str
     if not isinstance(given, str):
@@ -54,7 +56,7 @@ def _test(test: Mapping[str, Any], call: bool) -> dict[str, str]:
 
 
 def unpacked(value: Any) -> list[Any]:
-    """LiveCodeBench's tests: JSON, or base64 of zlib of a pickle of JSON. The pickle is parsed and never run."""
+    """Read LiveCodeBench's tests: JSON, or base64 of zlib of a pickle of JSON. The pickle is parsed and never run."""
     tests = nested(value) or []
     if isinstance(tests, str):
         try:
@@ -63,7 +65,7 @@ def unpacked(value: Any) -> list[Any]:
         except (ValueError, zlib.error) as error:
             raise Unusable(f"its packed tests cannot be read ({error}). Download the file again.") from None
     if not isinstance(tests, list):
-        raise Unusable(f"its tests cannot be read. {_MEND}")
+        raise Unusable(_UNREADABLE)
     return tests
 
 

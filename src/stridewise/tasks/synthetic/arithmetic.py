@@ -1,12 +1,10 @@
-"""`--data arithmetic`: generated word problems of one or two steps.
+"""Generates the problems of `--data arithmetic`: word problems of one or two steps.
 
 A hash of the calculation decides its split, so a held-out calculation never occurs in training in any wording.
 """
 
 from collections.abc import Callable, Iterator
 from itertools import islice
-
-import numpy as np
 
 from stridewise.core.seeds import derive, generator
 from stridewise.core.types import Message, Problem
@@ -53,21 +51,15 @@ def _add_then_subtract(draw: _Draw) -> tuple[tuple[int, ...], int, tuple[str, ..
 
 def problems(held_out: bool) -> list[Problem]:
     split = "held-out" if held_out else "training"
-    return [
-        Problem(
-            f"arithmetic, {split} problem {n}",
-            (Message("user", question),),
-            answer,
-            columns={"question": question, "answer": answer},
-        )
-        for n, (question, answer) in enumerate(
-            islice(_distinct(generator("arithmetic", split), held_out), SIZES[held_out]), 1
-        )
-    ]
+    made = []
+    for number, (question, answer) in enumerate(islice(_distinct(split, held_out), SIZES[held_out]), 1):
+        where, columns = f"arithmetic, {split} problem {number}", {"question": question, "answer": answer}
+        made.append(Problem(where, (Message("user", question),), answer, columns=columns))
+    return made
 
 
-def _distinct(rng: np.random.Generator, held_out: bool) -> Iterator[tuple[str, str]]:
-    seen = set()
+def _distinct(split: str, held_out: bool) -> Iterator[tuple[str, str]]:
+    rng, seen = generator("arithmetic", split), set()
     while True:
         kind = (_add, _subtract, _multiply, _add_then_subtract)[rng.integers(4)]
         numbers, answer, wordings = kind(lambda low, high: int(rng.integers(low, high + 1)))

@@ -1,4 +1,4 @@
-"""`--data shapes`: generated pictures of coloured shapes, and questions that count them.
+"""Generates the problems of `--data shapes`: pictures of coloured shapes, with questions that count them.
 
 The answers 1 to 4 are equally frequent for every question, so a model that does not look gets a quarter right.
 A hash of what is drawn in which cell decides a picture's split, so a held-out one never occurs in training.
@@ -16,7 +16,7 @@ from stridewise.core.types import Message, Problem
 
 SIZES = {False: 2000, True: 400}
 SIDE, CELLS = 256, 3
-"""A picture's pixels and its cells, along a side. A cell holds at most one shape."""
+"""A picture's side has this many pixels and cells. A cell holds at most one shape."""
 MOST_COUNTED, MOST_OTHERS = 4, 3
 
 KINDS = ("circle", "square", "triangle")
@@ -39,12 +39,10 @@ def problems(held_out: bool) -> list[Problem]:
             (Message("user", question),),
             str(count),
             columns={"question": question, "answer": str(count)},
-            images=(_draw(rollout_context, rng),),
+            images=(_draw(scene, rng),),
             subject=subject,
         )
-        for n, (subject, question, count, rollout_context) in enumerate(
-            islice(_distinct(rng, held_out), SIZES[held_out]), 1
-        )
+        for n, (subject, question, count, scene) in enumerate(islice(_distinct(rng, held_out), SIZES[held_out]), 1)
     ]
 
 
@@ -57,22 +55,21 @@ def _distinct(rng: np.random.Generator, held_out: bool) -> Iterator[tuple[str, s
         drawn = [wanted] * count + [others[rng.integers(len(others))] for _ in range(rng.integers(MOST_OTHERS + 1))]
         pairs = [(name, free[rng.integers(len(free))])[:: 1 if by_kind else -1] for name in drawn]
         cells = rng.permutation(CELLS**2).tolist()
-        rollout_context = tuple(sorted(Shape(cell, *pair) for cell, pair in zip(cells, pairs, strict=False)))
-        if (
-            derive(*(part for shape in rollout_context for part in astuple(shape))) % 5 == 0
-        ) == held_out and rollout_context not in seen:
-            seen.add(rollout_context)
+        scene = tuple(sorted(Shape(cell, *pair) for cell, pair in zip(cells, pairs, strict=False)))
+        is_held_out = derive(*(part for shape in scene for part in astuple(shape))) % 5 == 0
+        if is_held_out == held_out and scene not in seen:
+            seen.add(scene)
             things = f"{wanted}s" if by_kind else f"{wanted} shapes"
             question = f"How many {things} are in the picture? Give the number in digits."
-            yield "by kind" if by_kind else "by colour", question, count, rollout_context
+            yield "by kind" if by_kind else "by colour", question, count, scene
 
 
-def _draw(rollout_context: tuple[Shape, ...], rng: np.random.Generator) -> bytes:
+def _draw(scene: tuple[Shape, ...], rng: np.random.Generator) -> bytes:
     from PIL import Image, ImageDraw
 
     picture, width = Image.new("P", (SIDE, SIDE), "white"), SIDE // CELLS
     pen = ImageDraw.Draw(picture)
-    for shape in rollout_context:
+    for shape in scene:
         size = int(rng.integers(width // 2, width * 3 // 4))
         top, left = (width * index + int(rng.integers(4, width - size - 3)) for index in divmod(shape.cell, CELLS))
         bottom, right, fill = top + size, left + size, COLOURS[shape.colour]

@@ -93,7 +93,7 @@ def end_of(text: str, start: int, max_depth: int = MAX_DEPTH) -> int:
     if text[start : start + 1] not in ("[", "{"):
         scalar = _SCALAR.match(text, start)
         if scalar is None:
-            raise BadJson("this is not valid JSON (a value is missing). Mend it.", start)
+            raise BadJson("this is not valid JSON (a value is missing). Fix it.", start)
         return scalar.end()
     depth, position = 0, start
     while found := _TO_BRACKET.match(text, position):
@@ -117,7 +117,7 @@ def members(text: str, start: int, max_depth: int = MAX_DEPTH) -> Iterator[tuple
         if closer == "}":
             found = _KEY.match(text, position)
             if found is None:
-                raise BadJson("this is not valid JSON (a key in double quotes is missing). Mend it.", position)
+                raise BadJson("this is not valid JSON (a key in double quotes is missing). Fix it.", position)
             key, position = Parser().parse(found[1]), found.end()
         end = end_of(text, position, max_depth)
         yield key, position, end
