@@ -4,7 +4,7 @@ from importlib.util import find_spec
 import pytest
 
 from stridewise.tasks.data.readers.cells import Reading
-from stridewise.tasks.envs.games import games_in
+from stridewise.tasks.envs.alfworld_games import games_in
 from stridewise.tasks.envs.sources import is_environment, list_env_problems
 from stridewise.utils.errors import InputError
 

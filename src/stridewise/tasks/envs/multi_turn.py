@@ -8,11 +8,11 @@ import numpy as np
 
 from stridewise.core.protocols import Attempt, Tokenizer
 from stridewise.core.types import Group, Problem, Reason, Rollout, Tokens, Verdict, as_tokens
-from stridewise.tasks.envs.players import Failure, Maker, Players
 from stridewise.tasks.envs.question import QuestionEnv, opens_reasoning
 from stridewise.tasks.envs.settings import EnvSettings
 from stridewise.tasks.envs.sources import maker_of, task_of
 from stridewise.tasks.envs.turns import Turns
+from stridewise.tasks.envs.workers import EnvSpec, EnvWorkers, Failure
 from stridewise.tasks.graders.markers import without_thinking
 from stridewise.trainer.rollout import Episode
 from stridewise.utils import console
@@ -33,10 +33,10 @@ class _Game:
 
 
 class MultiTurnEnv:
-    def __init__(self, maker: Maker, tokenizer: Tokenizer, settings: EnvSettings, system_prompt: str | None) -> None:
+    def __init__(self, maker: EnvSpec, tokenizer: Tokenizer, settings: EnvSettings, system_prompt: str | None) -> None:
         self._tokenizer, self._turns = tokenizer, Turns(tokenizer, system_prompt)
         self.at_once, self._max_turns = settings.world_episodes, settings.max_turns
-        self._players = Players(maker, settings.world_seconds)
+        self._players = EnvWorkers(maker, settings.world_seconds)
         self._games: dict[Episode, _Game] = {}
         self._warnings = console.Warnings()
         self._losses = 0
@@ -143,7 +143,7 @@ class TaskEnv(QuestionEnv):
     """The Env of a job, whose sets of problems may be of either kind. A world starts when it is first needed."""
 
     settings: EnvSettings = field(default_factory=EnvSettings)
-    _worlds: dict[Maker, MultiTurnEnv] = field(default_factory=dict)
+    _worlds: dict[EnvSpec, MultiTurnEnv] = field(default_factory=dict)
 
     def multi_turn_env(self, problem: Problem) -> MultiTurnEnv | None:
         if not (maker := maker_of(problem)):

@@ -13,8 +13,8 @@ from stridewise.core.types import Message, Problem
 from stridewise.tasks.data.problems import ProblemSet
 from stridewise.tasks.data.readers.cells import Reading
 from stridewise.tasks.envs.agentgym import dialect_named
-from stridewise.tasks.envs.games import games_in, holds_games
-from stridewise.tasks.envs.players import Failure, Maker, Players
+from stridewise.tasks.envs.alfworld_games import games_in, holds_games
+from stridewise.tasks.envs.workers import EnvSpec, EnvWorkers, Failure
 from stridewise.utils.errors import InputError
 
 LEVEL = "GoToLocal"
@@ -29,7 +29,7 @@ _CLASS = re.compile(r"(?P<file>.+\.py)(?::(?P<name>\w*))?")
 @dataclass(frozen=True)
 class _Listing:
     name: str
-    maker: Maker
+    maker: EnvSpec
     tasks: Sequence[tuple[str, Any, str | None]] | None
     """For each problem: what to call it, what `reset` gets, and its subject. None if the world lists them itself."""
 
@@ -38,10 +38,10 @@ def is_environment(source: str) -> bool:
     return any(kind.fullmatch(source) for kind in (_BABYAI, _SERVED, _CLASS)) or holds_games(source)
 
 
-def maker_of(problem: Problem) -> Maker | None:
+def maker_of(problem: Problem) -> EnvSpec | None:
     """None for a question."""
     maker = problem.grading.get("world")
-    return maker if isinstance(maker, Maker) else None
+    return maker if isinstance(maker, EnvSpec) else None
 
 
 def task_of(problem: Problem) -> Any:
@@ -51,7 +51,7 @@ def task_of(problem: Problem) -> Any:
 def list_env_problems(source: str, reading: Reading, seconds: float, needs_expert: bool = False) -> ProblemSet:
     """Makes the world once, so that a missing library, a broken class or a silent server is found at the start."""
     listing = _listing(source, reading)
-    with closing(Players(listing.maker, seconds)) as players:
+    with closing(EnvWorkers(listing.maker, seconds)) as players:
         [player] = players.take(1)
 
         def ask(*call: object) -> Any:
@@ -90,7 +90,7 @@ def _listing(source: str, reading: Reading) -> _Listing:
         seeds = usual if found["numbers"] is None else _numbers(source, found["numbers"])
         dealt = ((levels[seed % len(levels)], seed) for seed in seeds)
         tasks = [(f"BabyAI {level} {seed}", [level, seed], level if levels[1:] else None) for level, seed in dealt]
-        return _Listing(source, Maker("stridewise.tasks.envs.babyai:BabyAI", levels), tasks)
+        return _Listing(source, EnvSpec("stridewise.tasks.envs.babyai:BabyAI", levels), tasks)
     if found := _SERVED.fullmatch(source):
         if not found["name"]:
             raise InputError(
@@ -99,15 +99,15 @@ def _listing(source: str, reading: Reading) -> _Listing:
             )
         name = dialect_named(found["name"])
         numbers = _numbers(source, found["numbers"] or "")
-        maker = Maker("stridewise.tasks.envs.agentgym:AgentGym", (name, found["address"]))
+        maker = EnvSpec("stridewise.tasks.envs.agentgym:AgentGym", (name, found["address"]))
         return _Listing(f"{name}#{found['numbers']}", maker, [(f"{name} {n}", n, None) for n in numbers])
     if found := _CLASS.fullmatch(source):
         if not found["name"]:
             raise InputError(f"{source} does not name a world. Write it as {found['file']}:Class.")
-        return _Listing(found["name"], Maker(source), None)
+        return _Listing(found["name"], EnvSpec(source), None)
     games = games_in(Path(source).expanduser(), reading)
     listed = [(f"ALFWorld {game.name}", str(game.file), game.kind) for game in games]
-    return _Listing(Path(source).resolve().name, Maker("stridewise.tasks.envs.alfworld:ALFWorld"), listed)
+    return _Listing(Path(source).resolve().name, EnvSpec("stridewise.tasks.envs.alfworld:ALFWorld"), listed)
 
 
 def _numbers(source: str, text: str) -> range:

@@ -13,7 +13,7 @@ from concurrent import futures
 
 from stridewise.core.types import Reason, Verdict
 from stridewise.tasks.graders.child import Abandoned, Child, Ended
-from stridewise.tasks.graders.code.trials import run_trial
+from stridewise.tasks.graders.code.execution import run_trial
 from stridewise.tasks.graders.settings import GradingSettings
 from stridewise.tasks.graders.work import MathJob, Work
 from stridewise.utils.machine import cores

@@ -15,7 +15,7 @@ from itertools import count
 from multiprocessing.connection import Connection, wait
 from typing import Any
 
-from stridewise.tasks.envs.host import FORK, GRACE_SECONDS, KILL
+from stridewise.tasks.envs.fork_server import FORK, GRACE_SECONDS, KILL
 from stridewise.utils.errors import InputError, RunError
 from stridewise.utils.machine import cores
 
@@ -24,7 +24,7 @@ LOADING_SECONDS = 120.0
 
 
 @dataclass(frozen=True)
-class Maker:
+class EnvSpec:
     """How to make a world: a class, as `module:Class` or `file.py:Class`, and its arguments."""
 
     name: str
@@ -38,10 +38,10 @@ class Failure:
     """The cause is a whole message for the user."""
 
 
-class Players:
+class EnvWorkers:
     """Each player is a process with one instance of the world. One that fails is ended, and the others go on."""
 
-    def __init__(self, maker: Maker, seconds: float) -> None:
+    def __init__(self, maker: EnvSpec, seconds: float) -> None:
         self._seconds = seconds
         self._lines: dict[int, Connection] = {}
         self._busy: dict[int, float] = {}
@@ -50,7 +50,7 @@ class Players:
         self._numbers = count()
         self._most_busy = max(cores(), 8)
         self._control, far = socket.socketpair()
-        module = [sys.executable, "-P", "-m", "stridewise.tasks.envs.host"]
+        module = [sys.executable, "-P", "-m", "stridewise.tasks.envs.fork_server"]
         with far:
             self._host = subprocess.Popen(
                 [*module, str(far.fileno()), maker.name, json.dumps(maker.arguments)],
