@@ -51,7 +51,7 @@ def study(file: PathLike, *, out: PathLike | None = None, settings: MoreSettings
     if any(servers_for(arm) and not arm.lora for arm in arms) and plan.settings.workers != 1:
         raise InputError(f"{file}: a server holds the full weights of one run at a time. Set workers = 1.")
     failures: dict[str, str] = {}
-    workers = Workers(plan.settings.workers, len(plan.arms) * len(plan.seeds), first.device)
+    workers = Workers("stridewise:train", plan.settings.workers, len(plan.arms) * len(plan.seeds), first.device)
     with claim(folder.path, StudyFolder.MANIFEST), Interrupts(), closing(workers):
         manifest = folder.path / StudyFolder.MANIFEST
         stored = read_manifest(manifest) if manifest.exists() else {}

@@ -1,18 +1,19 @@
-"""Runs side by side, each worker a process with its own cores or GPU. Run as a module, this is one worker.
+"""Run a study's runs side by side, each in a worker process with its own cores or GPU. As a script, this is a worker.
 
-A worker serves one run after another, which saves importing torch for each. It reads orders on stdin and answers on
-stdout, a JSON line each, and it saves and stops when its stdin closes: so no worker outlives its study.
+A worker serves one run after another, which saves importing torch for each. It saves and stops when its channel
+closes, so no worker outlives its study.
 """
 
 import json
+import math
 import os
+import pkgutil
 import signal
-import subprocess
 import sys
 import threading
 import traceback
 from collections.abc import Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor, as_completed
+from concurrent.futures import CancelledError, ThreadPoolExecutor, as_completed
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -21,6 +22,7 @@ from typing import Any
 
 from stridewise.utils.errors import InputError, RunError, brief
 from stridewise.utils.machine import cores
+from stridewise.utils.processes import Child, module_command, parent_channel
 
 
 @dataclass(frozen=True)
@@ -33,75 +35,55 @@ class StudyRun:
         return self.out.with_name(f"{self.out.name}.log")
 
 
-class _Worker:
-    def __init__(self, environment: Mapping[str, str]) -> None:
-        self._environment, self._closed = environment, False
-        self._process: subprocess.Popen[str] | None = None
-        self._lock = threading.Lock()
-
-    def run(self, trial: StudyRun) -> str | None:
-        """Why the run failed, if it did."""
-        trial.log.parent.mkdir(parents=True, exist_ok=True)
-        with self._lock, suppress(BrokenPipeError):
-            if self._closed:
-                return "the study was stopped"
-            if self._process is None or self._process.poll() is not None:
-                command, pipe = [sys.executable, "-P", "-m", __name__], subprocess.PIPE
-                self._process = subprocess.Popen(command, stdin=pipe, stdout=pipe, text=True, env=self._environment)
-            print(
-                json.dumps([str(trial.out), str(trial.log), trial.settings], default=str),
-                file=self._process.stdin,
-                flush=True,
-            )
-        assert self._process and self._process.stdout
-        answer = self._process.stdout.readline()
-        return json.loads(answer) if answer else f"its process died with status {self._process.wait()}"
-
-    def stop(self) -> None:
-        with self._lock, suppress(BrokenPipeError):
-            self._closed = True
-            if self._process and self._process.stdin:
-                self._process.stdin.close()
-
-    def wait(self) -> None:
-        if self._process:
-            self._process.wait()
-
-
 class Workers:
-    def __init__(self, count: int | None, most: int, device: str) -> None:
-        """`most` is the number of runs. Each worker's threads depend on these alone, so resuming changes no result."""
-        gpus = _gpus() if device in ("auto", "cuda") else []
-        count = min(count or len(gpus) or cores(), most)
-        threads = {"OMP_NUM_THREADS": str(max(1, cores() // count))}
-        self._all = [
-            _Worker(threads | os.environ | ({"CUDA_VISIBLE_DEVICES": gpus[n % len(gpus)]} if gpus else {}))
-            for n in range(count)
-        ]
-        self._idle: SimpleQueue[_Worker] = SimpleQueue()
-        for worker in self._all:
-            self._idle.put(worker)
-        self._threads = ThreadPoolExecutor(count)
+    def __init__(self, function: str, count: int | None, runs: int, device: str) -> None:
+        """The workers call `function`, named as `module:name`, with each run's `out` and `settings`.
 
-    def run(self, trials: Sequence[StudyRun]) -> Iterator[tuple[StudyRun, str | None]]:
-        """Each trial as it ends, with the reason if it failed."""
-        futures = {self._threads.submit(self._run, trial): trial for trial in trials}
+        A worker's number of threads depends only on these arguments, so resuming a study changes no result.
+        """
+        self._command = module_command(__name__, function)
+        self._gpus = _gpus() if device in ("auto", "cuda") else []
+        self._count = min(count or len(self._gpus) or cores(), runs)
+        self._children: dict[int, Child] = {}
+        self._free_slots: SimpleQueue[int] = SimpleQueue()
+        for slot in range(self._count):
+            self._free_slots.put(slot)
+        self._threads, self._closed = ThreadPoolExecutor(self._count), threading.Event()
+
+    def run(self, runs: Sequence[StudyRun]) -> Iterator[tuple[StudyRun, str | None]]:
+        """Yield each run as it ends, with the reason if it failed."""
+        futures = {self._threads.submit(self._run, run): run for run in runs}
         return ((futures[future], future.result()) for future in as_completed(futures))
 
     def close(self) -> None:
-        """Runs under way save a checkpoint first."""
-        for worker in self._all:
-            worker.stop()
+        """Stop the workers. Runs that are under way save a checkpoint first."""
+        self._closed.set()
         self._threads.shutdown(cancel_futures=True)
-        for worker in self._all:
-            worker.wait()
+        for child in self._children.values():
+            child.close(grace=math.inf)
 
-    def _run(self, trial: StudyRun) -> str | None:
-        worker = self._idle.get()
+    def _run(self, run: StudyRun) -> str | None:
+        run.log.parent.mkdir(parents=True, exist_ok=True)
+        request = [str(run.out), str(run.log), json.dumps(run.settings, default=str)]
+        slot = self._free_slots.get()
         try:
-            return worker.run(trial)
+            child = self._child(slot)
+            return child.ask(request, cancelled=self._closed)
+        except (ConnectionError, CancelledError):
+            child.close(grace=math.inf)
+            return "the study was stopped" if self._closed.is_set() else f"its process died with status {child.status}"
         finally:
-            self._idle.put(worker)
+            self._free_slots.put(slot)
+
+    def _child(self, slot: int) -> Child:
+        if slot in self._children and self._children[slot].status is not None:
+            self._children.pop(slot).close()
+        if slot not in self._children:
+            env = {"OMP_NUM_THREADS": str(max(1, cores() // self._count))} | os.environ
+            if self._gpus:
+                env["CUDA_VISIBLE_DEVICES"] = self._gpus[slot % len(self._gpus)]
+            self._children[slot] = Child(self._command, env, capture=False, detach=False)
+        return self._children[slot]
 
 
 def _gpus() -> list[str]:
@@ -111,35 +93,33 @@ def _gpus() -> list[str]:
     return [visible.split(",")[n] if visible else str(n) for n in range(torch.cuda.device_count())]
 
 
-def _serve() -> None:
-    orders: SimpleQueue[str] = SimpleQueue()
-    answers = os.fdopen(os.dup(1), "w")
+def _serve(function: str) -> None:
+    parent, requests = parent_channel(), SimpleQueue[list[str]]()
 
     def listen() -> None:
-        for line in os.fdopen(os.dup(0)):
-            orders.put(line)
+        for request in parent:
+            requests.put(request)
         os.kill(os.getpid(), signal.SIGTERM)
 
     threading.Thread(target=listen, daemon=True).start()
-    from stridewise.commands.train import train
-
+    train = pkgutil.resolve_name(function)
     while True:
-        out, log, settings = json.loads(orders.get())
+        out, log, settings = requests.get()
         with Path(log).open("a") as stream:
             os.dup2(stream.fileno(), 1)
             os.dup2(stream.fileno(), 2)
         failure = None
         try:
-            train(out=out, settings=settings)
+            train(out=out, settings=json.loads(settings))
         except (InputError, RunError) as error:
             failure = str(error)
         except Exception as error:
             traceback.print_exc()
             failure = f"{type(error).__name__}: {brief(error)}"
         sys.stdout.flush()
-        print(json.dumps(failure), file=answers, flush=True)
+        parent.send(failure)
 
 
 if __name__ == "__main__":
-    with suppress(KeyboardInterrupt):
-        _serve()
+    with suppress(KeyboardInterrupt, ConnectionError):
+        _serve(sys.argv[1])

@@ -50,7 +50,7 @@ def test_from_a_thread_a_hang_costs_one_answer_and_queueing_costs_none(started):
 
 
 def test_the_cache_is_used_and_bounded(monkeypatch, started):
-    monkeypatch.setattr(pool, "REMEMBERED", 2)
+    monkeypatch.setattr(pool, "CACHE_SIZE", 2)
     responses = [boxed("0, 1", f"1, {n}") for n in range(3)]
     with RewardManager(GradingSettings(grading_workers=1)) as reward_manager:
         first = reward_manager.judge(responses)

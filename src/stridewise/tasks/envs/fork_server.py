@@ -1,52 +1,52 @@
-"""The far side of a world. The host loads its class once, and forks a player for each episode that is under way.
+"""A child process that loads an environment's class once, and forks a worker for each episode that is under way.
 
-A player keeps one instance of the class, and answers `[method, *arguments]` with `{"value": ...}` or `{"error": ...}`.
+A worker keeps one instance of the class, and answers `[method, *arguments]` with `{"value": ...}` or `{"error": ...}`.
 """
 
 import contextlib
 import gc
-import importlib
-import json
 import math
 import os
+import pkgutil
 import random
-import signal
 import socket
 import sys
 import traceback
 from collections.abc import Callable
-from functools import cache, partial
-from multiprocessing.connection import Connection
+from functools import partial
+from multiprocessing.connection import wait
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from stridewise.utils.errors import InputError, brief
+from stridewise.utils.processes import Channel, kill_group, parent_channel
 from stridewise.utils.user_code import load_function
 
-FORK, KILL = 0, 1
 GRACE_SECONDS = 5.0
-"""For the worlds to close, once the job is over."""
+"""The environments have this long to close, once the job is over."""
 
 
-class Player:
-    def __init__(self, make: Callable[[], Any]) -> None:
-        self._world = make()
+class Worker:
+    """Calls one instance of an environment, and checks what it returns."""
 
-    def describe(self) -> list[str]:
-        """The methods that the world has."""
-        return [name for name in ("problems", "reset", "step", "expert") if callable(getattr(self._world, name, None))]
+    def __init__(self, construct: Callable[[], Any]) -> None:
+        self._env = construct()
+
+    def methods(self) -> list[str]:
+        return [name for name in ("problems", "reset", "step", "expert") if callable(getattr(self._env, name, None))]
 
     def problems(self, held_out: bool) -> list[Any]:
         _seed(int(held_out))
-        return list(self._world.problems(held_out))
+        return list(self._env.problems(held_out))
 
     def reset(self, problem: Any, seed: int) -> str:
         _seed(seed)
-        return _text(self._world.reset(problem), "what reset returns")
+        return _text(self._env.reset(problem), "what reset returns")
 
     def step(self, action: str) -> tuple[str, float, bool]:
-        result = self._world.step(action)
+        result = self._env.step(action)
         if not isinstance(result, tuple | list) or len(result) != 3:
             raise TypeError(f"step must return (observation, reward, done), not {result!r:.80}")
         observation, reward, done = result
@@ -55,11 +55,11 @@ class Player:
         return _text(observation, "the observation"), float(reward), bool(done)
 
     def expert(self) -> str:
-        return _text(self._world.expert(), "what expert returns")
+        return _text(self._env.expert(), "what expert returns")
 
     def close(self) -> None:
-        if hasattr(self._world, "close"):
-            self._world.close()
+        if hasattr(self._env, "close"):
+            self._env.close()
 
 
 def _seed(seed: int) -> None:
@@ -73,90 +73,85 @@ def _text(value: object, what: str) -> str:
     return value.encode(errors="replace").decode()  # no tokenizer takes a lone surrogate
 
 
-def _play(line: Connection, make: Callable[[], Any]) -> None:
-    player = cache(partial(Player, make))
-    with contextlib.suppress(EOFError, OSError):
-        while True:
-            method, *arguments = json.loads(line.recv_bytes())
+def _serve(channel: Channel, construct: Callable[[], Any]) -> None:
+    """Construct the environment in the first call, so that the call's time limit and error report cover it."""
+    worker = None
+    with contextlib.suppress(OSError):
+        for method, *arguments in channel:
             try:
-                reply = json.dumps({"value": getattr(player(), method)(*arguments)})
+                worker = worker or Worker(construct)
+                channel.send({"value": getattr(worker, method)(*arguments)})
             except InputError as error:
-                reply = json.dumps({"error": str(error), "advice": True})
+                channel.send({"error": str(error), "for_user": True})
             except (Exception, SystemExit) as error:
-                reply = json.dumps({"error": _account(error)})
-            line.send_bytes(reply.encode())
-    if player.cache_info().currsize:
-        player().close()
+                channel.send({"error": _describe(error)})
+    if worker:
+        worker.close()
 
 
-def _account(error: BaseException) -> str:
+def _describe(error: BaseException) -> str:
+    """Name an error and the line of the environment's code that led to it."""
     frames = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.filename != __file__]
-    place = f" at line {frames[0].lineno} of {os.path.basename(frames[0].filename)}" if frames else ""  # noqa: PTH119
+    place = f" at line {frames[0].lineno} of {Path(frames[0].filename).name}" if frames else ""
     return f"{type(error).__name__}{place}: {brief(error)}"
 
 
-def _maker(name: str, arguments: list[Any]) -> Callable[[], Any]:
-    """If the class cannot be loaded, each player says why."""
-    module, _, kind = name.rpartition(":")
+def _constructor(name: str, arguments: tuple[str, ...]) -> Callable[[], Any]:
+    """Load the class. If that fails, return a function that raises the error, so that each worker reports it."""
     try:
-        loaded = load_function(name) if module.endswith(".py") else getattr(importlib.import_module(module), kind)
+        loaded = load_function(name) if name.rpartition(":")[0].endswith(".py") else pkgutil.resolve_name(name)
     except InputError as error:
-        return partial(_refuse, error)
+        return partial(_raise, error)
     return partial(loaded, *arguments)
 
 
-def _refuse(error: InputError) -> None:
+def _raise(error: InputError) -> None:
     raise error
 
 
-def _fork(control: socket.socket, descriptor: int, make: Callable[[], Any]) -> int:
+def _fork(parent: Channel, construct: Callable[[], Any]) -> int:
+    descriptor = parent.descriptors.pop(0)
     if pid := os.fork():
         with contextlib.suppress(OSError):
-            os.setpgid(pid, pid)  # on both sides, so that the group exists whichever runs first
+            os.setpgid(pid, pid)  # both processes do this, so that the group exists whichever runs first
         os.close(descriptor)
         return pid
     try:
         os.setpgid(0, 0)
         os.set_inheritable(descriptor, False)
-        control.close()
-        _play(Connection(descriptor), make)
+        parent.close()
+        _serve(Channel(socket.socket(fileno=descriptor)), construct)
     finally:
         os._exit(0)
 
 
 def _kill(pid: int) -> None:
-    """With all that it has started. Until it is waited for, no other process can have its id."""
-    with contextlib.suppress(ProcessLookupError, PermissionError):
-        os.killpg(pid, signal.SIGKILL)
+    """Kill a worker and all that it has started. Until it is waited for, no other process can have its id."""
+    kill_group(pid)
     os.waitpid(pid, 0)
 
 
-def main(control: socket.socket, name: str, arguments: list[Any]) -> None:
-    """Orders are 8 bytes each: twice the player's number, plus FORK or KILL. They end with the job, however it ends."""
-    sys.stdout = sys.stderr
-    make = _maker(name, arguments)
-    gc.freeze()  # or each player's first collection would copy all the pages that it shares
-    players: dict[int, int] = {}
-    living, alive = os.pipe()
+def main(name: str, *arguments: str) -> None:
+    """Serve `["fork", id]`, which brings the worker's socket, and `["kill", id]`, until the job ends in any way."""
+    parent, sys.stdout = parent_channel(), sys.stderr
+    construct = _constructor(name, arguments)
+    gc.freeze()  # or each worker's first collection would copy all the pages that it shares
+    pids: dict[int, int] = {}
+    all_exited, held_by_workers = os.pipe()
     try:
-        control.sendall(b"!")
-        while True:
-            order, descriptors, _, _ = socket.recv_fds(control, 8, 1)
-            if not order:
-                break
-            number, kind = divmod(int.from_bytes(order), 2)
-            if kind == FORK:
-                players[number] = _fork(control, descriptors[0], make)
-            else:
-                _kill(players.pop(number))
-    except ConnectionError:
-        pass
+        parent.send("ready")
+        for order, worker in parent:
+            if order == "fork":
+                pids[worker] = _fork(parent, construct)
+            elif worker in pids:
+                _kill(pids.pop(worker))
     finally:
-        os.close(alive)  # the players hold its other copies
-        Connection(living, writable=False).poll(GRACE_SECONDS)
-        for pid in players.values():
+        os.close(held_by_workers)
+        wait([all_exited], GRACE_SECONDS)
+        for pid in pids.values():
             _kill(pid)
 
 
 if __name__ == "__main__":
-    main(socket.socket(fileno=int(sys.argv[1])), sys.argv[2], json.loads(sys.argv[3]))
+    with contextlib.suppress(ConnectionError):
+        main(*sys.argv[1:])

@@ -57,10 +57,10 @@ def list_env_problems(source: str, reading: Reading, seconds: float, needs_exper
         def ask(*call: object) -> Any:
             [value] = players.ask([(player, call)])
             if isinstance(value, Failure):
-                raise InputError(value.cause if value.advice else f"{source} failed: {value.cause}. Mend that world.")
+                raise InputError(value.cause if value.for_user else f"{source} failed: {value.cause}. Mend that world.")
             return value
 
-        methods, tasks = ask("describe"), listing.tasks
+        methods, tasks = ask("methods"), listing.tasks
         if missing := [name for name in ("problems", "reset", "step")[tasks is not None :] if name not in methods]:
             raise InputError(
                 f"{source} has no method '{missing[0]}'. A world has problems(held_out), reset(problem) and "

@@ -1,136 +1,115 @@
-"""Does work in killable processes, several at once, and remembers recent results."""
+"""Run grading jobs in processes that can be killed, several at once, and cache recent results."""
 
 import dataclasses
 import hashlib
 import json
 import os
-import queue
-import sys
 import threading
-from collections import OrderedDict
-from collections.abc import Sequence
+from collections import deque
+from collections.abc import Iterator, Sequence
 from concurrent import futures
+from contextlib import suppress
+
+from cachetools import LRUCache
 
 from stridewise.core.types import Reason, Verdict
-from stridewise.tasks.graders.child import Abandoned, Child, Ended
-from stridewise.tasks.graders.code.execution import run_trial
+from stridewise.tasks.graders.code.execution import run_tests
 from stridewise.tasks.graders.settings import GradingSettings
 from stridewise.tasks.graders.work import MathJob, Work
 from stridewise.utils.machine import cores
+from stridewise.utils.processes import REPRODUCIBLE, Child, module_command
 
-REMEMBERED = 50_000
+CACHE_SIZE = 50_000
 
 
 class Pool:
-    """Each thread drives one process at a time, and a limit's clock starts only when that process is ready."""
+    """Each thread drives one process at a time, and a time limit starts only when that process is ready."""
 
     def __init__(self, settings: GradingSettings) -> None:
         self._seconds, self._memory = settings.grading_seconds, int(settings.grading_memory_gb * 2**30)
         self._size = settings.grading_workers or min(cores(), 8)
         self._threads: futures.ThreadPoolExecutor | None = None
-        self._idle: queue.SimpleQueue[Child] = queue.SimpleQueue()
+        self._idle: deque[Child] = deque()
         self._calls: set[threading.Event] = set()
-        self._results: OrderedDict[bytes, Verdict] = OrderedDict()
+        self._cache: LRUCache[bytes, Verdict] = LRUCache(CACHE_SIZE)
         self._lock = threading.Lock()
 
-    def run(self, works: Sequence[Work]) -> list[Verdict]:
-        if not works:
-            return []
-        keys = _keys(works)
-        abandoned = threading.Event()
+    def run(self, jobs: Sequence[Work]) -> list[Verdict]:
+        keys, cancelled = _keys(jobs), threading.Event()
         started: dict[bytes, futures.Future[Verdict]] = {}
         try:
             with self._lock:
-                self._calls.add(abandoned)
-                results = {key: self._results[key] for key in keys if key in self._results}
+                self._calls.add(cancelled)
+                results = {key: self._cache[key] for key in keys if key in self._cache}
                 self._threads = self._threads or futures.ThreadPoolExecutor(self._size, "grader")
-                for key, work in zip(keys, works, strict=True):
+                for key, job in zip(keys, jobs, strict=True):
                     if key not in results and key not in started:
-                        started[key] = self._threads.submit(self._do, work, abandoned)
+                        started[key] = self._threads.submit(self._run_job, job, cancelled)
             results |= {key: future.result() for key, future in started.items()}
         except BaseException:
-            abandoned.set()
+            cancelled.set()
             futures.wait([future for future in started.values() if not future.cancel()])
-            self._end_idle()
+            self._close_idle()
             raise
         finally:
             with self._lock:
-                self._calls.discard(abandoned)
-        self._remember(results)
+                self._calls.discard(cancelled)
+        with self._lock:
+            self._cache.update((key, v) for key, v in results.items() if v.reason is not Reason.GRADER_ERROR)
         return [results[key] for key in keys]
 
     def close(self) -> None:
         with self._lock:
             threads, self._threads = self._threads, None
-            for abandoned in self._calls:
-                abandoned.set()
+            for cancelled in self._calls:
+                cancelled.set()
         if threads:
-            threads.shutdown()
-        self._end_idle()
+            threads.shutdown(cancel_futures=True)
+        self._close_idle()
 
-    def _end_idle(self) -> None:
-        while worker := self._take_idle():
-            worker.end()
+    def _take_idle(self) -> Iterator[Child]:
+        with suppress(IndexError):
+            while True:
+                yield self._idle.popleft()
 
-    def _take_idle(self) -> Child | None:
+    def _close_idle(self) -> None:
+        for worker in self._take_idle():
+            worker.close()
+
+    def _run_job(self, job: Work, cancelled: threading.Event) -> Verdict:
         try:
-            return self._idle.get_nowait()
-        except queue.Empty:
-            return None
-
-    def _remember(self, results: dict[bytes, Verdict]) -> None:
-        with self._lock:
-            for key, verdict in results.items():
-                if verdict.reason is not Reason.GRADER_ERROR:
-                    self._results[key] = verdict
-                    self._results.move_to_end(key)
-            while len(self._results) > REMEMBERED:
-                self._results.popitem(last=False)
-
-    def _do(self, work: Work, abandoned: threading.Event) -> Verdict:
-        if abandoned.is_set():
-            raise Abandoned
-        try:
-            if isinstance(work, MathJob):
-                return self._compare(work, abandoned)
-            return run_trial(work, self._seconds, self._memory, abandoned)
-        except (Ended, OSError) as error:
+            if isinstance(job, MathJob):
+                return self._compare(job, cancelled)
+            return run_tests(job, self._seconds, self._memory, cancelled)
+        except OSError as error:
             return Verdict.of(Reason.GRADER_ERROR, detail=f"a grading process failed: {error}")
 
-    def _compare(self, comparison: MathJob, abandoned: threading.Event) -> Verdict:
-        while (worker := self._take_idle()) and not worker.alive:
-            worker.end()
-        is_new, reply = worker is None, {}
-        worker = worker or self._start_worker()
+    def _compare(self, job: MathJob, cancelled: threading.Event) -> Verdict:
+        worker, equal = self._ready_worker(cancelled), None
         try:
-            if is_new:
-                worker.await_ready(abandoned)
-            reply = worker.ask(dataclasses.astuple(comparison), self._seconds, abandoned)
+            equal = worker.ask(dataclasses.astuple(job), self._seconds, cancelled)
         except TimeoutError:
             return Verdict.of(Reason.TIME_OUT, detail=f"not compared within {self._seconds:g} s")
         finally:
-            if "equal" in reply:
-                self._idle.put(worker)
+            if equal is None:
+                worker.close()
             else:
-                worker.end()
-        if "equal" not in reply:
+                self._idle.append(worker)
+        if equal is None:
             return Verdict.of(Reason.TIME_OUT, detail="the comparison ran out of memory")
-        return Verdict.of(Reason.RIGHT if reply["equal"] else Reason.WRONG)
+        return Verdict.of(Reason.RIGHT if equal else Reason.WRONG)
 
-    def _start_worker(self) -> Child:
-        command = [
-            sys.executable,
-            "-P",
-            "-m",
-            "stridewise.tasks.graders.maths.worker",
-            str(self._seconds),
-            str(self._memory),
-        ]
-        return Child(command, {**os.environ, "PYTHONHASHSEED": "0", "OPENBLAS_NUM_THREADS": "1"})
+    def _ready_worker(self, cancelled: threading.Event) -> Child:
+        for worker in self._take_idle():
+            if worker.status is None:
+                return worker
+            worker.close()
+        command = module_command("stridewise.tasks.graders.maths.worker", self._seconds, self._memory)
+        return Child(command, os.environ | REPRODUCIBLE).ready(cancelled=cancelled)
 
 
-def _keys(works: Sequence[Work]) -> list[bytes]:
-    """Digests, so that the cache holds no programs or tests. A group's shared tests are digested once."""
+def _keys(jobs: Sequence[Work]) -> list[bytes]:
+    """Return digests, so that the cache holds no programs or tests. A group's shared tests are digested once."""
     digests: dict[int, bytes] = {}
 
     def digest(value: object) -> bytes:
@@ -139,6 +118,6 @@ def _keys(works: Sequence[Work]) -> list[bytes]:
         return digests[id(value)]
 
     return [
-        hashlib.sha256(b"".join(digest(getattr(work, field.name)) for field in dataclasses.fields(work))).digest()
-        for work in works
+        hashlib.sha256(b"".join(digest(getattr(job, field.name)) for field in dataclasses.fields(job))).digest()
+        for job in jobs
     ]

@@ -11,7 +11,6 @@ from functools import partial
 from typing import Any
 
 from stridewise.core.types import Reason, Verdict
-from stridewise.tasks.graders.child import Ended
 from stridewise.tasks.graders.code.sandbox import sandboxed_runner
 from stridewise.tasks.graders.work import CodeJob
 
@@ -20,16 +19,16 @@ _DECIMAL = re.compile(r"[-+]?(?:\d+(?:\.\d*)?|\.\d+)(?:[eE][-+]?\d+)?")
 Check = Callable[[dict[str, Any]], bool]
 
 
-def run_trial(trial: CodeJob, seconds: float, memory: int, abandoned: threading.Event) -> Verdict:
-    """Stops at the first test that fails. Raises Ended if the runner cannot start."""
+def run_tests(job: CodeJob, seconds: float, memory: int, cancelled: threading.Event) -> Verdict:
+    """Stop at the first test that fails. Raise OSError if the runner cannot start."""
     with sandboxed_runner(seconds, memory) as runner:
-        runner.await_ready(abandoned)
-        for number, (request, check) in enumerate(_requests(trial), start=1):
+        runner.ready(cancelled=cancelled)
+        for number, (request, check) in enumerate(_requests(job), start=1):
             try:
-                reply = runner.ask({"program": trial.program, **request}, seconds + 5, abandoned)
+                reply = runner.ask({"program": job.program, **request}, seconds + 5, cancelled)
             except TimeoutError:
                 reply = {"limit": "time"}
-            except Ended:
+            except ConnectionError:
                 reply = {"error": "the program ended its runner"}
             if "limit" in reply:
                 return Verdict.of(Reason.TIME_OUT, detail=f"test {number}: out of {reply['limit']}")
@@ -38,16 +37,16 @@ def run_trial(trial: CodeJob, seconds: float, memory: int, abandoned: threading.
     return Verdict.of(Reason.RIGHT)
 
 
-def _requests(trial: CodeJob) -> Iterator[tuple[dict[str, Any], Check]]:
-    for test in trial.tests:
-        if trial.function:
+def _requests(job: CodeJob) -> Iterator[tuple[dict[str, Any], Check]]:
+    for test in job.tests:
+        if job.function:
             arguments, expected = call_of(test["input"], test["output"])
-            yield {"function": trial.function, "arguments": arguments}, partial(_returned, expected)
+            yield {"function": job.function, "arguments": arguments}, partial(_returned, expected)
         else:
             yield {"stdin": test["input"]}, partial(_printed, test["output"])
-    if trial.asserts:
+    if job.asserts:
         token = secrets.token_hex(8)
-        yield {"asserts": list(trial.asserts), "token": token}, lambda reply: reply.get("passed") == token
+        yield {"asserts": list(job.asserts), "token": token}, lambda reply: reply.get("passed") == token
 
 
 def call_of(given: str, expected: str) -> tuple[list[Any], Any]:

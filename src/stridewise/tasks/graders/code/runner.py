@@ -1,7 +1,8 @@
-"""Runs a model's program, once for each request, and cleans up after it.
+"""Run a model's program, once for each request, and clean up after it.
 
-This file is started as a script inside the sandbox, so it imports only the standard library. It never runs the
-program itself: a forked child does. It is not told the expected outputs of input-and-output tests.
+This file is started as a script inside the sandbox, so it imports only the standard library, and speaks the protocol
+of utils/processes.py by itself. It never runs the program: a forked child does, which has no copy of the socket. It is
+not told the expected outputs of input-and-output tests.
 """
 
 import ast
@@ -47,9 +48,10 @@ def _prctl(option: int, value: int) -> None:
 def main(seconds: float, memory: int) -> None:
     _prctl(_PR_SET_CHILD_SUBREAPER, 1)  # processes that the program abandons become ours to end
     exec(_PRELUDE, {})
-    print(json.dumps({"ready": True}), flush=True)
+    replies = os.fdopen(0, "w", closefd=False)
+    print(json.dumps("ready"), file=replies, flush=True)
     while line := sys.stdin.readline():
-        print(json.dumps(_run(json.loads(line), seconds, memory)), flush=True)
+        print(json.dumps(_run(json.loads(line), seconds, memory)), file=replies, flush=True)
 
 
 def _run(request: dict[str, Any], seconds: float, memory: int) -> dict[str, Any]:

@@ -10,19 +10,17 @@ import threading
 from collections.abc import Iterator
 from pathlib import Path
 
-from stridewise.tasks.graders.child import Child
 from stridewise.utils.console import warn
+from stridewise.utils.processes import REPRODUCIBLE, Child
 
 _RUNNER = Path(__file__).with_name("runner.py")
 _SYSTEM = ("/usr", "/bin", "/lib", "/lib64", "/etc/ld.so.cache", "/etc/alternatives")
 _SCRATCH_BYTES = 256 * 2**20
 _TRYING = threading.Lock()
-_ENVIRONMENT = {
+_ENVIRONMENT = REPRODUCIBLE | {
     "PATH": "/usr/bin:/bin",
     "LANG": "C.UTF-8",
-    "PYTHONHASHSEED": "0",
     "PYTHONDONTWRITEBYTECODE": "1",
-    "OPENBLAS_NUM_THREADS": "1",
     "OMP_NUM_THREADS": "1",
 }
 
@@ -72,5 +70,5 @@ def sandboxed_runner(seconds: float, memory: int) -> Iterator[Child]:
             folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="stridewise-", ignore_cleanup_errors=True))
         command = [*wrapper, sys.executable, "-s", "-P", str(_RUNNER), str(seconds), str(memory)]
         runner = Child(command, {**_ENVIRONMENT, "HOME": folder, "TMPDIR": folder}, folder)
-        stack.callback(runner.end, grace=2.0)
+        stack.callback(runner.close, grace=2.0)
         yield runner
