@@ -73,7 +73,7 @@ class EnvWorkers:
         cancelled = Event()
         with ThreadPoolExecutor(max(cores(), 8)) as threads:
             try:
-                return list(threads.map(lambda call: self._ask(*call, cancelled), calls))
+                return list(threads.map(lambda call: self._ask(call[0], call[1], cancelled), calls))
             finally:
                 cancelled.set()
 
