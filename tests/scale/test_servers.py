@@ -142,15 +142,19 @@ def test_likelihoods_are_the_learners(train, server):
     assert [row["potentials"][0] for row in rows] == pytest.approx([row["potentials"][0] for row in ours], rel=1e-3)
 
 
-def test_guided_rollouts_stay_with_the_rank_and_a_world_goes_to_the_server(train, server, tiny_data, tmp_path, request):
+def test_guided_rollouts_stay_with_the_rank_and_an_environment_goes_to_the_server(
+    train, server, tiny_data, tmp_path, request
+):
     (tmp_path / "library.toml").write_text('pause = ["so now"]')
     run = train(
         server, method="ctrl-r", patterns=tmp_path / "library.toml", ctrl_r__fit_tokens=100, eval_data=tiny_data
     )
     assert all(line["pattern_rate"] == 1 and line["logprob_gap"] < 1e-4 for line in metrics(run.folder))
     assert sum(body["n"] == 1 for body in sampled(server)) == 20
-    world = train(server, out="world", data=f"{request.config.rootpath}/tests/envs/worlds.py:Say", prompts=1, steps=2)
-    assert all(line["turns"] > 1 and line["logprob_gap"] < 1e-4 for line in metrics(world.folder))
+    run = train(
+        server, out="turns", data=f"{request.config.rootpath}/tests/tasks/envs/worlds.py:Say", prompts=1, steps=2
+    )
+    assert all(line["turns"] > 1 and line["logprob_gap"] < 1e-4 for line in metrics(run.folder))
 
 
 @pytest.mark.parametrize("lora", [0, 2])
@@ -200,7 +204,7 @@ def test_passing_faults_are_retried_a_bounded_number_of_times(train, server):
 
     tries = []
     server.before = lambda path, body: path == "/v1/models" and not tries.append(path)
-    with pytest.raises(stridewise.InputError, match="Start it, or mend the address"):
+    with pytest.raises(stridewise.InputError, match="Start it, or fix the address"):
         train(server, out="never")
     assert len(tries) == 4
 

@@ -8,7 +8,8 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 
 from stridewise.core.types import rollouts_of
-from stridewise.tasks.envs.agentgym import DIALECTS, AgentGym, AgentGymError
+from stridewise.tasks.envs.agentgym import AgentGym, AgentGymError
+from stridewise.tasks.envs.agentgym_dialects import DIALECTS
 from stridewise.utils.errors import InputError
 
 
@@ -109,16 +110,16 @@ def server():
 
 
 @pytest.mark.parametrize("name", DIALECTS)
-def test_each_world_is_played_in_its_own_fields(server, name):
+def test_each_environment_is_played_in_its_own_fields(server, name):
     server.kind, server.prefix = SERVERS[name], f"/{name}" if name in ("maze", "wordle") else ""
-    world = AgentGym(name, server.address + server.prefix)
+    env = AgentGym(name, server.address + server.prefix)
     for number in (7, 8):
-        assert f"Find item {number}." in world.reset(number)
-        (page, first, early), (_, second, done) = world.step("look"), world.step("Thought: yes.\nAction: buy")
+        assert f"Find item {number}." in env.reset(number)
+        (page, first, early), (_, second, done) = env.step("look"), env.step("Thought: yes.\nAction: buy")
         assert page == "A page." + "\nYou can: look, buy." * (name == "alfworld")
         assert (first, first + second, early, done) == (pytest.approx(0.3), pytest.approx(1), False, True)
     assert len(server.problems) == 1, "an instance is used again"
-    world.close()
+    env.close()
     assert len(server.problems) == (not server.kind["closes"])
     assert (server.actions[-1] == "buy") == (server.kind["handle"] == "id" or name == "webshop")
 
@@ -139,6 +140,16 @@ def test_errors_of_any_status_cost_their_episode(server, play):
     for rollout, cause in zip(lost, ["is not valid", "status 500", "world_seconds"], strict=True):
         assert rollout.reward is None
         assert cause in rollout.verdict.detail
+
+
+def test_a_proxy_in_the_environment_variables_is_ignored(server, play, monkeypatch):
+    server.kind = SERVERS["webshop"]
+    with socket.socket() as proxy:
+        proxy.bind(("127.0.0.1", 0))
+        monkeypatch.setenv("http_proxy", f"http://127.0.0.1:{proxy.getsockname()[1]}")
+        monkeypatch.setenv("no_proxy", "")
+        [won] = rollouts_of(play(f"webshop={server.address}#0", ["buy"]))
+    assert won.correct
 
 
 def test_a_silent_address_is_refused():

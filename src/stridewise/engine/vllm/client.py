@@ -1,15 +1,16 @@
-"""HTTP calls to vLLM servers: many at once, with bounded retries, and never a wait for a server that is gone."""
+"""Call vLLM servers over HTTP, many calls at once. Retries are bounded, and nothing waits for a server that is gone."""
 
+import functools
 import json
 import os
 import socket
+import ssl
 import time
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import closing, suppress
+from contextlib import suppress
 from http import HTTPStatus
-from http.client import HTTPConnection, HTTPException, HTTPSConnection
 from queue import Empty, SimpleQueue
-from threading import Thread
+from threading import Event, Thread
 from typing import Any, TypeVar
 from urllib.parse import urlsplit
 
@@ -19,10 +20,11 @@ T = TypeVar("T")
 
 KEY_VARIABLE = "VLLM_API_KEY"
 PAUSES = (0.5, 1.0, 2.0)
-"""Seconds before each retry."""
+"""These are the seconds to wait before each retry."""
 LONGEST_CALL = 3600.0
-"""For a server that answers its health check, but not the call."""
-_PASSING = (HTTPStatus.TOO_MANY_REQUESTS, *range(500, 600))
+"""This limits the wait for a server that answers its health check, but not the call."""
+_TRANSIENT = (HTTPStatus.TOO_MANY_REQUESTS, *range(500, 600))
+_system_certificates = functools.cache(ssl.create_default_context)
 
 
 class ServerError(RunError):
@@ -33,91 +35,99 @@ class ServerError(RunError):
 
 class Server:
     def __init__(self, address: str, patience: float) -> None:
-        if any(sign in address for sign in "@?#"):  # so the address is not repeated here
+        if any(sign in address for sign in "@?#"):  # the message must not repeat such an address
             raise InputError(f"A server's address must not hold a password or a key. Put the key in {KEY_VARIABLE}.")
         try:
             parts = urlsplit(address if "://" in address else f"http://{address}")
-            self._host, self._port = parts.hostname or "", parts.port
-            if parts.scheme not in ("http", "https") or not self._host:
+            if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0:
                 raise ValueError
         except ValueError:
             raise InputError(f"'{address}' is no server's address. Write it as http://HOST:PORT.") from None
-        self._kind = HTTPSConnection if parts.scheme == "https" else HTTPConnection
-        self._prefix = parts.path.rstrip("/").removesuffix("/v1")
-        self.address, self.patience = f"{parts.scheme}://{parts.netloc}{self._prefix}", patience
+        self.address = f"{parts.scheme}://{parts.netloc}{parts.path.rstrip('/').removesuffix('/v1')}"
+        self.patience = patience
         self._key = os.environ.get(KEY_VARIABLE, "").strip()
         if not (self._key.isascii() and self._key.isprintable()):
             raise InputError(f"{KEY_VARIABLE} holds a character that no key has. Set it again.")
-        self._open: set[HTTPConnection] = set()
-        self._round = 0
-        """Calls that began in an earlier one have been given up."""
+        self._sockets: dict[object, socket.socket] = {}
+        self._given_up = Event()
 
     def call(self, path: str, body: Mapping[str, Any] | None = None) -> Any:
-        """GET, or with a body POST. Returns the answer's JSON, or None if it has none."""
-        begun, status = self._round, None
+        """Send a GET, or a POST if there is a body. Return the answer's JSON, or None if it has none."""
+        given_up, status = self._given_up, None
         for pause in (*PAUSES, None):
             try:
-                status, answer = self._exchange(path, body, LONGEST_CALL)
-                cause = f"status {status}, {_complaint(answer)}"
-            except (OSError, HTTPException) as error:
+                status, answer = self._request(path, body, LONGEST_CALL, given_up)
+            except OSError as error:
                 status, cause = None, brief(error)
-                pause = None if isinstance(error, TimeoutError) else pause
-            if status == HTTPStatus.OK:
-                with suppress(ValueError):
-                    return json.loads(answer)
-                return None
-            if pause is None or status not in (None, *_PASSING):
-                break
-            time.sleep(pause)
-            if begun != self._round:
+                retry = not isinstance(error, TimeoutError)
+            else:
+                if status == HTTPStatus.OK:
+                    with suppress(ValueError):
+                        return json.loads(answer)
+                    return None
+                cause, retry = f"status {status}, {_error_message(answer)}", status in _TRANSIENT
+            if not retry or pause is None or given_up.wait(pause):
                 break
         cause = " ".join((cause.replace(self._key, "[the key]") if self._key else cause).split())[:300].rstrip(".")
         if status in (HTTPStatus.UNAUTHORIZED, HTTPStatus.FORBIDDEN) and path.startswith("/v1/"):
             cause += f". Put its key in {KEY_VARIABLE}"
-        mend = "" if status else " Start it, or mend the address."
-        raise ServerError(f"The server {self.address} failed on {path}: {cause}.{mend}", status)
+        fix = "" if status else " Start it, or fix the address."
+        raise ServerError(f"The server {self.address} failed on {path}: {cause}.{fix}", status)
 
     def is_alive(self) -> bool:
-        with suppress(OSError, HTTPException):
-            return self._exchange("/health", None, self.patience / 4)[0] not in _PASSING
+        with suppress(OSError):
+            return self._request("/health", None, self.patience / 4, self._given_up)[0] not in _TRANSIENT
         return False
 
     def give_up(self) -> None:
-        """Break off all calls, upon which the server drops their work."""
-        self._round += 1
-        for connection in list(self._open):
-            with suppress(OSError, AttributeError):
-                connection.sock.shutdown(socket.SHUT_RDWR)
+        """Break off all calls that are under way, which makes the server drop their work."""
+        self._given_up.set()
+        self._given_up = Event()
+        for connection in list(self._sockets.values()):
+            with suppress(OSError):
+                connection.shutdown(socket.SHUT_RDWR)
 
-    def _exchange(self, path: str, body: Mapping[str, Any] | None, timeout: float) -> tuple[int, bytes]:
+    def _request(self, path: str, body: Mapping[str, Any] | None, seconds: float, given_up: Event) -> tuple[int, bytes]:
+        """Each request has a client of its own, since a shared pool scans all its connections for every request."""
+        import httpx
+
+        def keep_socket(event: str, details: Mapping[str, Any]) -> None:
+            """Only a shutdown of its socket wakes a thread that is waiting for an answer."""
+            if event in ("connection.connect_tcp.complete", "connection.start_tls.complete"):
+                self._sockets[client] = details["return_value"].get_extra_info("socket")
+                if given_up.is_set():
+                    self._sockets[client].shutdown(socket.SHUT_RDWR)
+
+        method, content = ("GET", None) if body is None else ("POST", json.dumps(body))
         headers = {"Content-Type": "application/json"} | ({"Authorization": f"Bearer {self._key}"} if self._key else {})
-        with closing(self._kind(self._host, self._port, timeout=timeout)) as connection:
-            self._open.add(connection)
+        with httpx.Client(headers=headers, timeout=seconds, verify=_system_certificates(), trust_env=False) as client:
             try:
-                method, content = ("GET", None) if body is None else ("POST", json.dumps(body))
-                connection.request(method, self._prefix + path, content, headers)
-                response = connection.getresponse()
-                return response.status, response.read()
+                answer = client.request(method, self.address + path, content=content, extensions={"trace": keep_socket})
+            except httpx.TimeoutException:
+                raise TimeoutError("timed out") from None
+            except (httpx.HTTPError, httpx.InvalidURL) as error:
+                raise ConnectionError(brief(error)) from None
             finally:
-                self._open.discard(connection)
+                self._sockets.pop(client, None)
+        return answer.status_code, answer.content
 
 
-def _complaint(answer: bytes) -> str:
+def _error_message(answer: bytes) -> str:
     with suppress(ValueError, LookupError, TypeError):
         return str(json.loads(answer)["error"]["message"])
     return answer[:10_000].decode(errors="replace")
 
 
 def run_calls(servers: Sequence[Server], calls: Sequence[Callable[[], T]], at_once: int) -> list[T]:
-    """Their results in order. The first failure ends all, as does a server that stays silent for its patience."""
+    """Return the calls' results in order. The first failure ends all, as does a server that stays silent too long."""
     waiting: SimpleQueue[int] = SimpleQueue()
     done: SimpleQueue[tuple[int, T] | Exception] = SimpleQueue()
     results: dict[int, T] = {}
-    over = False
+    over = Event()
 
     def work() -> None:
         with suppress(Empty):
-            while not over:
+            while not over.is_set():
                 place = waiting.get_nowait()
                 try:
                     done.put((place, calls[place]()))
@@ -127,8 +137,7 @@ def run_calls(servers: Sequence[Server], calls: Sequence[Callable[[], T]], at_on
     def watch(server: Server) -> None:
         heard = time.monotonic()
         while time.monotonic() - heard < server.patience * 3 / 4:  # a last check may take the other quarter
-            time.sleep(server.patience / 20)
-            if over:
+            if over.wait(server.patience / 20):
                 return
             heard = time.monotonic() if server.is_alive() else heard
         silence = f"has given no sign of life within patience_seconds={server.patience:g}"
@@ -136,7 +145,7 @@ def run_calls(servers: Sequence[Server], calls: Sequence[Callable[[], T]], at_on
 
     for place in range(len(calls)):
         waiting.put(place)
-    try:  # daemons, since a thread that is still connecting cannot be stopped
+    try:  # the threads are daemons, since one that is still connecting cannot be stopped
         for _ in range(min(at_once, len(calls))):
             Thread(target=work, daemon=True).start()
         for server in servers:
@@ -146,7 +155,7 @@ def run_calls(servers: Sequence[Server], calls: Sequence[Callable[[], T]], at_on
                 raise result
             results[result[0]] = result[1]
     finally:
-        over = True
+        over.set()
         if len(results) < len(calls):
             for server in servers:
                 server.give_up()

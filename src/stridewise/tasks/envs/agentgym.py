@@ -1,126 +1,58 @@
-"""A client for AgentGym's servers, after its source at commit 3ef9235.
+"""A client for AgentGym's servers. Only an environment's own processes import this.
 
 All have `/create`, `/reset` and `/step`, but name their fields differently, and most report errors with status 200.
 """
 
 import contextlib
 import json
+import ssl
 import time
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
-from http import HTTPStatus
-from http.client import HTTPConnection, HTTPException, HTTPSConnection
+from collections.abc import Mapping
 from typing import Any
-from urllib.parse import urlsplit
 
-from stridewise.tasks.envs.actions import action_in
-from stridewise.utils.errors import InputError, brief, suggest
+import httpx
+
+from stridewise.tasks.envs.agentgym_dialects import DIALECTS
+from stridewise.utils.errors import InputError, brief
 
 TRIES_WHEN_BUSY = 5
+_HTTP = httpx.Client(
+    headers={"Content-Type": "application/json"},
+    timeout=None,  # world_seconds limits each call
+    limits=httpx.Limits(max_keepalive_connections=0),  # a server may drop an idle connection while the policy samples
+    verify=ssl.create_default_context(),
+    trust_env=False,
+)
+"""It is built before the workers are forked, so that none of them pays for it."""
 
 
 class AgentGymError(Exception):
     """The server refused a call, or answered outside the protocol."""
 
 
-@dataclass(frozen=True)
-class Dialect:
-    rules: str
-    """Goes before the first observation. AgentGym keeps such text in its clients, and the servers do not send it."""
-    handle: str
-    """The field that names an instance on the server."""
-    number: str
-    """The field of `/reset` that names a problem."""
-    action: Callable[[str], str] = action_in
-    """What to send of a turn. Some servers read the whole turn themselves."""
-    score: str = "reward"
-    """The field of `/step` whose last value is the episode's score."""
-    full_marks: float = 1.0
-    create: Mapping[str, Any] = field(default_factory=dict)
-    reset: Mapping[str, Any] = field(default_factory=dict)
-    """Further fields of these two calls."""
-
-
-def _query_in(turn: str) -> str:
-    return turn.rpartition("```sql")[2].partition("```")[0].strip()
-
-
-_ONE_ACTION = "In each turn, end with one line: Action: followed by your action."
-_TOOLS = Dialect(
-    "Use tools to reach the goal. In each turn write Action: TOOL with Action Input: ARGUMENTS AS JSON.",
-    "env_idx",
-    "id",
-    str,
-    create={"id": 0},
-)
-DIALECTS: Mapping[str, Dialect] = {
-    "webshop": Dialect(
-        f"You are shopping. An action is search[keywords] or click[what the page shows]. {_ONE_ACTION}",
-        "env_idx",
-        "session_id",
-    ),
-    "alfworld": Dialect(f"Do a task in a household. {_ONE_ACTION}", "id", "game", reset={"world_type": "Text"}),
-    "babyai": Dialect(f"Reach a goal in a grid of rooms. {_ONE_ACTION}", "id", "data_idx", score="score"),
-    "sciworld": Dialect(f"Do a science task. {_ONE_ACTION}", "id", "data_idx", score="score", full_marks=100),
-    "textcraft": Dialect(
-        f"Craft an item. An action is get COUNT ITEM, inventory, or one of the crafting commands. {_ONE_ACTION}",
-        "id",
-        "data_idx",
-    ),
-    "maze": Dialect(f"Reach the goal by move left, move right, move up or move down. {_ONE_ACTION}", "id", "game"),
-    "wordle": Dialect(
-        "Guess a word of five letters, spelt with spaces, as in s h i r e. For each letter you get g (right), "
-        f"y (elsewhere) or b (absent). {_ONE_ACTION}",
-        "id",
-        "seed",
-    ),
-    "sqlgym": Dialect("Answer with one SQLite query in a ```sql block.", "env_idx", "item_id", _query_in),
-    "searchqa": Dialect("", "env_idx", "id", str, create={"id": 0}),
-    "webarena": Dialect(
-        "You use a web browser. In each turn, give one action between triple backticks, as in ```click [12]```.",
-        "env_idx",
-        "idx",
-        str,
-        reset={"seed": 0},
-    ),
-    **dict.fromkeys(("academia", "movie", "sheet", "todo", "weather"), _TOOLS),
-}
-
-
-def dialect_named(name: str) -> str:
-    if name.lower() not in DIALECTS:
-        raise InputError(f"AgentGym has no world '{name}'. {suggest(name, DIALECTS)}")
-    return name.lower()
-
-
 class AgentGym:
-    """One instance on the server serves episode after episode, since WebShop's cannot be closed.
-
-    It has no time limit of its own: the limit on every world's calls holds.
-    """
+    """One instance on the server serves episode after episode, since WebShop's cannot be closed."""
 
     def __init__(self, name: str, address: str) -> None:
         self._dialect = DIALECTS[name]
         self._instance: dict[str, Any] = {}
         try:
-            self._address = urlsplit(address)
-            if not self._address.hostname:
-                raise ValueError("it has no host")
-            self._exchange("GET", "/")
-        except (OSError, HTTPException, ValueError) as error:
+            self._url = httpx.URL(address)
+            _HTTP.get(self._url.join("/"))
+        except (httpx.HTTPError, httpx.InvalidURL, ValueError, OverflowError) as error:
             raise InputError(
-                f"No server answers at {address}: {brief(error)}. Start AgentGym's {name} server, or mend the address."
+                f"No server answers at {address}: {brief(error)}. Start AgentGym's {name} server, or fix the address."
             ) from None
 
     def reset(self, number: int) -> str:
         dialect = self._dialect
         if not self._instance:
-            made = self._call("create", dialect.create)
-            self._instance = {dialect.handle: made[dialect.handle] if isinstance(made, dict) else made}
+            created = self._call("create", dialect.create)
+            self._instance = {dialect.handle: created[dialect.handle] if isinstance(created, dict) else created}
         reply = self._call("reset", {**self._instance, dialect.number: number, **dialect.reset})
         self._score = 0.0
         observation = _observation(reply)
-        if observation == "TimeoutError":  # how WebArena reports any error
+        if observation == "TimeoutError":  # WebArena reports every error in this way
             raise AgentGymError("/reset failed on the server")
         task = reply.get("task_description") if isinstance(reply, dict) else None
         return "\n\n".join(filter(None, [dialect.rules, task, observation]))
@@ -138,23 +70,16 @@ class AgentGym:
 
     def _call(self, name: str, fields: Mapping[str, Any]) -> Any:
         for attempt in range(TRIES_WHEN_BUSY):
-            status, body = self._exchange("POST", f"{self._address.path.rstrip('/')}/{name}", json.dumps(fields))
-            if status != HTTPStatus.SERVICE_UNAVAILABLE:
+            response = _HTTP.post(self._url.join(f"{self._url.path.rstrip('/')}/{name}"), content=json.dumps(fields))
+            if response.status_code != httpx.codes.SERVICE_UNAVAILABLE:
                 break
             time.sleep(0.1 * 2**attempt)
-        if status != HTTPStatus.OK:
-            raise AgentGymError(f"/{name} gave status {status}: {body[:200].decode(errors='replace')}")
-        reply = json.loads(body)
+        if response.status_code != httpx.codes.OK:
+            raise AgentGymError(f"/{name} gave status {response.status_code}: {response.text[:200]}")
+        reply = response.json()
         if isinstance(reply, dict) and "error" in reply:
             raise AgentGymError(f"/{name} gave an error: {reply['error']}")
         return reply
-
-    def _exchange(self, method: str, path: str, body: str | None = None) -> tuple[int, bytes]:
-        kind = HTTPSConnection if self._address.scheme == "https" else HTTPConnection
-        with contextlib.closing(kind(self._address.hostname or "", self._address.port)) as connection:
-            connection.request(method, path, body, {"Content-Type": "application/json"})
-            response = connection.getresponse()
-            return response.status, response.read()
 
 
 def _observation(reply: Any) -> str:

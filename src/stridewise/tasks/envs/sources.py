@@ -12,7 +12,7 @@ from typing import Any
 from stridewise.core.types import Message, Problem
 from stridewise.tasks.data.problems import ProblemSet
 from stridewise.tasks.data.readers.cells import Reading
-from stridewise.tasks.envs.agentgym import dialect_named
+from stridewise.tasks.envs.agentgym_dialects import dialect_named
 from stridewise.tasks.envs.alfworld_games import games_in, holds_games
 from stridewise.tasks.envs.workers import EnvSpec, EnvWorkers, Failure
 from stridewise.utils.errors import InputError
