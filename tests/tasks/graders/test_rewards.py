@@ -26,6 +26,8 @@ def short(completions):
 async def later(completions, answer, **kwargs):
     await asyncio.sleep(0)
     return [float(text) == float(gold) for text, gold in zip(completions, answer)]
+async def loyal(completions):
+    return [seen.setdefault("loop", asyncio.get_running_loop()) is asyncio.get_running_loop()]
 def verl(data_source, solution_str, ground_truth, extra_info=None):
     return {"score": float(solution_str == ground_truth) + extra_info["bonus"], "source": data_source}
 def odd(text, gold):
@@ -76,6 +78,10 @@ def test_async_and_verl_functions(judged):
     for name in ("later", "verl"):
         assert judged(name, "1", "2") == [(Reason.RIGHT, 1), (Reason.WRONG, 0)]
     assert judged("later", "1", "oops") == [(Reason.RIGHT, 1), (Reason.GRADER_ERROR, None)]
+
+
+def test_an_async_function_keeps_its_event_loop_from_job_to_job(judged):
+    assert judged("loyal", "1") + judged("loyal", "1") == [(Reason.RIGHT, 1)] * 2
 
 
 def test_too_few_values(judged):

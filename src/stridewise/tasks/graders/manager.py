@@ -35,7 +35,6 @@ class RewardManager:
 
     def close(self) -> None:
         self._pool.close()
-        self._rewards.close()
 
     @property
     def uses_grader(self) -> bool:

@@ -2,11 +2,13 @@
 
 import asyncio
 import copy
+import functools
 import inspect
 import math
+import os
 import threading
 import traceback
-from collections.abc import Awaitable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,7 +16,7 @@ from stridewise.core.types import Problem, Reason, Tokens, Verdict
 from stridewise.utils.errors import InputError, brief
 from stridewise.utils.user_code import load_function
 
-_VERL_ARGUMENTS = ("data_source", "solution_str", "ground_truth", "extra_info")
+_LOOP_LOCK = threading.Lock()
 
 
 @dataclass(frozen=True)
@@ -36,47 +38,34 @@ class Score:
     failed: bool = False
 
 
-class Awaiter:
-    """One event loop for all calls, since an async client is bound to the loop that first used it."""
+@functools.cache
+def _event_loop(pid: int) -> asyncio.AbstractEventLoop:
+    """Each process has one loop for all calls, since an async client is bound to the loop that first used it."""
+    loop = asyncio.new_event_loop()
+    threading.Thread(target=loop.run_forever, daemon=True).start()
+    return loop
 
-    def __init__(self) -> None:
-        self._running: tuple[asyncio.AbstractEventLoop, threading.Thread] | None = None
-        self._lock = threading.Lock()
 
-    def results(self, values: list[Any]) -> list[Any]:
-        """The values with the awaitable ones awaited together. One that raises is replaced by its error."""
-        if not any(inspect.isawaitable(value) for value in values):
-            return values
-        with self._lock:
-            if self._running is None:
-                loop = asyncio.new_event_loop()
-                self._running = loop, threading.Thread(target=loop.run_forever, daemon=True)
-                self._running[1].start()
-            future = asyncio.run_coroutine_threadsafe(self._gather(values), self._running[0])
+def _awaited(values: list[Any]) -> list[Any]:
+    """Await the awaitable values together. One that raises is replaced by its error."""
+    if not any(map(inspect.isawaitable, values)):
+        return values
+
+    async def result(value: Any) -> Any:
         try:
-            return future.result()
-        finally:
-            future.cancel()
+            return await value if inspect.isawaitable(value) else value
+        except (Exception, SystemExit) as error:
+            return error
 
-    @staticmethod
-    async def _gather(values: list[Any]) -> list[Any]:
-        async def result(value: Awaitable[Any] | Any) -> Any:
-            try:
-                return await value if inspect.isawaitable(value) else value
-            except (Exception, SystemExit) as error:
-                return error
-
+    async def results() -> list[Any]:
         return await asyncio.gather(*map(result, values))
 
-    def close(self) -> None:
-        with self._lock:
-            running, self._running = self._running, None
-        if running:
-            loop, thread = running
-            loop.call_soon_threadsafe(loop.stop)
-            thread.join(timeout=5)
-            if not thread.is_alive():
-                loop.close()
+    with _LOOP_LOCK:
+        future = asyncio.run_coroutine_threadsafe(results(), _event_loop(os.getpid()))
+    try:
+        return future.result()
+    finally:
+        future.cancel()
 
 
 class RewardFunction:
@@ -92,20 +81,20 @@ class RewardFunction:
                 " (completions, **kwargs) or verl's (data_source, solution_str, ground_truth, extra_info=None)."
             )
 
-    def scores(self, responses: Sequence[Completion], awaiter: Awaiter) -> list[Score]:
+    def scores(self, responses: Sequence[Completion]) -> list[Score]:
         if self._is_verl:
-            values = awaiter.results([self._call(_verl_arguments(response)) for response in responses])
+            values = _awaited([self._call(_verl_arguments(response)) for response in responses])
         else:
-            values = self._batch(responses, awaiter)
+            values = self._batch(responses)
         return [self._score(value) for value in values]
 
-    def _batch(self, responses: Sequence[Completion], awaiter: Awaiter) -> list[Any]:
-        (values,) = awaiter.results([self._call(_trl_arguments(responses))])
+    def _batch(self, responses: Sequence[Completion]) -> list[Any]:
+        (values,) = _awaited([self._call(_trl_arguments(responses))])
         if isinstance(values, BaseException):
             if len(responses) == 1:
                 return [values]
             # One bad response must not cost the others their rewards.
-            return [value for response in responses for value in self._batch([response], awaiter)]
+            return [value for response in responses for value in self._batch([response])]
         values = values.tolist() if hasattr(values, "tolist") else values
         if not isinstance(values, list | tuple) or len(values) != len(responses):
             given = f"{len(values)} values" if isinstance(values, list | tuple) else f"a {type(values).__name__}"
@@ -146,8 +135,12 @@ def _verl_arguments(response: Completion) -> dict[str, Any]:
     stored = columns.get("reward_model")
     gold = stored.get("ground_truth") if isinstance(stored, Mapping) else None
     extra = copy.deepcopy(columns["extra_info"]) if columns.get("extra_info") is not None else dict(columns)
-    values = columns.get("data_source", ""), response.text, response.problem.answer if gold is None else gold, extra
-    return dict(zip(_VERL_ARGUMENTS, values, strict=True))
+    return {
+        "data_source": columns.get("data_source", ""),
+        "solution_str": response.text,
+        "ground_truth": response.problem.answer if gold is None else gold,
+        "extra_info": extra,
+    }
 
 
 def _trl_arguments(responses: Sequence[Completion]) -> dict[str, Any]:
@@ -187,7 +180,6 @@ class Rewards:
     def __init__(self, specs: Sequence[str]) -> None:
         self.grader_weight: float | None = None if specs else 1.0
         self.functions: list[RewardFunction] = []
-        self._awaiter = Awaiter()
         for name, weight in map(_weighted, specs):
             if name == "grader":
                 self.grader_weight = (self.grader_weight or 0.0) + weight
@@ -196,7 +188,7 @@ class Rewards:
 
     def verdicts(self, responses: Sequence[Completion], graded: Sequence[Verdict] | None) -> list[Verdict]:
         """`graded` holds the grader's verdicts, if it is one of the terms."""
-        scores = [function.scores(responses, self._awaiter) for function in self.functions]
+        scores = [function.scores(responses) for function in self.functions]
         return [self._sum([own[n] for own in scores], graded[n] if graded else None) for n in range(len(responses))]
 
     def _sum(self, scores: list[Score], graded: Verdict | None) -> Verdict:
@@ -214,9 +206,6 @@ class Rewards:
             return Verdict.of(Reason.GRADER_ERROR, detail=causes)
         reasons = {1.0: Reason.RIGHT, 0.0: Reason.WRONG} if len(scores) == 1 else {}
         return Verdict(reasons.get(scores[0].value or 0.0, Reason.SCORED), sum(terms), detail=causes)
-
-    def close(self) -> None:
-        self._awaiter.close()
 
 
 def _weighted(spec: str) -> tuple[str, float]:
