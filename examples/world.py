@@ -1,4 +1,7 @@
-"""A world of your own. Try: stridewise train --model MODEL --data examples/world.py:Guess --out runs/guess"""
+"""An environment of your own.
+
+Try: stridewise train --model MODEL --data examples/world.py:Guess --out runs/guess
+"""
 
 import re
 

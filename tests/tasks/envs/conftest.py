@@ -48,7 +48,7 @@ def byte_codec():
 
 @pytest.fixture
 def play(byte_codec):
-    """Rolls out a world's problems with a policy that says these things, one a turn."""
+    """Rolls out an environment's problems with a policy that says these things, one a turn."""
 
     def run(source, turns, count=1, tokenizer=None, first=None, **settings):
         tokenizer, settings = tokenizer or byte_codec(), EnvSettings(**settings)

@@ -44,7 +44,7 @@ def test_games_are_found_by_split(tmp_path):
 
 def test_a_broken_game_is_named(tmp_path):
     save(tmp_path, "a/trial_1", ["no game"])
-    with pytest.raises(InputError, match=r"trial_1/game\.tw-pddl is no game"):
+    with pytest.raises(InputError, match=r"trial_1/game\.tw-pddl is not a game"):
         games_in(tmp_path, Reading())
 
 

@@ -36,15 +36,15 @@ def test_the_view_tells_where_things_are():
 def test_the_bot_wins_in_words_after_an_invalid_action(level, capsys):
     from stridewise.tasks.envs.babyai import BabyAI
 
-    world = BabyAI(level)
+    env = BabyAI(level)
     for seed in range(3):
-        opening = world.reset((level, seed))
-        assert world.step("fly") == (f"That is no action. {opening.splitlines()[-1]}", 0, False)
+        opening = env.reset((level, seed))
+        assert env.step("fly") == (f"That is no action. {opening.splitlines()[-1]}", 0, False)
         done = False
         while not done:
-            _, reward, done = world.step(f"Action: {world.expert().title()}.")
+            _, reward, done = env.step(f"Action: {env.expert().title()}.")
         assert reward == 1
-        assert world.reset((level, seed)) == opening
+        assert env.reset((level, seed)) == opening
     assert not capsys.readouterr().out
 
 

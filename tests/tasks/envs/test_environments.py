@@ -135,7 +135,7 @@ def test_episodes_of_a_group_may_begin_differently(tiny_model, worlds):
     assert_logprobs_are_of_these_ids(tiny_model, groups)
 
 
-def test_a_world_that_fails_costs_only_that_episode(play, byte_codec, worlds, monkeypatch, tmp_path, capfd):
+def test_an_environment_that_fails_costs_only_that_episode(play, byte_codec, worlds, monkeypatch, tmp_path, capfd):
     monkeypatch.setenv("MARK", mark := str(tmp_path))
     before = psutil.Process().children()
     groups = play(f"{worlds}:Moody", ["a", "b"], 2, byte_codec(context=999), world_seconds=1.5, world_episodes=16)
@@ -164,12 +164,12 @@ def test_lost_episodes_are_counted_in_training_and_evaluation(tiny_model, worlds
     assert 1 < result.turns <= 3
 
 
-def test_a_world_that_always_fails_stops_the_job(play, worlds):
+def test_an_environment_that_always_fails_stops_the_job(play, worlds):
     with pytest.raises(RunError, match=r"last 16 problems.*step must return \(observation, reward, done\)"):
         play(f"{worlds}:Broken", ["a"], world_episodes=8)
 
 
-def test_rewards_add_up_and_the_seed_decides_a_worlds_dice(play, worlds):
+def test_rewards_add_up_and_the_seed_decides_an_environments_dice(play, worlds):
     turns = ["<think>a secret</think> north", "<think>never closed", "south"]
     groups = play(f"{worlds}:Echo", turns, 2, max_turns=3)
     for r in rollouts_of(groups):
@@ -189,13 +189,13 @@ def test_a_full_context_ends_the_episode(play, byte_codec, worlds):
     assert 100 < len(group.prompt) + len(r.tokens) <= 150
 
 
-def test_the_example_world_is_won_by_bisection(play):
+def test_the_example_is_won_by_bisection(play):
     groups = play(EXAMPLE, ["hm", "I say 8", "4", "2", "1"], first=4)
     assert [(r.correct, r.turns) for r in rollouts_of(groups)] == [(True, 5), (True, 4), (False, 5), (True, 3)]
     assert "That is no number." in groups[0].rollouts[0].text
 
 
-def test_the_example_world_trains_and_questions_can_be_held_out(cli, tiny_model, tiny_data, tmp_path):
+def test_the_example_trains_and_questions_can_be_held_out(cli, tiny_model, tiny_data, tmp_path):
     flags = ["--steps", 1, "--prompts", 2, "--group-size", 2, "--max-new-tokens", 3, "--eval-data", tiny_data]
     code, _, _ = cli("train", "--model", tiny_model, "--data", EXAMPLE, *flags, "--out", tmp_path / "run")
     [step] = lines(tmp_path / "run" / "metrics.jsonl")
@@ -241,7 +241,7 @@ def test_bad_input_is_refused_before_a_model_loads(cli, worlds, tmp_path, comman
     assert message in error
 
 
-def test_what_needs_one_response_refuses_a_world(tiny_model, worlds):
+def test_what_needs_one_response_refuses_an_environment(tiny_model, worlds):
     with pytest.raises(stridewise.InputError, match="has many turns"):
         stridewise.audit(model=tiny_model, data=f"{worlds}:Say")
     with pytest.raises(stridewise.InputError, match="Leave out --verifier"):

@@ -1,4 +1,4 @@
-"""Worlds as a user would write them, sound and broken."""
+"""Environments as a user would write them, sound and broken."""
 
 import os
 import random
@@ -14,7 +14,7 @@ class Say:
         return [2, 3] if held_out else [0, 1]
 
     def reset(self, number):
-        print("a world may print")
+        print("an environment may print")
         self.number = str(number)
         return f"say {number} ?"
 

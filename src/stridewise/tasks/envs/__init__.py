@@ -1,1 +1,1 @@
-"""Worlds of many turns."""
+"""Environments give the policy its prompts and answer its turns."""

@@ -13,13 +13,13 @@ class Dialect:
     rules: str
     """This goes before the first observation. AgentGym keeps such text in its clients, so servers do not send it."""
     handle: str
-    """The field that names an instance on the server."""
+    """This field names an instance on the server."""
     number: str
-    """The field of `/reset` that names a problem."""
+    """This field of `/reset` names a problem."""
     action: Callable[[str], str] = action_in
     """This picks the part of a turn to send. Some servers read the whole turn themselves."""
     score: str = "reward"
-    """The field of `/step` whose last value is the episode's score."""
+    """The last value of this field of `/step` is the episode's score."""
     full_marks: float = 1.0
     create: Mapping[str, Any] = field(default_factory=dict)
     reset: Mapping[str, Any] = field(default_factory=dict)

@@ -1,4 +1,4 @@
-"""ALFWorld's games on TextWorld. Only a world's own processes import this."""
+"""Run ALFWorld's games on TextWorld. Only an environment's own processes import this."""
 
 from collections import Counter
 from collections.abc import Iterable
@@ -25,11 +25,12 @@ class ALFWorld:
             for raw, name in plain_names(things).items():
                 things[raw].name = name
         state = self._game.reset()
-        return f"{RULES}\n\n{_seen(state.feedback.partition('=-')[2] or state.feedback, state.admissible_commands)}"
+        scene = state.feedback.partition("=-")[2] or state.feedback
+        return f"{RULES}\n\n{_observation(scene, state.admissible_commands)}"
 
     def step(self, turn: str) -> tuple[str, float, bool]:
         state, score, done = self._game.step(command_in(turn))
-        return _seen(state.feedback, state.admissible_commands), score, done
+        return _observation(state.feedback, state.admissible_commands), score, done
 
 
 def plain_names(raw_names: Iterable[str]) -> dict[str, str]:
@@ -43,5 +44,5 @@ def plain_names(raw_names: Iterable[str]) -> dict[str, str]:
     return names
 
 
-def _seen(feedback: str, commands: Iterable[str]) -> str:
+def _observation(feedback: str, commands: Iterable[str]) -> str:
     return f"{feedback.strip()}\nYou can: {', '.join(commands)}."

@@ -1,4 +1,4 @@
-"""Finding ALFWorld's games in a folder."""
+"""Find ALFWorld's games in a folder."""
 
 import json
 from dataclasses import dataclass
@@ -18,12 +18,12 @@ class Game:
 
     @property
     def name(self) -> str:
-        """The same wherever the games lie: ALFWorld keeps each as `TASK/TRIAL/game.tw-pddl`."""
+        """The name does not depend on the folder, since ALFWorld keeps each as `TASK/TRIAL/game.tw-pddl`."""
         return "/".join(self.file.parts[-3:-1]) if self.file.stem == "game" else self.file.name
 
     @property
     def kind(self) -> str | None:
-        """Such as `pick_and_place_simple`."""
+        """This is the type of task, such as `pick_and_place_simple`."""
         return self.name.partition("-")[0] if "/trial_" in self.name else None
 
 
@@ -36,7 +36,7 @@ def holds_games(source: str) -> bool:
 
 
 def games_in(path: Path, reading: Reading) -> list[Game]:
-    """Those of one split, if the folder has splits. As in ALFWorld, games that are marked unsolvable are left out."""
+    """Return the games, of one split if there are splits. As in ALFWorld, those marked unsolvable are left out."""
     path = path.resolve()
     files = [path] if path.is_file() else sorted(path.rglob(f"*{SUFFIX}"))
     splits: dict[str, list[Path]] = {}
@@ -59,5 +59,5 @@ def _is_solvable(file: Path) -> bool:
         raise InputError(f"{file} cannot be read as a game: {brief(error)}. Copy it again, or remove it.") from None
     solvable = not isinstance(game, dict) or game.get("solvable", True)
     if solvable and not (isinstance(game, dict) and {"pddl_domain", "pddl_problem", "grammar"} <= game.keys()):
-        raise InputError(f"{file} is no game: it needs pddl_domain, pddl_problem and grammar. Remove it.")
+        raise InputError(f"{file} is not a game: it needs pddl_domain, pddl_problem and grammar. Remove it.")
     return bool(solvable)

@@ -1,4 +1,4 @@
-"""BabyAI's levels on minigrid, with a text view. Only a world's own processes import this."""
+"""Run BabyAI's levels on minigrid, with a text view. Only an environment's own processes import this."""
 
 import contextlib
 import io
@@ -14,7 +14,7 @@ bots = import_extra("minigrid.utils.baby_ai_bot", "babyai", "BabyAI")
 gymnasium = import_extra("gymnasium", "babyai", "BabyAI")
 
 ACTIONS = ("turn left", "turn right", "go forward", "pick up", "drop", "toggle", "done")
-"""In minigrid's order. The last does nothing, and only the bot is told of it."""
+"""These are in minigrid's order. The last does nothing, and only the bot knows of it."""
 RULES = f"You are in a grid of rooms. Answer with one action: {', '.join(ACTIONS[:-1])}."
 INVALID = "That is no action."
 LEVELS = {name.split("-")[1]: name for name in sorted(gymnasium.registry) if name.startswith("BabyAI-")}
@@ -30,7 +30,7 @@ class BabyAI:
                 raise InputError(f"BabyAI has no level '{level}'. {hint}")
 
     def reset(self, problem: tuple[str, int]) -> str:
-        """In a new instance, since some levels remember their last mission."""
+        """Start a new instance, since some levels remember their last mission."""
         level, seed = problem
         with contextlib.redirect_stdout(io.StringIO()):  # it prints each mission that it rejects
             self._level = gymnasium.make(LEVELS[level], disable_env_checker=True).unwrapped
@@ -52,7 +52,7 @@ class BabyAI:
 
 
 def view(image: Any) -> str:
-    """minigrid's own 7 by 7 view, nearest things first. The agent is in the middle of its last row, and looks up."""
+    """Describe minigrid's 7 by 7 view, nearest things first. The agent is in the middle of its last row, facing up."""
     cells, middle, last = image.tolist(), len(image) // 2, len(image) - 1
     things, carried = [], ""
     for x, column in enumerate(cells):

@@ -1,4 +1,4 @@
-"""The Env of a world: it passes the policy's turns to the episodes' processes, and their observations back."""
+"""A multi-turn environment passes the policy's turns to the episodes' processes, and their observations back."""
 
 import re
 from collections.abc import Sequence
@@ -10,7 +10,7 @@ from stridewise.core.protocols import Attempt, Tokenizer
 from stridewise.core.types import Group, Problem, Reason, Rollout, Tokens, Verdict, as_tokens
 from stridewise.tasks.envs.question import QuestionEnv, opens_reasoning
 from stridewise.tasks.envs.settings import EnvSettings
-from stridewise.tasks.envs.sources import maker_of, task_of
+from stridewise.tasks.envs.sources import maker_of
 from stridewise.tasks.envs.turns import Turns
 from stridewise.tasks.envs.workers import EnvSpec, EnvWorkers, Failure
 from stridewise.tasks.graders.markers import without_thinking
@@ -20,39 +20,38 @@ from stridewise.utils.errors import RunError
 
 WON = 1 - 1e-9
 """An episode is won if its rewards add up to 1."""
-GIVE_UP = 16
-"""After so many problems in a row with no judged episode, the world is broken and not just unlucky."""
+MAX_FAILED_PROBLEMS = 16
+"""After this many problems in a row with no graded episode, the environment is broken and not just unlucky."""
 
 
 @dataclass
-class _Game:
+class _EpisodeState:
     problem: Problem
-    player: int
+    worker: int
     turns: int = 0
     reward: float = 0.0
 
 
 class MultiTurnEnv:
-    def __init__(self, maker: EnvSpec, tokenizer: Tokenizer, settings: EnvSettings, system_prompt: str | None) -> None:
+    def __init__(self, spec: EnvSpec, tokenizer: Tokenizer, settings: EnvSettings, system_prompt: str | None) -> None:
         self._tokenizer, self._turns = tokenizer, Turns(tokenizer, system_prompt)
         self.at_once, self._max_turns = settings.world_episodes, settings.max_turns
-        self._players = EnvWorkers(maker, settings.world_seconds)
-        self._games: dict[Episode, _Game] = {}
+        self._workers = EnvWorkers(spec, settings.world_seconds)
+        self._states: dict[Episode, _EpisodeState] = {}
         self._warnings = console.Warnings()
-        self._losses = 0
-        """Among the episodes that were begun last."""
-        self._lost_problems = 0
+        self._failed_episodes = 0
+        """This counts among the episodes of the latest `begin`."""
+        self._failed_problems = 0
 
     def close(self) -> None:
-        self._players.close()
+        self._workers.close()
 
     def begin(self, problems: Sequence[Problem], seeds: Sequence[int], count: int) -> list[list[Tokens | Verdict]]:
-        players = iter(self._players.take(len(problems) * count))
-        self._games = {(g, m): _Game(p, next(players)) for g, p in enumerate(problems) for m in range(count)}
-        self._losses = 0
-        games = self._games.items()
-        seen = self._players.ask([(game.player, ["reset", task_of(game.problem), seeds[g]]) for (g, _), game in games])
-        openings = [self._opening(game, text) for game, text in zip(self._games.values(), seen, strict=True)]
+        workers = iter(self._workers.take(len(problems) * count))
+        self._states = {(g, m): _EpisodeState(p, next(workers)) for g, p in enumerate(problems) for m in range(count)}
+        self._failed_episodes = 0
+        resets = [(s.worker, ["reset", s.problem.grading["task"], seeds[g]]) for (g, _), s in self._states.items()]
+        openings = list(map(self._opening, self._states.values(), self._workers.ask(resets)))
         return [openings[g * count : (g + 1) * count] for g in range(len(problems))]
 
     def respond(self, attempts: Sequence[Attempt]) -> list[Tokens | Verdict]:
@@ -66,7 +65,7 @@ class MultiTurnEnv:
         return self._step(moves)
 
     def demonstrate(self, problems: Sequence[Problem], seeds: Sequence[int]) -> list[Group]:
-        """An episode of the world's expert for each problem, with the tokens that the policy's would have."""
+        """Return an episode of the environment's expert for each problem, tokenized as the policy's would be."""
         groups: list[Group] = []
         for start in range(0, len(problems), self.at_once):
             groups += self._demonstrate(problems[start : start + self.at_once], seeds[start : start + self.at_once])
@@ -74,13 +73,13 @@ class MultiTurnEnv:
 
     def _demonstrate(self, problems: Sequence[Problem], seeds: Sequence[int]) -> list[Group]:
         latest = [opening for [opening] in self.begin(problems, seeds, 1)]
-        parts: list[list[Tokens]] = [[] for _ in problems]  # the prompt, a turn, a reply, a turn and so on
+        parts: list[list[Tokens]] = [[] for _ in problems]  # each is a prompt, a turn, a reply, a turn and so on
         while going := [g for g, reply in enumerate(latest) if not isinstance(reply, Verdict)]:
             moves = []
-            actions = self._players.ask([(self._games[g, 0].player, ["expert"]) for g in going])
+            actions = self._workers.ask([(self._states[g, 0].worker, ["expert"]) for g in going])
             for g, action in zip(going, actions, strict=True):
                 if isinstance(action, Failure):
-                    latest[g] = self._lost(problems[g], f"the world's expert failed: {action.cause}")
+                    latest[g] = self._failed(problems[g], f"the environment's expert failed: {action.cause}")
                 else:
                     parts[g] += [np.asarray(latest[g]), self._tokenizer.complete(action)[0]]
                     moves.append(((g, 0), parts[g][-1], action))
@@ -89,42 +88,42 @@ class MultiTurnEnv:
         return [_demonstrated(*each) for each in zip(problems, parts, latest, strict=True)]
 
     def _step(self, moves: Sequence[tuple[Episode, Tokens, str]]) -> list[Tokens | Verdict]:
-        results = self._players.ask([(self._games[episode].player, ["step", action]) for episode, _, action in moves])
+        results = self._workers.ask([(self._states[episode].worker, ["step", action]) for episode, _, action in moves])
         replies: list[Tokens | Verdict] = []
         for (episode, turn, _), result in zip(moves, results, strict=True):
-            game = self._games[episode]
+            state = self._states[episode]
             if isinstance(result, Failure):
-                replies.append(self._lost(game.problem, f"the world failed in a step: {result.cause}"))
+                replies.append(self._failed(state.problem, f"the environment failed in a step: {result.cause}"))
                 continue
             observation, reward, done = result
-            game.turns, game.reward = game.turns + 1, game.reward + reward
-            if done or game.turns >= self._max_turns:
-                reason = Reason.RIGHT if game.reward >= WON else Reason.WRONG
-                replies.append(Verdict(reason, round(game.reward, 9), detail="" if done else "out of turns"))
-                self._lost_problems = 0
+            state.turns, state.reward = state.turns + 1, state.reward + reward
+            if done or state.turns >= self._max_turns:
+                reason = Reason.RIGHT if state.reward >= WON else Reason.WRONG
+                replies.append(Verdict(reason, round(state.reward, 9), detail="" if done else "out of turns"))
+                self._failed_problems = 0
             else:
                 replies.append(self._turns.reply(turn, observation))
         return replies
 
-    def _opening(self, game: _Game, observation: str | Failure) -> Tokens | Verdict:
+    def _opening(self, state: _EpisodeState, observation: str | Failure) -> Tokens | Verdict:
         if isinstance(observation, Failure):
-            return self._lost(game.problem, f"the world failed in a reset: {observation.cause}")
+            return self._failed(state.problem, f"the environment failed in a reset: {observation.cause}")
         prompt, context = self._turns.opening(observation), self._tokenizer.context
         if len(prompt) >= context:
             cause = f"its first observation makes {len(prompt):,} tokens, and the model's context is {context:,}"
-            return self._lost(game.problem, cause)
+            return self._failed(state.problem, cause)
         return prompt
 
-    def _lost(self, problem: Problem, cause: str) -> Verdict:
+    def _failed(self, problem: Problem, cause: str) -> Verdict:
         cause, kind = cause.rstrip("."), re.sub(r"\d+", "", cause)
         self._warnings.once(kind, f"{problem.id}: {cause}. Such episodes are counted and left out.")
-        self._losses += 1
-        if self._losses == len(self._games):
-            self._lost_problems += len({g for g, _ in self._games})
-            if self._lost_problems >= GIVE_UP:
+        self._failed_episodes += 1
+        if self._failed_episodes == len(self._states):
+            self._failed_problems += len({g for g, _ in self._states})
+            if self._failed_problems >= MAX_FAILED_PROBLEMS:
                 raise RunError(
-                    f"No episode of the last {self._lost_problems} problems could be played. In {problem.id}, {cause}. "
-                    "Mend that, and run the same command."
+                    f"No episode of the last {self._failed_problems} problems could be run. In {problem.id}, {cause}. "
+                    "Fix that, and run the same command."
                 )
         return Verdict.of(Reason.GRADER_ERROR, detail=cause)
 
@@ -140,18 +139,18 @@ def _demonstrated(problem: Problem, parts: Sequence[Tokens], verdict: Tokens | V
 
 @dataclass(frozen=True)
 class TaskEnv(QuestionEnv):
-    """The Env of a job, whose sets of problems may be of either kind. A world starts when it is first needed."""
+    """Serves a job's questions and its multi-turn problems. An environment starts when it is first needed."""
 
     settings: EnvSettings = field(default_factory=EnvSettings)
-    _worlds: dict[EnvSpec, MultiTurnEnv] = field(default_factory=dict)
+    _envs: dict[EnvSpec, MultiTurnEnv] = field(default_factory=dict)
 
     def multi_turn_env(self, problem: Problem) -> MultiTurnEnv | None:
-        if not (maker := maker_of(problem)):
+        if not (spec := maker_of(problem)):
             return None
-        if maker not in self._worlds:
-            self._worlds[maker] = MultiTurnEnv(maker, self.tokenizer, self.settings, self.system_prompt)
-        return self._worlds[maker]
+        if spec not in self._envs:
+            self._envs[spec] = MultiTurnEnv(spec, self.tokenizer, self.settings, self.system_prompt)
+        return self._envs[spec]
 
     def close(self) -> None:
-        while self._worlds:
-            self._worlds.popitem()[1].close()
+        while self._envs:
+            self._envs.popitem()[1].close()

@@ -1,4 +1,4 @@
-"""The Env of a graded question: one turn, and then a verdict."""
+"""A graded question is an environment of one turn, which ends in a verdict."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -25,33 +25,25 @@ class QuestionEnv:
             raise InputError(f"{problem.id}: {error}") from None
 
     def respond(self, attempts: Sequence[Attempt]) -> list[Verdict]:
-        return self.reward_manager.judge(
-            [
-                Completion(
-                    a.problem,
-                    a.rollout.text,
-                    a.rollout.cut_off,
-                    opens_reasoning(self.tokenizer, a.prompt),
-                    a.rollout.tokens,
-                )
-                for a in attempts
-            ]
-        )
+        completions = []
+        for attempt in attempts:
+            rollout, thinking = attempt.rollout, opens_reasoning(self.tokenizer, attempt.prompt)
+            completions.append(Completion(attempt.problem, rollout.text, rollout.cut_off, thinking, rollout.tokens))
+        return self.reward_manager.judge(completions)
 
     def longer_than(self, problems: Sequence[Problem], limit: int) -> list[tuple[Problem, int]]:
-        """The problems whose prompts have more than `limit` tokens, and how many they have.
+        """Return the problems whose prompts have more than `limit` tokens, each with its length.
 
         A token is at least a byte, so most prompts with no image need not be tokenized.
         """
 
         @cache
-        def frame(roles: tuple[str, ...]) -> int:
+        def template_length(roles: tuple[str, ...]) -> int:
             return len(self.tokenizer.render([Message(role, ".") for role in roles])) + 8 * len(roles)
 
         def bound(messages: Sequence[Message]) -> int:
-            return frame(tuple(m.role for m in messages)) + sum(
-                len(m.content.encode(errors="replace")) for m in messages
-            )
+            text_bytes = sum(len(m.content.encode(errors="replace")) for m in messages)
+            return template_length(tuple(m.role for m in messages)) + text_bytes
 
         lengths = ((p, len(self.prompt(p))) for p in problems if p.images or bound(self._messages(p)) > limit)
         return [(problem, length) for problem, length in lengths if length > limit]
@@ -63,5 +55,5 @@ class QuestionEnv:
 
 
 def opens_reasoning(tokenizer: Tokenizer, prompt: Tokens) -> bool:
-    """The chat template has written `<think>` for the model."""
+    """Say whether the chat template has written `<think>` for the model."""
     return tokenizer.decode(prompt[-8:]).rstrip().endswith("<think>")

@@ -1,4 +1,4 @@
-"""From what the user names as data to a world and its problems."""
+"""Find the environment that the user names as data, and list its problems."""
 
 import hashlib
 import json
@@ -22,53 +22,49 @@ TRAINING_SEEDS, HELD_OUT_SEEDS = range(20_000), range(1_000_000, 1_000_500)
 MOST_NUMBERS = 1_000_000
 
 _BABYAI = re.compile(r"babyai(?::(?P<levels>[^#]*))?(?:#(?P<numbers>.*))?", re.IGNORECASE)
-_SERVED = re.compile(r"(?:(?P<name>[\w-]+)=)?(?P<address>https?://[^#]*)(?:#(?P<numbers>.*))?")
+_AGENTGYM = re.compile(r"(?:(?P<name>[\w-]+)=)?(?P<address>https?://[^#]*)(?:#(?P<numbers>.*))?")
 _CLASS = re.compile(r"(?P<file>.+\.py)(?::(?P<name>\w*))?")
 
 
 @dataclass(frozen=True)
 class _Listing:
     name: str
-    maker: EnvSpec
+    spec: EnvSpec
     tasks: Sequence[tuple[str, Any, str | None]] | None
-    """For each problem: what to call it, what `reset` gets, and its subject. None if the world lists them itself."""
+    """Each is a problem's name, argument of `reset` and subject. This is None if the environment lists its own."""
 
 
 def is_environment(source: str) -> bool:
-    return any(kind.fullmatch(source) for kind in (_BABYAI, _SERVED, _CLASS)) or holds_games(source)
+    return any(kind.fullmatch(source) for kind in (_BABYAI, _AGENTGYM, _CLASS)) or holds_games(source)
 
 
 def maker_of(problem: Problem) -> EnvSpec | None:
-    """None for a question."""
-    maker = problem.grading.get("world")
-    return maker if isinstance(maker, EnvSpec) else None
-
-
-def task_of(problem: Problem) -> Any:
-    return problem.grading["task"]
+    """Return the spec of the problem's environment, or None for a question."""
+    spec = problem.grading.get("world")
+    return spec if isinstance(spec, EnvSpec) else None
 
 
 def list_env_problems(source: str, reading: Reading, seconds: float, needs_expert: bool = False) -> ProblemSet:
-    """Makes the world once, so that a missing library, a broken class or a silent server is found at the start."""
+    """Construct the environment once, so that a missing library, broken class or silent server shows at the start."""
     listing = _listing(source, reading)
-    with closing(EnvWorkers(listing.maker, seconds)) as players:
-        [player] = players.take(1)
+    with closing(EnvWorkers(listing.spec, seconds)) as workers:
+        [worker] = workers.take(1)
 
         def ask(*call: object) -> Any:
-            [value] = players.ask([(player, call)])
+            [value] = workers.ask([(worker, call)])
             if isinstance(value, Failure):
-                raise InputError(value.cause if value.for_user else f"{source} failed: {value.cause}. Mend that world.")
+                raise InputError(value.cause if value.for_user else f"{source} failed: {value.cause}. Fix its code.")
             return value
 
         methods, tasks = ask("methods"), listing.tasks
         if missing := [name for name in ("problems", "reset", "step")[tasks is not None :] if name not in methods]:
             raise InputError(
-                f"{source} has no method '{missing[0]}'. A world has problems(held_out), reset(problem) and "
+                f"{source} has no method '{missing[0]}'. An environment has problems(held_out), reset(problem) and "
                 "step(action)."
             )
         if needs_expert and "expert" not in methods:
             raise InputError(
-                f"{source} has no expert to imitate. Give sft a run with won episodes, or a world with expert()."
+                f"{source} has no expert to imitate. Give sft a run with won episodes, or an environment with expert()."
             )
         if tasks is None:
             tasks = [(f"{listing.name} {json.dumps(t)}", t, None) for t in ask("problems", bool(reading.held_out))]
@@ -76,7 +72,7 @@ def list_env_problems(source: str, reading: Reading, seconds: float, needs_exper
         raise InputError(f"{source} has no {'held-out ' * bool(reading.held_out)}problems. Let problems() list some.")
     problems = [
         Problem(
-            name[:200], (Message("user", name),), "", "world", {"world": listing.maker, "task": task}, subject=subject
+            name[:200], (Message("user", name),), "", "world", {"world": listing.spec, "task": task}, subject=subject
         )
         for name, task, subject in tasks
     ]
@@ -88,22 +84,22 @@ def _listing(source: str, reading: Reading) -> _Listing:
         levels = tuple(dict.fromkeys(level.strip() for level in (found["levels"] or LEVEL).split(",")))
         usual = HELD_OUT_SEEDS if reading.held_out else TRAINING_SEEDS
         seeds = usual if found["numbers"] is None else _numbers(source, found["numbers"])
-        dealt = ((levels[seed % len(levels)], seed) for seed in seeds)
-        tasks = [(f"BabyAI {level} {seed}", [level, seed], level if levels[1:] else None) for level, seed in dealt]
+        pairs = ((levels[seed % len(levels)], seed) for seed in seeds)
+        tasks = [(f"BabyAI {level} {seed}", [level, seed], level if levels[1:] else None) for level, seed in pairs]
         return _Listing(source, EnvSpec("stridewise.tasks.envs.babyai:BabyAI", levels), tasks)
-    if found := _SERVED.fullmatch(source):
+    if found := _AGENTGYM.fullmatch(source):
         if not found["name"]:
             raise InputError(
-                f"{source}: an address is read as an AgentGym server, which needs its world's name and its problems' "
-                f"numbers, as in webshop={found['address']}#0-199. To read a file from the web, download it first."
+                f"{source}: an address is read as an AgentGym server, which needs a name and its problems' numbers, "
+                f"as in webshop={found['address']}#0-199. To read a file from the web, download it first."
             )
         name = dialect_named(found["name"])
         numbers = _numbers(source, found["numbers"] or "")
-        maker = EnvSpec("stridewise.tasks.envs.agentgym:AgentGym", (name, found["address"]))
-        return _Listing(f"{name}#{found['numbers']}", maker, [(f"{name} {n}", n, None) for n in numbers])
+        spec = EnvSpec("stridewise.tasks.envs.agentgym:AgentGym", (name, found["address"]))
+        return _Listing(f"{name}#{found['numbers']}", spec, [(f"{name} {n}", n, None) for n in numbers])
     if found := _CLASS.fullmatch(source):
         if not found["name"]:
-            raise InputError(f"{source} does not name a world. Write it as {found['file']}:Class.")
+            raise InputError(f"{source} does not name an environment. Write it as {found['file']}:Class.")
         return _Listing(found["name"], EnvSpec(source), None)
     games = games_in(Path(source).expanduser(), reading)
     listed = [(f"ALFWorld {game.name}", str(game.file), game.kind) for game in games]

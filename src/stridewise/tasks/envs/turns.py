@@ -1,4 +1,4 @@
-"""Observations as tokens. The history is never rendered again, so the ids that were sampled stay as they are."""
+"""Turn observations into tokens. The history is never rendered again, so the sampled ids stay as they are."""
 
 import re
 from functools import cached_property
@@ -13,7 +13,7 @@ _MARKER = re.compile(r"<[^\s<>]+>|\[[^\s\[\]]*\w[^\s\[\]]*\]")
 
 
 class Turns:
-    """A reply is the end of a stand-in conversation: what the template puts after the policy's turn."""
+    """A reply's tokens are those that the template puts after the policy's turn in a dummy conversation."""
 
     def __init__(self, tokenizer: Tokenizer, system_prompt: str | None) -> None:
         self._tokenizer = tokenizer
@@ -22,35 +22,35 @@ class Turns:
         self._head = self._head_length()
 
     def opening(self, observation: str) -> Tokens:
-        return self._tokenizer.render([*self._system, Message("user", self._plain(observation))])
+        return self._tokenizer.render([*self._system, Message("user", self._escape(observation))])
 
     def reply(self, turn: Tokens, observation: str) -> Tokens:
         """A turn that was cut off is closed first, with a stop token that is not the policy's."""
-        reply = self._stand_in("1", self._plain(observation))[self._head :]
+        reply = self._dummy("1", self._escape(observation))[self._head :]
         return reply if turn[-1] in self._tokenizer.stop_ids else np.concatenate([self._stop, reply])
 
-    def _stand_in(self, action: str, observation: str) -> Tokens:
+    def _dummy(self, action: str, observation: str) -> Tokens:
         return self._tokenizer.render(
             [Message("user", "1"), Message("assistant", action), Message("user", observation)]
         )
 
     def _head_length(self) -> int:
-        """Of the stand-in up to the end of the policy's turn, found by changing what is said in it."""
-        tokens = self._stand_in("1", "1")
-        said = len(tokens) - common_length(tokens[::-1], self._stand_in("2", "1")[::-1])
-        observed = common_length(tokens, self._stand_in("1", "2"))
+        """Count the dummy's tokens up to the end of the policy's turn, by seeing which change with its messages."""
+        tokens = self._dummy("1", "1")
+        said = len(tokens) - common_length(tokens[::-1], self._dummy("2", "1")[::-1])
+        observed = common_length(tokens, self._dummy("1", "2"))
         stops = [place + 1 for place in range(said, observed) if tokens[place] in self._tokenizer.stop_ids]
         if observed == len(tokens) or not (said or stops):
             raise InputError(
                 "The model's chat template or tokenizer does not show where one turn ends and the next begins, so it "
-                "cannot play in a world. Give a model whose template takes a conversation of several turns."
+                "cannot act in an environment. Give a model whose template takes a conversation of several turns."
             )
         if not said:  # the template leaves earlier answers out
             return stops[-1]
         return stops[0] if stops else said
 
-    def _plain(self, observation: str) -> str:
-        """What spells a token such as `<|im_end|>` gets a space, so that it is read as text."""
+    def _escape(self, observation: str) -> str:
+        """Put a space into any text that spells a token such as `<|im_end|>`, so that it is read as text."""
         text = _MARKER.sub(lambda m: f"{m[0][0]} {m[0][1:]}" if m[0].encode() in self._markers else m[0], observation)
         return text if text.strip() else "(nothing)"
 

@@ -1,9 +1,8 @@
-"""Turns responses into verdicts, by the built-in graders and by users' reward functions."""
+"""Turn responses into verdicts, by the built-in graders and by users' reward functions."""
 
 import re
 from collections.abc import Sequence
 from dataclasses import replace
-from types import TracebackType
 from typing import Self
 
 from stridewise.core.types import Problem, Reason, Verdict
@@ -30,7 +29,7 @@ class RewardManager:
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, kind: type | None, error: BaseException | None, trace: TracebackType | None) -> None:
+    def __exit__(self, *exception: object) -> None:
         self.close()
 
     def close(self) -> None:
@@ -38,7 +37,7 @@ class RewardManager:
 
     @property
     def uses_grader(self) -> bool:
-        """False if users' functions alone give the reward, so that problems need no gold answers."""
+        """This is false if users' functions alone give the reward, so that problems need no gold answers."""
         return self._rewards.grader_weight is not None
 
     def judge(self, responses: Sequence[Completion]) -> list[Verdict]:
@@ -53,31 +52,31 @@ class RewardManager:
         return verdicts
 
     def gold_faults(self, problems: Sequence[Problem]) -> list[str | None]:
-        """For each problem, why its gold answer fails its own grader, or None. Reward functions need no gold."""
+        """Say why each problem's gold answer fails its own grader, or give None. Reward functions need no gold."""
         return self.grader_faults(problems) if self.uses_grader else [None] * len(problems)
 
     def grader_faults(self, problems: Sequence[Problem]) -> list[str | None]:
         faults = [self._fault(problem) for problem in problems]
         # Only an input can be well formed and still not give the stated output.
-        works = {
+        jobs = {
             place: GRADERS["code-input"].compare(problem, problem.answer)
             for place, problem in enumerate(problems)
             if not faults[place] and problem.answer and name_for(problem, self._settings.grader) == "code-input"
         }
-        for place, verdict in zip(works, self._settle(list(works.values())), strict=True):
+        for place, verdict in zip(jobs, self._resolve(list(jobs.values())), strict=True):
             if verdict.correct is False:
                 faults[place] = f"it does not give the stated output ({verdict.detail or 'it is no list of arguments'})"
         return faults
 
     def same_answer(self, problem: Problem, a: str, b: str) -> bool:
-        """Whether two extracted answers are one vote. Programs and inputs are the same only if their text is."""
+        """Say whether two extracted answers count as one in a vote. Programs and inputs must have the same text."""
         grader = self._grader(problem)
         if a == b or not grader.needs_gold:
             return a == b
         kept = {key: value for key, value in problem.grading.items() if key == "options"}
         pairs = [(a, b), (b, a)]
-        works = [grader.compare(replace(problem, answer=gold, grading=kept), other) for gold, other in pairs]
-        return any(work is True for work in works) or bool(self._settle(works[:1])[0].correct)
+        jobs = [grader.compare(replace(problem, answer=gold, grading=kept), other) for gold, other in pairs]
+        return any(job is True for job in jobs) or bool(self._resolve(jobs[:1])[0].correct)
 
     def _grader(self, problem: Problem) -> Grader:
         return GRADERS[name_for(problem, self._settings.grader)]
@@ -87,7 +86,7 @@ class RewardManager:
         return "it is empty" if grader.needs_gold and not problem.answer.strip() else grader.fault(problem)
 
     def grade(self, responses: Sequence[Completion]) -> list[Verdict]:
-        """By the built-in graders alone, whatever reward functions there are."""
+        """Grade with the built-in graders alone, and ignore any reward functions."""
         faults: dict[int, str | None] = {}
         answers: list[str | None] = []
         outcomes: list[Verdict | bool | Work] = []
@@ -104,14 +103,14 @@ class RewardManager:
                 outcomes.append(Verdict.of(Reason.CUT_OFF if response.cut_off else Reason.NO_ANSWER))
             else:
                 outcomes.append(grader.compare(problem, answer))
-        verdicts = zip(self._settle(outcomes), answers, strict=True)
+        verdicts = zip(self._resolve(outcomes), answers, strict=True)
         return [Verdict(verdict.reason, verdict.reward, answer, verdict.detail) for verdict, answer in verdicts]
 
-    def _settle(self, outcomes: Sequence[Verdict | bool | Work]) -> list[Verdict]:
+    def _resolve(self, outcomes: Sequence[Verdict | bool | Work]) -> list[Verdict]:
         done = iter(self._pool.run([outcome for outcome in outcomes if isinstance(outcome, Work)]))
-        settled = {True: Verdict.of(Reason.RIGHT), False: Verdict.of(Reason.WRONG)}
+        known = {True: Verdict.of(Reason.RIGHT), False: Verdict.of(Reason.WRONG)}
         return [
-            settled[outcome] if isinstance(outcome, bool) else outcome if isinstance(outcome, Verdict) else next(done)
+            known[outcome] if isinstance(outcome, bool) else outcome if isinstance(outcome, Verdict) else next(done)
             for outcome in outcomes
         ]
 

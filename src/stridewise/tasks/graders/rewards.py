@@ -1,4 +1,4 @@
-"""Users' reward functions, called as TRL or verl would call them, and their weighted sum."""
+"""Call users' reward functions as TRL or verl would, and take their weighted sum."""
 
 import asyncio
 import copy
@@ -31,7 +31,7 @@ class Completion:
 
 @dataclass(frozen=True)
 class Score:
-    """What one function made of one response. Without a value, `cause` says why."""
+    """One function's score for one response. If there is no value, `cause` says why."""
 
     value: float | None
     cause: str = ""
@@ -171,11 +171,11 @@ def _trl_arguments(responses: Sequence[Completion]) -> dict[str, Any]:
 
 
 def _ignore(*arguments: object, **keywords: object) -> None:
-    """Stands in for TRL's loggers."""
+    """Stand in for TRL's loggers."""
 
 
 class Rewards:
-    """The terms of `--reward`. Without any, the grader is the only term."""
+    """Holds the terms of `--reward`. If none is given, the grader is the only term."""
 
     def __init__(self, specs: Sequence[str]) -> None:
         self.grader_weight: float | None = None if specs else 1.0

@@ -1,4 +1,4 @@
-"""How responses are judged."""
+"""These settings say how responses are graded."""
 
 from typing import Annotated
 
@@ -11,7 +11,7 @@ GRADER_NAMES = ("math", "choice", "text", "table", "code", "code-output", "code-
 
 
 def grader_name(name: str) -> str:
-    """The name as the table of graders spells it."""
+    """Return the name as the table of graders spells it."""
     spelt = name.strip().lower().replace("_", "-")
     if spelt not in GRADER_NAMES:
         raise InputError(f"There is no grader '{name}'. {suggest(spelt, GRADER_NAMES)}")
@@ -24,13 +24,13 @@ class GradingSettings(Settings):
     strict: bool = False
     """Take marked answers only: a box, an <answer> tag, #### or "answer is", and never just the last number."""
     reward: Annotated[tuple[str, ...], Role.PATH] = ()
-    """Functions that score in place of the grader, each file.py:function[=WEIGHT]. grader[=WEIGHT] mixes it back in."""
+    """Score with these functions, each file.py:function[=WEIGHT], and not the grader. grader[=WEIGHT] adds it back."""
     grading_seconds: float = Field(default=5.0, gt=0, le=86_400)
-    """The time for comparing one answer, or for one test of a program. Waiting for a worker does not count."""
+    """Limit the time for comparing one answer, or for one test of a program. Waiting for a worker does not count."""
     grading_memory_gb: float = Field(default=2.0, ge=0.25, le=4096)
-    """The address space of a grading worker, and of each process of a program under test."""
+    """Limit the address space of a grading worker, and of each process of a program under test."""
     grading_workers: int | None = Field(default=None, ge=1)
-    """How many answers are worked on at once. By default one for each core, up to 8."""
+    """Grade this many answers at once. The default is one for each core, up to 8."""
 
     @field_validator("grader")
     @classmethod

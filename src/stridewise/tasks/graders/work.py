@@ -1,4 +1,4 @@
-"""Work that may never finish, and so is done in a process that can be killed."""
+"""These jobs may never finish, so they run in a process that can be killed."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -7,7 +7,7 @@ from typing import Any
 
 @dataclass(frozen=True, slots=True)
 class MathJob:
-    """Are two tidy mathematical answers equal? The tolerances are fractions, as text."""
+    """Asks whether two normalised mathematical answers are equal. The tolerances are fractions, written as text."""
 
     gold: str
     answer: str
@@ -17,7 +17,7 @@ class MathJob:
 
 @dataclass(frozen=True, slots=True)
 class CodeJob:
-    """Does a program pass its tests? The fields are those of a code problem's `grading`."""
+    """Asks whether a program passes its tests. The fields are those of a code problem's `grading`."""
 
     program: str
     tests: Sequence[Mapping[str, Any]] = ()

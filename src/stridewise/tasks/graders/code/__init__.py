@@ -1,1 +1,1 @@
-"""The graders that run programs."""
+"""These graders run programs."""

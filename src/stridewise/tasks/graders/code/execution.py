@@ -1,4 +1,4 @@
-"""Put a program through its tests. Outputs are compared here, where the program cannot reach."""
+"""Run a program's tests. Outputs are compared here, where the program cannot reach."""
 
 import ast
 import json
@@ -50,7 +50,7 @@ def _requests(job: CodeJob) -> Iterator[tuple[dict[str, Any], Check]]:
 
 
 def call_of(given: str, expected: str) -> tuple[list[Any], Any]:
-    """A call-style test has one argument on each line. Raises ValueError if a value cannot be read."""
+    """A call-style test has one argument on each line. Raise ValueError if a value cannot be read."""
     return [_value(line) for line in given.split("\n") if line.strip()], _value(expected)
 
 
@@ -84,7 +84,7 @@ def _printed(expected: str, reply: dict[str, Any]) -> bool:
 
 
 def _same_word(expected: str, word: str) -> bool:
-    """Only an expected number with a decimal point may be met approximately."""
+    """Only an expected number with a decimal point may be matched approximately."""
     if expected == word:
         return True
     numeric = "." in expected and _DECIMAL.fullmatch(expected) and _DECIMAL.fullmatch(word)

@@ -1,4 +1,4 @@
-"""The graders of programs, and of predictions of a function's output or input."""
+"""Grade programs, and predictions of a function's output or input."""
 
 import ast
 import re
@@ -19,7 +19,7 @@ _CHECKING_NOTHING = ast.FunctionDef | ast.ClassDef | ast.Import | ast.ImportFrom
 
 
 def _parse(source: str, mode: str = "eval") -> Any:
-    """The syntax tree, or None. Parsing runs nothing."""
+    """Return the syntax tree, or None. Parsing runs nothing."""
     if len(source) > _LONGEST_SOURCE:
         return None
     try:
@@ -30,7 +30,7 @@ def _parse(source: str, mode: str = "eval") -> Any:
 
 
 def _blocks(reply: AnswerText) -> list[str]:
-    """The fenced blocks that may be Python, in order. If the last was cut off, none counts."""
+    """Return the fenced blocks that may be Python, in order. If the last was cut off, none counts."""
     blocks, fences = [], list(_FENCE.finditer(reply.text))
     if len(fences) % 2 and reply.cut_off:
         return []
@@ -42,7 +42,7 @@ def _blocks(reply: AnswerText) -> list[str]:
 
 
 def find_program(reply: AnswerText) -> str | None:
-    """The last block that is a program, and not just an example of its use or of its output."""
+    """Return the last block that is a program, and not just an example of its use or of its output."""
     inside = tagged(reply.text)
     if blocks := _blocks(AnswerText(inside) if inside else reply):
         programs = [block for block in blocks if re.search(r"\b(?:def|class|lambda)\b|input\(|stdin|open\(0", block)]
@@ -79,7 +79,7 @@ def program_fault(problem: Problem) -> str | None:
 
 
 def _prediction(reply: AnswerText) -> str | None:
-    """The text that holds a prediction. CRUXEval's own prompts ask for an assertion between [ANSWER] tags."""
+    """Return the text that holds a prediction. CRUXEval's own prompts ask for an assertion between [ANSWER] tags."""
     _, opened, rest = reply.text.rpartition("[ANSWER]")
     if opened:
         text, closed, _ = rest.partition("[/ANSWER]")
@@ -106,7 +106,7 @@ def _without_latex(text: str) -> str:
 
 
 def _sides(text: str) -> tuple[str | None, str]:
-    """The call and the value of `assert f(...) == value`, or no call and the whole text."""
+    """Return the call and the value of `assert f(...) == value`, or no call and the whole text."""
     tree = _parse(text, "exec")
     statement = tree.body[-1] if tree and tree.body else None
     test = statement.test if isinstance(statement, ast.Assert) else getattr(statement, "value", None)
@@ -133,7 +133,7 @@ def find_output(reply: AnswerText) -> str | None:
 
 
 def compare_output(problem: Problem, answer: str) -> bool | CodeJob:
-    """An expression such as `'ab' * 3` is worked out without the function, which would give the answer away."""
+    """An expression such as `'ab' * 3` is evaluated without the function, which would give the answer away."""
     gold, value = _literal(problem.answer.strip()), _literal(answer)
     if gold is not _NO_VALUE and value is not _NO_VALUE:
         return bool(gold == value)
@@ -148,7 +148,7 @@ def output_fault(problem: Problem) -> str | None:
 
 
 def find_input(reply: AnswerText) -> str | None:
-    """The arguments, whether they are given alone, in a call or in an assertion."""
+    """Return the arguments, whether they are given alone, in a call or in an assertion."""
     text = _prediction(reply)
     if text is None:
         return None
@@ -160,7 +160,7 @@ def find_input(reply: AnswerText) -> str | None:
 def compare_input(problem: Problem, answer: str) -> bool | CodeJob:
     call = "f()" if answer == "f()" else f"f({answer}\n)"
     tree = _parse(call)
-    if tree is None or not _calls_f(tree.body):  # such as `1) or (True`
+    if tree is None or not _calls_f(tree.body):  # an answer such as `1) or (True` escapes from the call
         return False
     return CodeJob(problem.grading["code"], asserts=[f"assert {call} == ({problem.grading['output']}\n)"])
 

@@ -65,7 +65,7 @@ def _run(request: dict[str, Any], seconds: float, memory: int) -> dict[str, Any]
                 die_with_parent()
                 limit_memory(memory)
                 resource.setrlimit(resource.RLIMIT_FSIZE, (LARGEST_FILE, LARGEST_FILE))
-                _be_the_program(request, given, printed, report)
+                _run_program(request, given, printed, report)
             finally:
                 os._exit(1)
         status = _wait(child, seconds)
@@ -83,7 +83,7 @@ def _run(request: dict[str, Any], seconds: float, memory: int) -> dict[str, Any]
 
 
 def _wait(child: int, seconds: float) -> int | None:
-    """The child's status, or None if its time ran out or the grader has gone."""
+    """Return the child's status, or None if its time ran out or the grader has gone."""
     deadline, pause = time.monotonic() + seconds, 0.0005
     while time.monotonic() < deadline:
         ended, status = os.waitpid(child, os.WNOHANG)
@@ -109,7 +109,7 @@ def _end_descendants(child: int) -> None:
             time.sleep(0.001)
 
 
-def _be_the_program(request: dict[str, Any], given: IO[bytes], printed: IO[bytes], report: IO[bytes]) -> None:
+def _run_program(request: dict[str, Any], given: IO[bytes], printed: IO[bytes], report: IO[bytes]) -> None:
     os.dup2(given.fileno(), 0)
     os.dup2(printed.fileno(), 1)
     os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
@@ -145,7 +145,7 @@ def _execute(request: dict[str, Any]) -> dict[str, Any]:
     if name := request.get("function"):
         function = getattr(scope["Solution"](), name) if hasattr(scope.get("Solution"), name) else scope[name]
         return {"returned": function(*request["arguments"])}
-    scope["__honest__"] = _honest
+    scope["__checked__"] = _reject_wildcard
     for check in checks:
         exec(compile(check, "test.py", "exec"), scope)
     return {"passed": request["token"]}
@@ -174,20 +174,21 @@ def _as_json(value: Any) -> Any:
 
 
 class _Guard(ast.NodeTransformer):
-    """Passes both sides of each comparison in a test through `_honest`."""
+    """Passes both sides of each comparison in a test through `_reject_wildcard`."""
 
     def visit_Compare(self, node: ast.Compare) -> ast.Compare:
         self.generic_visit(node)
-        guard = ast.Name("__honest__", ast.Load())
+        guard = ast.Name("__checked__", ast.Load())
         node.left = ast.Call(guard, [node.left], [])
         node.comparators = [ast.Call(guard, [side], []) for side in node.comparators]
         return node
 
 
-def _honest(value: Any) -> Any:
+def _reject_wildcard(value: Any) -> Any:
+    """Return the value, unless it or one of its members claims to equal anything."""
     if type(value) in (list, tuple, set, dict):
         for member in value.values() if isinstance(value, dict) else value:
-            _honest(member)
+            _reject_wildcard(member)
     elif type(value) not in (int, str, float, bool):
         equals_anything = False
         with contextlib.suppress(Exception):

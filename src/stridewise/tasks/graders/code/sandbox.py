@@ -16,7 +16,7 @@ from stridewise.utils.processes import REPRODUCIBLE, Child
 _RUNNER = Path(__file__).with_name("runner.py")
 _SYSTEM = ("/usr", "/bin", "/lib", "/lib64", "/etc/ld.so.cache", "/etc/alternatives")
 _SCRATCH_BYTES = 256 * 2**20
-_TRYING = threading.Lock()
+_PROBE_LOCK = threading.Lock()
 _ENVIRONMENT = REPRODUCIBLE | {
     "PATH": "/usr/bin:/bin",
     "LANG": "C.UTF-8",
@@ -27,14 +27,14 @@ _ENVIRONMENT = REPRODUCIBLE | {
 
 @functools.cache
 def bubblewrap() -> tuple[str, ...]:
-    """The words that put a command under bubblewrap, or none if it does not work on this machine."""
+    """Return the prefix that runs a command under bubblewrap, or an empty one if that does not work here."""
     if program := shutil.which("bwrap"):
         for size in ("--size", str(_SCRATCH_BYTES)), ():  # older versions cannot limit the folder's size
-            words = _wrapper(program, size)
+            prefix = _wrapper(program, size)
             with contextlib.suppress(OSError, subprocess.SubprocessError):
-                trial = [*words, sys.executable, "-S", "-c", ""]
-                subprocess.run(trial, env=_ENVIRONMENT, capture_output=True, timeout=60, check=True, process_group=0)
-                return words
+                probe = [*prefix, sys.executable, "-S", "-c", ""]
+                subprocess.run(probe, env=_ENVIRONMENT, capture_output=True, timeout=60, check=True, process_group=0)
+                return prefix
     warn(
         f"bubblewrap {'does not work here' if program else 'is not installed'}, so model-written code can reach your"
         " files and the network. Install bubblewrap, or run in a container that holds nothing of value."
@@ -43,15 +43,15 @@ def bubblewrap() -> tuple[str, ...]:
 
 
 def _wrapper(program: str, size: tuple[str, ...]) -> tuple[str, ...]:
-    words = [program, "--unshare-all", "--die-with-parent", "--cap-drop", "ALL", "--proc", "/proc", "--dev", "/dev"]
-    words += [*size, "--tmpfs", "/tmp", "--chdir", "/tmp"]
+    prefix = [program, "--unshare-all", "--die-with-parent", "--cap-drop", "ALL", "--proc", "/proc", "--dev", "/dev"]
+    prefix += [*size, "--tmpfs", "/tmp", "--chdir", "/tmp"]
     for path in dict.fromkeys([*_SYSTEM, sys.base_prefix, sys.prefix, *_interpreter_links(), str(_RUNNER)]):
-        words += ["--ro-bind-try", path, path]
-    return (*words, "--remount-ro", "/", "--remount-ro", "/dev", "--remount-ro", "/proc")
+        prefix += ["--ro-bind-try", path, path]
+    return (*prefix, "--remount-ro", "/", "--remount-ro", "/dev", "--remount-ro", "/proc")
 
 
 def _interpreter_links() -> list[str]:
-    """The links through which a virtual environment's `python` leads to the real one."""
+    """Return the links through which a virtual environment's `python` leads to the real one."""
     path, links = Path(sys.executable), []
     while path.is_symlink():
         path = path.parent / path.readlink()
@@ -62,7 +62,7 @@ def _interpreter_links() -> list[str]:
 
 @contextlib.contextmanager
 def sandboxed_runner(seconds: float, memory: int) -> Iterator[Child]:
-    with _TRYING:
+    with _PROBE_LOCK:
         wrapper = bubblewrap()
     with contextlib.ExitStack() as stack:
         folder = "/tmp"
