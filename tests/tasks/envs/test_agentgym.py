@@ -152,6 +152,11 @@ def test_a_proxy_in_the_environment_variables_is_ignored(server, play, monkeypat
     assert won.correct
 
 
+def test_a_port_out_of_range_does_not_wrap_around(server):
+    with pytest.raises(InputError, match="host or port"):
+        AgentGym("webshop", f"http://127.0.0.1:{server.server_port + 2**16}")
+
+
 def test_a_silent_address_is_refused():
     with socket.socket() as unused:
         unused.bind(("127.0.0.1", 0))

@@ -38,8 +38,10 @@ class AgentGym:
         self._instance: dict[str, Any] = {}
         try:
             self._url = httpx.URL(address)
+            if not self._url.host or (self._url.port or 0) not in range(2**16):
+                raise ValueError("its host or port is not valid")
             _HTTP.get(self._url.join("/"))
-        except (httpx.HTTPError, httpx.InvalidURL, ValueError, OverflowError) as error:
+        except (httpx.HTTPError, httpx.InvalidURL, ValueError) as error:
             raise InputError(
                 f"No server answers at {address}: {brief(error)}. Start AgentGym's {name} server, or fix the address."
             ) from None
