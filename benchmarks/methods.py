@@ -18,7 +18,7 @@ from stridewise.session.build import build_trainer
 from stridewise.tasks.envs.question import QuestionEnv
 from stridewise.tasks.graders.manager import RewardManager
 from stridewise.tasks.synthetic.arithmetic import problems
-from stridewise.trainer.step import run_step
+from stridewise.trainer.trainer import run_step
 
 METHODS = (
     "grpo",

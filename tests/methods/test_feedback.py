@@ -22,7 +22,7 @@ from stridewise.methods.registry import MethodSettings, build_method
 from stridewise.trainer.context import RolloutContext
 from stridewise.trainer.data_order import Order
 from stridewise.trainer.rollout import Sampling
-from stridewise.trainer.step import Trainer, run_step
+from stridewise.trainer.trainer import Trainer, run_step
 
 STOP, AB = 256, 257
 GOLD = "31337"

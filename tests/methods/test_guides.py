@@ -23,7 +23,7 @@ from stridewise.methods.ctrl_r import chances
 from stridewise.methods.ctrl_r.automaton import compile_library
 from stridewise.methods.ctrl_r.hmm import Hmm, fit_hmm
 from stridewise.methods.ctrl_r.learned import LearnedGuide
-from stridewise.methods.ctrl_r.library import FOR_TEXT, usual_tokens
+from stridewise.methods.phrases import FOR_TEXT, usual_tokens
 from stridewise.methods.ctrl_r.settings import CtrlRSettings
 from stridewise.methods.ctrl_r.tractable import HmmGuide
 from stridewise.methods.ctrl_r.weights import ImportanceWeighted, scaled_weights

@@ -227,7 +227,7 @@ def _try_step(
 ) -> CheckReport:
     """A real step on a few groups, whose update is thrown away with the model."""
     from stridewise.session.build import build_trainer
-    from stridewise.trainer.step import run_step
+    from stridewise.trainer.trainer import run_step
 
     count = min(recipe.prompts, TRIAL_GROUPS)
     console.note(f"Trying a step of {count} groups of {recipe.group_size} responses.")

@@ -18,7 +18,7 @@ from stridewise.methods.feedback.schedule import Cast
 from stridewise.runs.folder import EvalFolder
 from stridewise.runs.manifest import FORMAT, claim, read_manifest, refuse_changes, versions
 from stridewise.session.data import fitting_problems, gradable_problems, is_environment, task_for
-from stridewise.session.libraries import finder_for, read_library
+from stridewise.methods.phrase_files import finder_for, read_library
 from stridewise.tasks.data.problems import ProblemSet
 from stridewise.tasks.graders.manager import RewardManager
 from stridewise.trainer.rollout import Sampling

@@ -34,7 +34,7 @@ from stridewise.tasks.data.problems import ProblemSet
 from stridewise.tasks.graders.manager import RewardManager
 from stridewise.trainer.metrics import why_no_signal
 from stridewise.trainer.sharing import SharedState
-from stridewise.trainer.step import Trainer, run_step
+from stridewise.trainer.trainer import Trainer, run_step
 from stridewise.utils import console, files
 from stridewise.utils.paths import PathLike
 

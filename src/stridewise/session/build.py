@@ -9,20 +9,20 @@ from stridewise.core.protocols import POLICY
 from stridewise.core.ranks import ALONE, Ranks
 from stridewise.core.types import Problem
 from stridewise.methods.ctrl_r.baselines import hinted
-from stridewise.methods.ctrl_r.library import BUILT_IN, FOR_IMAGES, FOR_TEXT, Library, PhraseFinder
+from stridewise.methods.phrases import BUILT_IN, FOR_IMAGES, FOR_TEXT, Library, PhraseFinder
 from stridewise.methods.feedback.client import VERIFIER, VerifierClient
 from stridewise.methods.feedback.redirection import Redirector
 from stridewise.methods.feedback.schedule import Cast
 from stridewise.methods.registry import build_method
 from stridewise.session.data import Task, answer_probe_for
 from stridewise.session.guiding import HmmStore, guide_for, read_hmm
-from stridewise.session.libraries import fitting, read_library
+from stridewise.methods.phrase_files import fitting, read_library
 from stridewise.trainer.context import RolloutContext
 from stridewise.trainer.data_order import Order
 from stridewise.trainer.prefetch import RolloutPrefetcher
 from stridewise.trainer.rollout import Sampling
 from stridewise.trainer.sharing import SharedAnswerProbe, SharedEnv, SharedSampler
-from stridewise.trainer.step import Trainer
+from stridewise.trainer.trainer import Trainer
 
 if TYPE_CHECKING:
     from stridewise.engine.model.source import ModelSource

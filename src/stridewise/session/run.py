@@ -14,7 +14,7 @@ from stridewise.config.resolve import flatten, recipe_values, resolve
 from stridewise.core.protocols import POLICY, Sampler
 from stridewise.core.ranks import Ranks
 from stridewise.engine.cpu.memory import keeping_freed_memory
-from stridewise.methods.ctrl_r.library import Library
+from stridewise.methods.phrases import Library
 from stridewise.methods.feedback.client import VERIFIER
 from stridewise.runs import trackers
 from stridewise.runs.folder import RunFolder
@@ -22,7 +22,7 @@ from stridewise.runs.manifest import FORMAT, claim, versions
 from stridewise.session.data import Task
 from stridewise.session.driver import Driver, Work, stored_evaluation
 from stridewise.session.launch import ranks_of, refuse_differences, refuse_unshared
-from stridewise.session.libraries import finder_for, read_library
+from stridewise.methods.phrase_files import finder_for, read_library
 from stridewise.session.resume import check_resume, hashed_inputs, refuse_other_inputs, values_of
 from stridewise.tasks.graders.manager import RewardManager
 from stridewise.utils import files

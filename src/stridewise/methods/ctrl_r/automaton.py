@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from stridewise.core.types import Mask, Tokens
-from stridewise.methods.ctrl_r.library import LETTERS, SPACE, Library, is_letter, spellings
+from stridewise.methods.phrases import LETTERS, SPACE, Library, is_letter, spellings
 
 HELD, DEAD = 0, 1
 """The two absorbing states: the pattern has appeared, or the response has stopped without it."""

@@ -7,7 +7,7 @@ from typing import Any
 
 from stridewise.config.resolve import read_toml
 from stridewise.core.protocols import Tokenizer
-from stridewise.methods.ctrl_r.library import BUILT_IN, Library, PhraseFinder, expression, usual_tokens
+from stridewise.methods.phrases import BUILT_IN, Library, PhraseFinder, expression, usual_tokens
 from stridewise.runs.folder import RunFolder
 from stridewise.utils import console, files
 from stridewise.utils.errors import InputError, suggest

@@ -15,7 +15,7 @@ from stridewise.core.seeds import derive
 from stridewise.core.types import Request, Tokens, as_tokens
 from stridewise.methods.ctrl_r import hmm
 from stridewise.methods.ctrl_r.automaton import compile_library
-from stridewise.methods.ctrl_r.library import Library, usual_tokens
+from stridewise.methods.phrases import Library, usual_tokens
 from stridewise.runs.folder import RunFolder
 from stridewise.trainer.context import RolloutContext
 from stridewise.utils import console, files

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from stridewise.core.seeds import generator
 from stridewise.core.types import Problem, Rollout
-from stridewise.methods.ctrl_r.library import Library
+from stridewise.methods.phrases import Library
 from stridewise.methods.ctrl_r.settings import CtrlRSettings
 
 
