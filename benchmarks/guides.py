@@ -9,6 +9,8 @@ per sampled token, with no stop token, so that all arms have the same batch thro
 import argparse
 import time
 from dataclasses import replace
+from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import numpy as np
 
@@ -16,11 +18,12 @@ from stridewise.config.recipes import TrainRecipe
 from stridewise.config.resolve import resolve
 from stridewise.core.types import Request, Rollout
 from stridewise.engine.model.source import ModelSource
-from stridewise.session.build import build_trainer, extras_for, library_for
-from stridewise.session.guiding import guide_for
+from stridewise.methods.spec import Resources
+from stridewise.session.build import build_trainer, inputs_for, library_for
 from stridewise.tasks.data.problems import load_problems
 from stridewise.tasks.envs.question import QuestionEnv
 from stridewise.tasks.graders.manager import RewardManager
+from stridewise.trainer.context import StepContext
 
 
 def main():
@@ -35,22 +38,21 @@ def main():
     settings = {"model": options.model, "data": options.data, "method": "ctrl-r", "ctrl_r.hmm": options.hmm}
     recipe = resolve(TrainRecipe, settings, {"max_new_tokens": options.tokens, "temperature": 0.8})
     source, problems = ModelSource(recipe), load_problems(options.data, recipe, held_out=False).problems
-    with RewardManager(recipe) as reward_manager:
-        env, extras = (
-            QuestionEnv(source.tokenizer, reward_manager),
-            extras_for(recipe, source, library_for(recipe, problems)),
-        )
-        trainer = build_trainer(recipe, source, env, problems, extras)
-    sampler, tokenizer, hmm = trainer.actors["policy"].sampler, source.tokenizer, trainer.method.plan(1).guide
+    inputs = inputs_for(recipe, source, library_for(recipe, problems))
+    with RewardManager(recipe) as reward_manager, TemporaryDirectory() as folder:
+        env = QuestionEnv(source.tokenizer, reward_manager)
+        trainer = build_trainer(recipe, inputs, env, problems, folder=Path(folder))
+    sampler, tokenizer, hmm = trainer.actors["policy"].sampler, source.tokenizer, trainer.plan.phase(1).guide
     requests = [
         Request(env.prompt(problem), 8, options.tokens, recipe.temperature, seed, tokenizer.stop_ids)
         for seed, problem in enumerate(problems[-options.problems :])
     ]
-    reading(sampler, requests, hmm, extras.library, trainer.rollout_context.finder, tokenizer)
+    reading(sampler, requests, hmm, inputs.library, trainer.rollouts.finder, tokenizer)
     if not options.rounds:
         return
     learned = resolve(TrainRecipe, settings, {"method": "ctrl-r-learned"})
-    learned = guide_for(learned, extras.library, trainer.rollout_context, sampler, source.config.hidden_size, None)
+    resources = Resources(StepContext(trainer.rollouts, {}, 0), inputs.library, source.config.hidden_size)
+    learned = learned.plan(resources).phase(1).guide
     timing(sampler, requests[:4], {"plain": None, "hmm": hmm, "learned": learned}, options.rounds)
 
 

@@ -14,11 +14,10 @@ from stridewise.config.recipes import TrainRecipe
 from stridewise.config.resolve import resolve
 from stridewise.engine.cpu.memory import keeping_freed_memory
 from stridewise.engine.model.source import ModelSource
-from stridewise.session.build import build_trainer
+from stridewise.session.build import build_trainer, inputs_for, library_for
 from stridewise.tasks.envs.question import QuestionEnv
 from stridewise.tasks.graders.manager import RewardManager
 from stridewise.tasks.synthetic.arithmetic import problems
-from stridewise.trainer.trainer import run_step
 
 METHODS = (
     "grpo",
@@ -50,17 +49,18 @@ class Unstopped:
 
 def step(options, settings):
     common = {"model": options.model, "data": "arithmetic", "prompts": options.prompts, "temperature": 0.8}
-    common |= {"max_new_tokens": options.tokens, "keep_uniform": True, "ctrl_r.fit_tokens": 2000}
+    common |= {"max_new_tokens": options.tokens, "keep_uniform": True}
     recipe = resolve(TrainRecipe, common, settings)
     source = ModelSource(recipe)
     with RewardManager(recipe) as reward_manager:
-        trainer = build_trainer(recipe, source, QuestionEnv(source.tokenizer, reward_manager), problems(held_out=False))
+        env, data = QuestionEnv(source.tokenizer, reward_manager), problems(held_out=False)
+        trainer = build_trainer(recipe, inputs_for(recipe, source, library_for(recipe, data)), env, data)
         if options.full_length:
             actor = trainer.actors["policy"]
             trainer = replace(
                 trainer, actors={**trainer.actors, "policy": replace(actor, sampler=Unstopped(actor.sampler))}
             )
-        return run_step(trainer, 1, lambda: None)[1]
+        return trainer.step(1)[1]
 
 
 def main():

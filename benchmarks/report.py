@@ -66,7 +66,7 @@ def make_run(folder):
     files.write_lines(folder.evaluation(0), (answered(rng, number) for number in range(500)))
     for step in range(1, STEPS + 1):
         if step <= DISTINCT:
-            write_rollouts(folder.rollouts(step), step, [group(rng, pieces, number) for number in range(PROMPTS)])
+            write_rollouts(folder, step, [group(rng, pieces, number) for number in range(PROMPTS)])
         else:
             os.link(folder.rollouts(1 + step % DISTINCT), folder.rollouts(step))
         if step % 50 == 0:

@@ -30,7 +30,7 @@ if TYPE_CHECKING:
     from stridewise.commands.verify import verify as verify
     from stridewise.core.types import Verdict as Verdict
     from stridewise.methods.custom import Response as Response
-    from stridewise.session.run import Run as Run
+    from stridewise.session.session import Run as Run
     from stridewise.utils.errors import InputError as InputError
     from stridewise.utils.errors import RunError as RunError
 
@@ -42,7 +42,7 @@ _HOMES = {
     "Evaluation": "analysis.evaluation",
     "InputError": "utils.errors",
     "Response": "methods.custom",
-    "Run": "session.run",
+    "Run": "session.session",
     "RunError": "utils.errors",
     "Study": "commands.study",
     "Verdict": "core.types",

@@ -5,7 +5,7 @@ import pytest
 import tiny
 
 import stridewise
-from stridewise.analysis.truth import step_cuts
+from stridewise.methods.values import step_cuts
 
 WORDS = [*tiny.WORDS[:-1], "."]
 CREDITS = """
@@ -24,7 +24,7 @@ def backwards(group): return [-advantage for advantage in decisive(group)]
     ],
 )
 def test_steps_are_lines_and_sentences(pieces, cuts):
-    assert step_cuts(pieces).tolist() == cuts
+    assert step_cuts(pieces, 16).tolist() == cuts
 
 
 def test_the_audit_finds_the_step_that_decides(cli, tmp_path):

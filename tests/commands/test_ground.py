@@ -10,12 +10,12 @@ import tiny
 import stridewise
 from stridewise.config.recipes import TrainRecipe
 from stridewise.core.types import Group, Message, Problem
-from stridewise.methods.registry import PRESETS, MethodSettings, build_method
-from stridewise.session.run import run_recipe
+from stridewise.methods.registry import PRESETS, MethodSettings
+from stridewise.session.session import run_recipe
 from stridewise.session.study_plan import read_plan
 from stridewise.tasks.synthetic.ground import build, grammar
 from stridewise.tasks.synthetic.ground.corpus import PROMPTS
-from stridewise.trainer.advantages import with_credit
+from stridewise.trainer.plan import with_credit
 
 ROOT = Path(__file__).parents[2]
 RECIPES = ROOT / "recipes" / "ground"
@@ -43,8 +43,8 @@ def grammar_groups(count, size, seed):
 
 
 def credited(method, groups):
-    method = build_method(MethodSettings(credit=method), 112)
-    return method, with_credit(groups, method.plan(1))[0]
+    method = MethodSettings(credit=method, max_new_tokens=112).plan()
+    return method, with_credit(groups, method.phase(1))[0]
 
 
 def test_prefix_values_equal_monte_carlo():
@@ -73,7 +73,7 @@ def test_the_pattern_table_ranks_the_planted_phrases():
         decode = staticmethod(lambda tokens: " ".join((*grammar.WORDS, "")[t] for t in tokens))
 
     method, _ = credited("stride-ngram", list(grammar_groups(30, 8, 2)))
-    scores = {pattern.text: pattern.score for pattern in method.parts["patterns"].extremes(10_000, Tokenizer)}
+    scores = {pattern.text: pattern.score for pattern in method.state["patterns"].extremes(10_000, Tokenizer)}
     assert np.mean([scores[good] > scores[bad] for good in grammar.GOOD for bad in grammar.BAD]) >= 0.95
 
 

@@ -7,12 +7,11 @@ import torch
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from stridewise.core.loss import Loss
-from stridewise.core.protocols import Phase
 from stridewise.core.types import Request, as_tokens, rollouts_of
 from stridewise.engine.actors import actor_for
 from stridewise.engine.settings import LearnerSettings
 from stridewise.methods.grpo import GrpoCredit, GrpoSettings
-from stridewise.trainer.advantages import with_credit
+from stridewise.trainer.plan import Phase, with_credit
 
 LOSSES = {
     "token": Loss(),

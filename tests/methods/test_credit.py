@@ -1,18 +1,19 @@
 import math
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import tiny
 
 from stridewise.core.loss import Loss
-from stridewise.core.protocols import Phase
 from stridewise.core.types import as_tokens, rollouts_of
 from stridewise.methods.dapo import OverlongPenalty, Refill
 from stridewise.methods.grpo import GrpoCredit, GrpoSettings, group_advantages
 from stridewise.methods.ngram import table as patterns
 from stridewise.methods.ngram.credit import NgramCredit, NgramSettings
 from stridewise.methods.ngram.table import PatternTable
-from stridewise.trainer.advantages import with_credit
+from stridewise.trainer.data_order import Order
+from stridewise.trainer.plan import Phase, with_credit
 
 
 def advantages(groups, credit):
@@ -140,11 +141,10 @@ def test_refill_replaces_only_uniform_groups_and_stops_at_its_cap():
         return tiny.group([tiny.rollout([3], reward) for reward in rewards])
 
     class StepContext:
+        step, rollouts = 1, SimpleNamespace(order=Order([tiny.PROBLEM], 1, 0))
+
         def __init__(self, supply):
             self.supply = iter(supply)
-
-        def spare_problems(self, count, purpose):
-            return [tiny.PROBLEM] * count
 
         def roll_out(self, problems, purpose):
             return [next(self.supply) for _ in problems]

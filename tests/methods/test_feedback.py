@@ -10,19 +10,17 @@ import tiny
 from stridewise.commands.verify import score
 from stridewise.config.resolve import resolve
 from stridewise.core.protocols import Actor
-from stridewise.core.types import Message, Problem, Reason, Review, Sample, Verdict, as_tokens, rollouts_of
-from stridewise.methods.feedback.client import VerifierClient
-from stridewise.methods.feedback.critiques import parse_critique, write_critique
-from stridewise.methods.feedback.redirection import Redirector
-from stridewise.methods.feedback.schedule import Cast
+from stridewise.core.types import Message, Problem, Reason, Sample, Verdict, as_tokens, rollouts_of
+from stridewise.methods.feedback.critiques import Review, parse_critique, write_critique
 from stridewise.methods.feedback.steps import split_steps, split_text
 from stridewise.methods.feedback.tango import step_advantages, step_weight
 from stridewise.methods.feedback.warmup import Worked
-from stridewise.methods.registry import MethodSettings, build_method
+from stridewise.methods.registry import MethodSettings
+from stridewise.methods.spec import Resources
 from stridewise.trainer.context import RolloutContext
 from stridewise.trainer.data_order import Order
 from stridewise.trainer.rollout import Sampling
-from stridewise.trainer.trainer import Trainer, run_step
+from stridewise.trainer.trainer import Trainer
 
 STOP, AB = 256, 257
 GOLD = "31337"
@@ -89,19 +87,17 @@ def mending(prompt, member):
 def cycle(policy=mending, verifier=lambda *_: failing_at(2), steps=3, context=4000, prompts=2, **settings):
     """By default: a generator step, a verifier step and a redirection step."""
     short = {"feedback.generator_steps": 1, "feedback.rounds": 1}
-    recipe = resolve(MethodSettings, {"method": "stride-feedback", **short}, settings)
+    recipe = resolve(MethodSettings, {"method": "stride-feedback", "max_new_tokens": 500, **short}, settings)
     tokenizer, models = Bytes(), {"policy": Scripted(policy), "verifier": Scripted(verifier)}
     tokenizer.context = context
-    cast = Cast(VerifierClient(recipe.feedback, Bytes(), 500), Redirector(recipe.feedback, Question(), tokenizer, 500))
     problems = [
         Problem(str(n), (Message("user", f"Problem {n} {{steps}}?"),), GOLD, columns={"a": GOLD})
         for n in range(prompts)
     ]
     rollout_context = RolloutContext(Question(), tokenizer, Order(problems, prompts, 0), Sampling(4, 500, 1.0), 0)
-    trainer = Trainer(
-        build_method(recipe, 500, cast=cast), {name: Actor(m, m) for name, m in models.items()}, rollout_context
-    )
-    return [run_step(trainer, step, lambda: None) for step in range(1, steps + 1)], models
+    plan = recipe.plan(Resources(None, {}, 0, verifier=Bytes()))
+    trainer = Trainer(plan, {name: Actor(m, m) for name, m in models.items()}, rollout_context)
+    return [trainer.step(step) for step in range(1, steps + 1)], models
 
 
 @pytest.mark.parametrize(
@@ -113,7 +109,7 @@ def cycle(policy=mending, verifier=lambda *_: failing_at(2), steps=3, context=40
     ],
 )
 def test_the_schedule(settings, phases):
-    plan = build_method(resolve(MethodSettings, settings), 64).plan
+    plan = resolve(MethodSettings, settings).plan().phase
     assert "".join(plan(step).name[0] for step in range(1, len(phases) + 1)) == phases
     assert all((plan(step).model == "verifier") == (kind == "v") for step, kind in enumerate(phases, 1))
 
@@ -130,7 +126,7 @@ def test_the_gold_answer_never_reaches_the_verifier(method):
 def test_anchors_and_their_instructions(first_error):
     steps, models = cycle(verifier=lambda *_: failing_at(first_error), prompts=1)
     groups, metrics = steps[2]
-    assert [group.rollouts[0].review.anchor for group in groups] == list(range(1, first_error + 1))
+    assert [group.rollouts[0].extras["review"].anchor for group in groups] == list(range(1, first_error + 1))
     sampled = steps[0][0][0].rollouts[0].tokens.tolist()
     for anchor, group in enumerate(groups, 1):
         asked, _, kept = Bytes().decode(group.prompt).partition("\0")
@@ -153,7 +149,7 @@ def test_the_ablations():
         verifier=lambda *_: failing_at(3),
         **{"feedback.anchors": 1, "feedback.analyses": False, "feedback.frozen": True},
     )
-    assert [group.rollouts[0].review.anchor for group in steps[2][0]] == [3, 3]
+    assert [group.rollouts[0].extras["review"].anchor for group in steps[2][0]] == [3, 3]
     assert "note" not in Bytes().decode(steps[2][0][0].prompt)
     assert not any(r.weight.any() for r in rollouts_of(steps[1][0]))
 
@@ -199,7 +195,7 @@ def test_what_cannot_be_used_is_counted_and_skipped():
 def test_the_rarer_outcome_weighs_more():
     steps, _ = cycle(lambda prompt, _: f"It is {GOLD}" if "Problem 0" in prompt else SOLUTION, prompts=5, steps=2)
     groups, metrics = steps[1]
-    weights = {group.rollouts[0].review.right: group.rollouts[0].weight[0] for group in groups}
+    weights = {group.rollouts[0].extras["review"].right: group.rollouts[0].weight[0] for group in groups}
     assert weights == pytest.approx({True: 5 / 3, False: 5 / 6})
     assert (metrics["verifier_accuracy_right"], metrics["verifier_accuracy_wrong"], metrics["unparsable"]) == (0, 1, 0)
 
@@ -248,7 +244,7 @@ def test_steps_end_at_token_boundaries():
 
 def test_tangos_step_rewards_by_hand():
     def solved(ends, verdicts):
-        return tiny.rollout([3] * 5, review=Review("", ("s",) * len(ends), ends, False, verdicts=verdicts))
+        return tiny.rollout([3] * 5, extras={"review": Review("", ("s",) * len(ends), ends, False, verdicts=verdicts)})
 
     found = step_advantages(tiny.group([solved((2, 4), (True, False)), solved((3,), (True,)), solved((1, 2), ())]))
     a, b, c = (np.array([0.5, -0.5, 1]) - 1 / 3) / (np.std([0.5, -0.5, 1], ddof=1) + 1e-4)

@@ -12,7 +12,6 @@ import torch
 
 from stridewise.core.guidance import Guidance
 from stridewise.core.loss import Loss
-from stridewise.core.protocols import Phase
 from stridewise.core.seeds import derive
 from stridewise.core.types import Assignment, Request, as_tokens, rollouts_of
 from stridewise.engine.actors import actor_for, sampler_for
@@ -23,11 +22,11 @@ from stridewise.methods.ctrl_r import chances
 from stridewise.methods.ctrl_r.automaton import compile_library
 from stridewise.methods.ctrl_r.hmm import Hmm, fit_hmm
 from stridewise.methods.ctrl_r.learned import LearnedGuide
-from stridewise.methods.phrases import FOR_TEXT, usual_tokens
 from stridewise.methods.ctrl_r.settings import CtrlRSettings
 from stridewise.methods.ctrl_r.tractable import HmmGuide
 from stridewise.methods.ctrl_r.weights import ImportanceWeighted, scaled_weights
-from stridewise.trainer.advantages import with_credit
+from stridewise.methods.phrases import FOR_TEXT, usual_tokens
+from stridewise.trainer.plan import Phase, with_credit
 
 V, LIMIT, PROMPT = len(tiny.WORDS), 3, as_tokens([tiny.BOS, 7, 4])
 LIBRARY = {"p": ("so and", "now")}

@@ -11,8 +11,8 @@ import tiny
 from stridewise.core.types import Phrase
 from stridewise.engine.model.token_bytes import token_bytes
 from stridewise.methods.ctrl_r.automaton import compile_library
-from stridewise.methods.phrases import BUILT_IN, PhraseFinder
 from stridewise.methods.phrase_files import read_library
+from stridewise.methods.phrases import BUILT_IN, PhraseFinder
 from stridewise.utils.errors import InputError
 
 

@@ -10,13 +10,13 @@ from stridewise.core.types import Message, Problem, as_tokens
 from stridewise.engine.actors import sampler_for
 from stridewise.engine.model.source import ModelSource
 from stridewise.engine.settings import ModelSettings
-from stridewise.methods.shape.credit import ShapeSettings
 from stridewise.methods.shape.potentials import PotentialProber
+from stridewise.methods.shape.settings import ShapeSettings
 from stridewise.tasks.envs.question import QuestionEnv
 from stridewise.tasks.graders.manager import RewardManager
 from stridewise.tasks.graders.probes import GraderProbe
 from stridewise.tasks.graders.settings import GradingSettings
-from stridewise.trainer.context import LocalStepContext, RolloutContext
+from stridewise.trainer.context import RolloutContext, StepContext
 from stridewise.trainer.rollout import Sampling
 
 WORDS = [*tiny.WORDS[:8], "}", "<think>", "</think>", "\\boxed{"]
@@ -38,14 +38,21 @@ def probe(folder):
     def run(keep=True, length=12, **settings):
         tokenizer.stop_ids = frozenset()
         answer_probe = GraderProbe(tokenizer, reward_manager, None)
-        context = LocalStepContext(
-            RolloutContext(QuestionEnv(tokenizer, reward_manager), tokenizer, None, Sampling(2, length, 0.9, keep), 0),
+        context = StepContext(
+            RolloutContext(
+                QuestionEnv(tokenizer, reward_manager),
+                tokenizer,
+                None,
+                Sampling(2, length, 0.9, keep),
+                0,
+                answer_probe=answer_probe,
+            ),
             {"policy": sampler_for(network)},
             1,
         )
         groups = context.roll_out([tiny.PROBLEM], "rollout")
         computed.clear()
-        [group], _ = PotentialProber(ShapeSettings(**settings), answer_probe, tokenizer).probe(groups, context)
+        [group], _ = PotentialProber(ShapeSettings(**settings)).probe(groups, context)
         return group, answer_probe, sum(computed)
 
     with RewardManager(GradingSettings()) as reward_manager:
@@ -58,9 +65,12 @@ def test_potentials_equal_plain_prompting(probe, folder):
     sampled, answer_probe, _ = probe(segments=3, probes=count, probe_tokens=2)
     likely, _, _ = probe(segments=3, potential="likelihood")
     for by_sampling, by_likelihood in zip(sampled.rollouts, likely.rollouts, strict=True):
-        assert len(by_sampling.cuts) == 3
+        assert len(by_sampling.extras["cuts"]) == 3
         for place, potential, likelihood in zip(
-            by_sampling.cuts, by_sampling.potentials, by_likelihood.potentials, strict=True
+            by_sampling.extras["cuts"],
+            by_sampling.extras["potentials"],
+            by_likelihood.extras["potentials"],
+            strict=True,
         ):
             prefix = by_sampling.tokens[:place]
             prompt = np.concatenate(
@@ -69,7 +79,9 @@ def test_potentials_equal_plain_prompting(probe, folder):
             exact = tiny.plain_logprobs(plain, prompt, as_tokens([4, 8]), 0.9)[[0, 1], [4, 8]].sum().exp().item()
             assert likelihood == pytest.approx(exact, rel=1e-4)
             assert potential == pytest.approx(exact, abs=4 * (exact / count) ** 0.5)
-    assert sampled.rollouts[0].potentials[0] == sampled.rollouts[1].potentials[0]  # the empty prefix is probed once
+    assert (
+        sampled.rollouts[0].extras["potentials"][0] == sampled.rollouts[1].extras["potentials"][0]
+    )  # the empty prefix is probed once
 
 
 def test_probes_compute_no_prefix_again_and_share_agreeing_answers(probe, folder):
@@ -79,7 +91,9 @@ def test_probes_compute_no_prefix_again_and_share_agreeing_answers(probe, folder
     (kept, _, with_cache), (dropped, _, without) = probe(**settings), probe(keep=False, **settings)
     assert with_cache <= 15 * (10 + len(WORDS))  # for each probe its cue, and a row for each distinct first token
     assert without - with_cache == 2 * (len(kept.prompt) + 299)  # one prefill for each response
-    assert [r.potentials.tolist() for r in kept.rollouts] == [r.potentials.tolist() for r in dropped.rollouts]
+    assert [r.extras["potentials"].tolist() for r in kept.rollouts] == [
+        r.extras["potentials"].tolist() for r in dropped.rollouts
+    ]
 
 
 def test_the_cue_closes_open_reasoning(probe):

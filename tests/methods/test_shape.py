@@ -7,17 +7,21 @@ from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 from stridewise.core.types import rollouts_of
-from stridewise.methods.registry import MethodSettings, build_method
-from stridewise.methods.shape.credit import ShapeSettings
-from stridewise.methods.shape.segments import cut
-from stridewise.trainer.advantages import with_credit
+from stridewise.methods.registry import MethodSettings
+from stridewise.methods.shape.potentials import cut
+from stridewise.methods.shape.settings import ShapeSettings
+from stridewise.trainer.plan import with_credit
 
 quick = settings(max_examples=150, derandomize=True, deadline=None)
 
 
 def credited(credit, rollouts, **shape):
-    phase = build_method(MethodSettings(credit=credit, shape=ShapeSettings(**shape)), 64).plan(1)
+    phase = MethodSettings(credit=credit, shape=ShapeSettings(**shape), max_new_tokens=64).plan().phase(1)
     return with_credit([tiny.group(rollouts)], phase)[0][0].rollouts
+
+
+def with_extras(rollout, cuts, potentials, **fields):
+    return replace(rollout, extras={"cuts": cuts, "potentials": potentials}, **fields)
 
 
 def probed(seed, reward, probes=8, mask=None):
@@ -25,7 +29,9 @@ def probed(seed, reward, probes=8, mask=None):
     length = len(mask) if mask else rng.integers(1, 64)
     rollout = tiny.rollout([3] * length, reward, entropy=rng.exponential(size=length) ** 2, mask=mask)
     cuts = cut(rollout, ShapeSettings(), str)
-    return replace(rollout, cuts=cuts, potentials=rng.choice([0, 0, 1, probes - 1, probes, probes], len(cuts)) / probes)
+    return with_extras(
+        rollout, cuts=cuts, potentials=rng.choice([0, 0, 1, probes - 1, probes, probes], len(cuts)) / probes
+    )
 
 
 @quick
@@ -49,8 +55,8 @@ def test_without_a_warning_every_rise_earns_a_bonus(seed, gamma, probes, right):
     shape = {"gamma_min": gamma, "probes": probes, "token_weight": 0}
     assume(not ShapeSettings(**shape).voided_guarantees())
     [r] = credited("shape", [probed(seed, float(right), probes)], **shape)
-    rises = np.diff([*r.potentials, right]) > 0
-    assert (r.advantage[r.cuts][rises] > r.reward).all()
+    rises = np.diff([*r.extras["potentials"], right]) > 0
+    assert (r.advantage[r.extras["cuts"]][rises] > r.reward).all()
 
 
 @pytest.mark.parametrize(
@@ -61,7 +67,8 @@ def test_a_warning_about_rank_is_earned(alpha, beta, said):
     [warning] = MethodSettings(credit="shape", shape=ShapeSettings(**shape)).warnings()
     assert said in warning
     fall, rise = (
-        {"entropy": [0, 1, 0, 1], "cuts": np.array([0, 2]), "potentials": np.array(p)} for p in ([1.0, 0], [0.0, 1])
+        {"entropy": [0, 1, 0, 1], "extras": {"cuts": np.array([0, 2]), "potentials": np.array(p)}}
+        for p in ([1.0, 0], [0.0, 1])
     )
     right, wrong = credited("shape", [tiny.rollout([3] * 4, 1.0, **fall), tiny.rollout([3] * 4, 0.0, **rise)], **shape)
     assert right.advantage.min() < wrong.advantage.max()
@@ -87,7 +94,7 @@ def test_the_ablations():
     rollout = tiny.rollout([3, 4, 9, 3, 9, 4, 4, 9], 1.0)
     assert cut(rollout, ShapeSettings(cuts="equal", segments=4), str).tolist() == [0, 2, 4, 6]
     assert cut(rollout, ShapeSettings(cuts="newline", separator="9"), str).tolist() == [0, 3, 5]
-    rollout = replace(rollout, cuts=np.array([0, 2]), potentials=np.array([0.25, 0.5]), entropy=np.arange(8.0))
+    rollout = with_extras(rollout, cuts=np.array([0, 2]), potentials=np.array([0.25, 0.5]), entropy=np.arange(8.0))
     [fixed] = credited("shape", [rollout], length_discount=False, token_weight=0, baseline="group")
     assert fixed.advantage == pytest.approx([0.3 * (0.45 - 0.25)] * 2 + [0.3 * (0.9 - 0.5)] * 6)
 
@@ -105,7 +112,8 @@ def test_odd_responses_get_finite_credit_on_the_policys_tokens(credit, cuts):
     places = [cut(r, ShapeSettings(cuts=cuts), str) for r in odd]
     assert all(r.mask[own].all() for r, own in zip(odd, places, strict=True))
     results = credited(
-        credit, [replace(r, cuts=own, potentials=np.full(len(own), 0.5)) for r, own in zip(odd, places, strict=True)]
+        credit,
+        [with_extras(r, cuts=own, potentials=np.full(len(own), 0.5)) for r, own in zip(odd, places, strict=True)],
     )
     assert all(np.isfinite(r.advantage).all() and not r.advantage[~r.mask].any() for r in results)
     assert results[2].advantage.any() and not results[3].advantage.any()
@@ -125,7 +133,7 @@ def test_shape_ngram_is_the_segments_credit_and_the_patterns_bonus():
 def test_het_averages_over_the_steps_most_uncertain_fifth():
     groups = tiny.random_groups(0, groups=6, longest=30)
     het, grpo = (
-        list(rollouts_of(with_credit(groups, build_method(MethodSettings(credit=c), 64).plan(1))[0]))
+        list(rollouts_of(with_credit(groups, MethodSettings(credit=c, max_new_tokens=64).plan().phase(1))[0]))
         for c in ("het", "grpo")
     )
     entropy, plain, weighted = (

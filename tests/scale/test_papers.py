@@ -6,7 +6,7 @@ import pytest
 
 import stridewise
 from stridewise.config.recipes import SftRecipe, TrainRecipe
-from stridewise.session.run import run_recipe
+from stridewise.session.session import run_recipe
 from stridewise.tasks.data.benchmarks import BENCHMARKS
 
 RECIPES = sorted((Path(__file__).parents[2] / "recipes" / "papers").glob("*.toml"))

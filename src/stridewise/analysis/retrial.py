@@ -1,4 +1,4 @@
-"""At inference: the verifier critiques and the policy retries, set beside majority voting at equal tokens."""
+"""At inference the verifier critiques and the policy retries. That is compared with majority voting at equal tokens."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -8,20 +8,16 @@ import numpy as np
 
 from stridewise.analysis.estimates import mean_interval, share_interval
 from stridewise.analysis.evaluation import RESPONSES_AT_ONCE, Evaluator, Retrial, majority_vote
-from stridewise.core.protocols import Sampler
 from stridewise.core.seeds import derive
-from stridewise.core.types import Problem, Rollout
-from stridewise.methods.feedback.client import Solution
-from stridewise.methods.feedback.schedule import Cast
-from stridewise.methods.feedback.verifying import can_redirect
+from stridewise.core.types import Problem
+from stridewise.methods.registry import verifier
 from stridewise.trainer.rollout import roll_out
 
 
 @dataclass(frozen=True)
-class Retrier:
+class RetrialRunner:
     evaluator: Evaluator
-    verifier: Sampler
-    cast: Cast
+    retrier: verifier.Retrier
     retries: int
 
     def compare(self, problems: Sequence[Problem], report: Callable[[int], None]) -> Retrial:
@@ -46,46 +42,24 @@ class Retrier:
         )
 
     def _retry(self, problems: Sequence[Problem], start: int) -> list[tuple[bool, bool, int, int, bool]]:
-        """For each problem: right at first, and at last; all tokens, and the first response's; whether retried.
+        """For each problem, return whether it is right at first and at last, its tokens, the first response's
+        tokens, and whether it was retried."""
+        own = self.evaluator
 
-        Only the verifier decides when to stop. No grade is looked at until then.
-        """
-        own, redirector = self.evaluator, self.cast.redirector
-        sampling = replace(own.sampling, group_size=1)
+        def seed(purpose: str, attempt: int, place: int) -> int:
+            return derive(own.seed, purpose, attempt, start + place)
 
-        def seeds(purpose: str, attempt: int, places: Sequence[int]) -> list[int]:
-            return [derive(own.seed, purpose, attempt, start + place) for place in places]
-
-        going = list(range(len(problems)))
-        groups = roll_out(problems, seeds("first try", 0, going), own.sampler, own.env, own.tokenizer, sampling)
-        first: list[Rollout] = [group.rollouts[0] for group in groups]
-        latest, tokens = list(first), [rollout.length for rollout in first]
-        for attempt in range(self.retries):
-            solutions = [Solution.of("", problems[place], latest[place], own.tokenizer) for place in going]
-            critiques, _ = self.cast.client.critique(
-                solutions, 1, self.verifier.sample, sampling.temperature, seeds("critique", attempt, going)
-            )
-            anchors = {}
-            for place, group in zip(going, critiques, strict=True):
-                tokens[place] += group.rollouts[0].length if group else 0
-                review = group.rollouts[0].review if group else None
-                if review and can_redirect(review):
-                    anchors[place] = redirector.anchor(problems[place], review, review.first_error or 1)
-            fitting = {place: anchor for place, anchor in anchors.items() if anchor}
-            going = list(fitting)
-            groups = redirector.redirect(
-                list(fitting.values()), 1, own.sampler.sample, sampling.temperature, seeds("retry", attempt, going)
-            )
-            for (place, anchor), group in zip(fitting.items(), groups, strict=True):
-                latest[place] = anchor.whole(group.rollouts[0])
-                tokens[place] += group.rollouts[0].length
+        seeds = [seed("first try", 0, place) for place in range(len(problems))]
+        groups = roll_out(problems, seeds, own.sampler, own.env, own.tokenizer, self.retrier.sampling)
+        first = [group.rollouts[0] for group in groups]
+        latest, tokens = self.retrier.retry(problems, first, self.retries, seed)
         return [
             (bool(a.correct), bool(b.correct), spent, a.length, a is not b)
             for a, b, spent in zip(first, latest, tokens, strict=True)
         ]
 
     def _vote(self, problems: Sequence[Problem], votes: float, report: Callable[[int], None]) -> list[float]:
-        """Between the two whole numbers of votes, linearly."""
+        """Interpolate linearly between the two nearest whole numbers of votes."""
         own, most = self.evaluator, math.floor(votes) + 1
         voter = replace(own, sampling=replace(own.sampling, group_size=most, temperature=own.sampling.temperature or 1))
         shares: list[float] = []

@@ -10,7 +10,7 @@ from stridewise.utils.console import printable
 
 if TYPE_CHECKING:
     from stridewise.analysis.evaluation import Evaluation, Retrial
-    from stridewise.session.run import Run
+    from stridewise.session.session import Run
 
 _SKIPPED = {
     "skipped_no_steps": "solutions with no steps",

@@ -1,4 +1,4 @@
-"""`audit`: does a method put credit where it belongs?"""
+"""`audit` measures whether a method puts credit where it belongs."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -11,36 +11,36 @@ from stridewise.analysis.truth import Truth, estimate_truth
 from stridewise.commands.options import AuditOptions, MoreSettings
 from stridewise.config.recipes import AuditRecipe
 from stridewise.config.resolve import recipe_values, resolve
-from stridewise.core.protocols import POLICY, Phase, Sampler
+from stridewise.core.protocols import POLICY, Sampler
 from stridewise.core.types import Floats, Group, Problem, rollouts_of
-from stridewise.methods.grpo import GrpoSettings, token_advantages
-from stridewise.methods.registry import PRESETS, build_method
-from stridewise.session.data import answer_probe_for, fitting_problems, gradable_problems, is_environment
+from stridewise.methods.losses import LossSettings, build_loss
+from stridewise.methods.registry import AUDITED, EntropyControl, MethodSettings
+from stridewise.session.data import answer_probe_for, fitting_problems, gradable_problems
 from stridewise.tasks.envs.question import QuestionEnv
+from stridewise.tasks.envs.sources import is_environment
 from stridewise.tasks.graders.manager import RewardManager
-from stridewise.trainer.advantages import with_credit
-from stridewise.trainer.context import LocalStepContext, RolloutContext
+from stridewise.trainer.context import RolloutContext, StepContext
 from stridewise.trainer.data_order import Order
 from stridewise.trainer.metrics import why_no_signal
+from stridewise.trainer.plan import Phase, with_credit
 from stridewise.trainer.rollout import Sampling
 from stridewise.utils import console
 from stridewise.utils.errors import InputError, RunError
 from stridewise.utils.paths import PathLike
 
-CONTROL = "grpo x entropy"
-METHODS = ("stride-ngram", "shape", "mrt", "het")
+CONTROL = EntropyControl.name
 
 
 @dataclass(frozen=True)
 class Entropies:
-    """Of the tokens of right and of wrong responses."""
+    """These compare the entropies of tokens in right and in wrong responses."""
 
     right: float
     wrong: float
     token_overlap: float
-    """1 if no threshold on a token's entropy tells the two apart, 0 if one does so perfectly."""
+    """It is 1 if no threshold on a token's entropy distinguishes the two, and 0 if one does so perfectly."""
     response_overlap: float
-    """The same for a response's mean entropy."""
+    """This is the same for a response's mean entropy."""
 
 
 @dataclass(frozen=True)
@@ -49,28 +49,28 @@ class Audit:
 
     problems: int
     responses: int
-    """Those with two steps or more."""
+    """Only responses with two steps or more count."""
     steps: int
     sampled_tokens: int
     ceiling: Estimate
     """The agreement of two independent estimates of the truth."""
     agreement: Mapping[str, Estimate]
-    """With the mean of both estimates: for each method, and for the control `grpo x entropy`."""
+    """It is the agreement with the mean of both estimates, for each method and for the control."""
     over_control: Mapping[str, Estimate]
-    """Each method's agreement less the control's."""
+    """Each method's agreement minus the control's."""
     entropy: Entropies | None
 
 
 def audit(
     recipe: PathLike | None = None,
     *,
-    methods: Sequence[str] = METHODS,
+    methods: Sequence[str] = AUDITED,
     settings: MoreSettings = None,
     **options: Unpack[AuditOptions],
 ) -> Audit:
     """Compare each method's credit with the true advantage of each step, on the same rollouts of a model.
 
-    A method may carry settings of its own, as in `"shape,shape.segments=4"`.
+    A method may carry settings of its own, as in `"NAME,KEY=VALUE"`.
     """
     values = recipe_values(recipe) if recipe else {}
     values.pop("out", None)
@@ -80,7 +80,8 @@ def audit(
         for name in ([methods] if isinstance(methods, str) else methods)
     }
     for name, arm in arms.items():
-        if arm.method in PRESETS and PRESETS[arm.method].keys() & {"ctrl_r.guide", "feedback.use"}:
+        needs = resolve(MethodSettings, {"method": arm.method}).needs
+        if needs.local_logits or needs.verifier:
             raise InputError(
                 f"An audit compares credits on the same plain rollouts, and {name} needs its own. Leave it out."
             )
@@ -98,15 +99,13 @@ def audit(
         source = ModelSource(base)
         env = QuestionEnv(source.tokenizer, reward_manager, base.system_prompt)
         problems = fitting_problems(found, base, env).problems
-        phases = {
-            name: build_method(arm, base.max_new_tokens, answer_probe_for(arm, env, problems)).plan(1)
-            for name, arm in arms.items()
-        }
+        probes = [answer_probe_for(arm, env, problems) for arm in arms.values()]
+        phases = {name: arm.plan().phase(1) for name, arm in arms.items()}
+        phases[CONTROL] = Phase(EntropyControl(), build_loss(LossSettings(), base.max_new_tokens))
+        order, probe = Order(problems, base.prompts, base.seed), next(filter(None, probes), None)
         sampling = Sampling(base.group_size, base.max_new_tokens, base.temperature, keep=True)
-        rollout_context = RolloutContext(
-            env, env.tokenizer, Order(problems, base.prompts, base.seed), sampling, base.seed
-        )
-        return _audit(base, rollout_context, sampler_for(load_model(source, base), base.cache_gb), problems, phases)
+        rollouts = RolloutContext(env, env.tokenizer, order, sampling, base.seed, answer_probe=probe)
+        return _audit(base, rollouts, sampler_for(load_model(source, base), base.cache_gb), problems, phases)
 
 
 def _arm(name: str) -> dict[str, str]:
@@ -120,7 +119,7 @@ def _arm(name: str) -> dict[str, str]:
 
 def _audit(
     recipe: AuditRecipe,
-    rollout_context: RolloutContext,
+    rollouts: RolloutContext,
     sampler: Sampler,
     problems: Sequence[Problem],
     phases: Mapping[str, Phase],
@@ -128,11 +127,11 @@ def _audit(
     """Problems go in batches the size of a training step, since some credits look across a step."""
     seen: list[Group] = []
     truths: list[Truth | None] = []
-    credits: dict[str, list[Floats]] = {name: [] for name in (*phases, CONTROL)}
+    credits: dict[str, list[Floats]] = {name: [] for name in phases}
     sampled = 0
     with console.Progress("problem", len(problems), log_every=10) as progress:
         for step, start in enumerate(range(0, len(problems), recipe.prompts), 1):
-            context = LocalStepContext(rollout_context, {POLICY: sampler}, step)
+            context = StepContext(rollouts, {POLICY: sampler}, step)
             groups = context.roll_out(problems[start : start + recipe.prompts], "rollout")
             probed = {
                 prober: prober.probe(groups, context)[0]
@@ -146,12 +145,7 @@ def _audit(
                     for r in rollouts_of(credited)
                     if r.advantage is not None
                 ]
-            credits[CONTROL] += [
-                a * r.entropy
-                for g in groups
-                for a, r in zip(token_advantages(g, GrpoSettings()), g.rollouts, strict=True)
-            ]
-            truths += estimate_truth(groups, rollout_context, context, recipe.continuations)
+            truths += estimate_truth(groups, context, recipe.continuations)
             seen += groups
             sampled += context.sampled_tokens
             progress.update(len(seen), f"{sampled:,} tokens sampled")

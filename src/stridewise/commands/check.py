@@ -1,4 +1,4 @@
-"""`check`: find the faults of data and reward before any training."""
+"""`check` finds the faults of data and reward before any training."""
 
 import random
 from collections import Counter
@@ -13,9 +13,11 @@ from stridewise.commands.options import MoreSettings, TrainOptions
 from stridewise.config.recipes import TrainRecipe
 from stridewise.config.resolve import recipe_values, resolve
 from stridewise.core.types import Problem, as_tokens
-from stridewise.session.data import check_method_supports_task, environment_problems, is_environment, task_for
+from stridewise.session.build import build_trainer, inputs_for, library_for
+from stridewise.session.data import check_method_supports_task, environment_problems, task_for
 from stridewise.tasks.data.problems import scan_problems
 from stridewise.tasks.envs.question import QuestionEnv
+from stridewise.tasks.envs.sources import is_environment
 from stridewise.tasks.graders.manager import Completion, RewardManager
 from stridewise.trainer.metrics import why_no_signal
 from stridewise.utils import console
@@ -25,7 +27,7 @@ if TYPE_CHECKING:
     from stridewise.engine.model.source import ModelSource
 
 FAULTS_SHOWN = 20
-TRIAL_GROUPS, TRIAL_FIT_TOKENS = 8, 2000
+TRIAL_GROUPS = 8
 _BATCH = 256
 
 
@@ -41,32 +43,32 @@ class CheckReport:
     ok: bool
     """Training would start with these settings."""
     problems: int
-    """Usable records of the training data."""
+    """This counts the usable records of the training data."""
     graders: Mapping[str, int]
-    """How many of them each grader has."""
+    """It says how many of them each grader has."""
     unreadable: int
     ungradable: int
-    """Records whose gold answer fails its own grader."""
+    """This counts records whose gold answer fails its own grader."""
     duplicates: int
     eval_problems: int | None
     overlap: int | None
-    """Held-out problems that are in the training data too."""
+    """This counts held-out problems that are in the training data too."""
     faults: tuple[str, ...]
-    """The first unusable records, each with its place and its mend."""
+    """These are the first unusable records, each with its place and its fix."""
     warnings: tuple[str, ...]
     prompt: str | None
     """The first problem, as the model is given it if there is one."""
     answer: str | None
     too_long: int | None = None
-    """Prompts that fill the model's context. This and what follows need a model."""
+    """This counts prompts that fill the model's context. This and what follows need a model."""
     stop_tokens: tuple[str, ...] | None = None
     groups: int | None = None
-    """Groups sampled in a trial step."""
+    """This counts the groups of a trial step."""
     groups_with_signal: int | None = None
-    """Those whose responses did not all earn the same."""
+    """This counts the groups whose responses did not all earn the same."""
     reward: float | None = None
     step_seconds: float | None = None
-    """An estimate, for a step in which no group is skipped."""
+    """This is an estimate for a step in which no group is skipped."""
 
 
 def check(
@@ -101,7 +103,7 @@ def _source(recipe: CheckRecipe) -> "ModelSource | None":
 
 
 class _Survey:
-    """One pass over the data, which keeps counts, fingerprints and a few problems."""
+    """A survey reads the data once, and keeps counts, fingerprints and a few problems."""
 
     def __init__(self, recipe: CheckRecipe, reward_manager: RewardManager, env: QuestionEnv | None) -> None:
         self._recipe, self._reward_manager, self._env = recipe, reward_manager, env
@@ -225,16 +227,11 @@ def _try_step(
     first: Problem,
     sample: Sequence[Problem],
 ) -> CheckReport:
-    """A real step on a few groups, whose update is thrown away with the model."""
-    from stridewise.session.build import build_trainer
-    from stridewise.trainer.trainer import run_step
-
+    """Run a real step on a few groups, whose update is thrown away with the model."""
     count = min(recipe.prompts, TRIAL_GROUPS)
     console.note(f"Trying a step of {count} groups of {recipe.group_size} responses.")
-    rough = recipe.ctrl_r.model_copy(update={"fit_tokens": min(recipe.ctrl_r.fit_tokens, TRIAL_FIT_TOKENS)})
-    trial = recipe.model_copy(update={"prompts": count, "keep_uniform": True, "ctrl_r": rough})
-    trainer = build_trainer(trial, source, env, sample)
-    groups, metrics = run_step(trainer, 1, lambda: None)
+    trial = recipe.model_copy(update={"prompts": count, "keep_uniform": True})
+    groups, metrics = build_trainer(trial, inputs_for(trial, source, library_for(trial, sample)), env, sample).step(1)
     signal = round(count * (1 - float(metrics["uniform_groups"] or 0)))
     warnings = []
     if not signal:
@@ -244,7 +241,7 @@ def _try_step(
     tokenizer = source.tokenizer.hf
     prompt = (
         groups[0].prompt if is_environment(recipe.data) else env.prompt(first)
-    )  # a world has one only in an episode
+    )  # an environment has one only in an episode
     return replace(
         _with_warnings(report, warnings),
         prompt=tokenizer.decode(prompt.tolist(), clean_up_tokenization_spaces=False),

@@ -1,23 +1,23 @@
-"""`credit`: replay a credit over stored rollouts, with no model."""
+"""`credit` replays a credit over stored rollouts, with no model."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import count
 from pathlib import Path
 from typing import Any
 
 import pyarrow.parquet as pq
 
 from stridewise.commands.options import MoreSettings
-from stridewise.config.recipes import ReplayRecipe
 from stridewise.config.resolve import flatten, resolve
-from stridewise.core.protocols import Phase
+from stridewise.core.protocols import POLICY
 from stridewise.core.types import Floats, Group, as_tokens
-from stridewise.methods.registry import CREDITS, build_method
+from stridewise.methods.registry import CREDITS, MethodSettings, tables_of
 from stridewise.runs.folder import RunFolder
 from stridewise.session.stored_rollouts import StoredRollout, stored_rollout
 from stridewise.tasks.data.readers.cells import Row
 from stridewise.tasks.data.readers.rows import read_rows
-from stridewise.trainer.advantages import with_credit
+from stridewise.trainer.plan import Phase, with_credit
 from stridewise.utils import console
 from stridewise.utils.errors import InputError
 from stridewise.utils.paths import PathLike
@@ -30,29 +30,31 @@ class Credited:
     group: Any
     advantage: Floats
     weight: Floats | None
-    """Scales each token's loss. None is 1 throughout."""
+    """It scales each token's loss. None stands for 1 throughout."""
 
 
 def credit(
     source: PathLike, *, method: str | None = None, max_new_tokens: int | None = None, settings: MoreSettings = None
 ) -> Iterator[Credited]:
-    """The credit of each rollout of a run, or of a file from any trainer, in their order.
+    """Yield the credit of each rollout of a run, or of a file from any trainer, in their order.
 
     A run's own settings are the defaults. Rows with the same `step` are credited together, as in training.
     """
     path = Path(source).expanduser()
     run = next((run for run in map(RunFolder, [path, *path.absolute().parents[:2]]) if run.begun), None)
     recipe = resolve(
-        ReplayRecipe, _inherited(run, method), settings or {}, {"method": method, "max_new_tokens": max_new_tokens}
+        MethodSettings, _inherited(run, method), settings or {}, {"method": method, "max_new_tokens": max_new_tokens}
     )
     for warning in recipe.warnings():
         console.warn(warning)
-    plan = build_method(recipe, recipe.max_new_tokens).plan
-    own_schedule = run and recipe.feedback.use and recipe.feedback.use == _inherited(run, None).get("feedback.use")
+    plan, verifier = recipe.plan(), recipe.needs.verifier
+    recorded = MethodSettings.recorded(run.manifest()["settings"]).needs.verifier if run else None
+    own_schedule = verifier and recorded and verifier.purpose == recorded.purpose
+    of_policy = next(phase for phase in map(plan.phase, count(1)) if phase.model == POLICY)
 
     def phase(step: Any) -> Phase:
         """Only a run's own rollouts follow the method's schedule. Any others are the policy's solutions."""
-        return plan(step if own_schedule and isinstance(step, int) else recipe.feedback.warmup + 1)
+        return plan.phase(step) if own_schedule and isinstance(step, int) else of_policy
 
     whole_run = run and path.is_dir() and path.absolute() in (run.path.absolute(), run.rollouts(1).parent.absolute())
     files = (
@@ -68,17 +70,18 @@ def credit(
 def _inherited(run: RunFolder | None, method: str | None) -> Mapping[str, Any]:
     """Another method brings its own preset, and keeps the run's other tables."""
     stored = run.manifest()["settings"] if run else {}
-    own = {key: value for key, value in stored.items() if key in ReplayRecipe.model_fields}
+    own = {key: value for key, value in stored.items() if key in MethodSettings.model_fields}
     if method is None or method == own.get("method") or not own.get("credit"):
         return {key: "none" if value is None else value for key, value in flatten(own)}  # None would be the default
-    tables = resolve(ReplayRecipe, {"method": method}).credit_kind.tables
+    tables = tables_of(resolve(MethodSettings, {"method": method}).credit_method)
     return {key: value for key, value in own.items() if key in (*tables, "max_new_tokens")}
 
 
-def _replay(file: Path, rows: Sequence[Row], phase: Callable[[Any], Phase], recipe: ReplayRecipe) -> list[Credited]:
+def _replay(file: Path, rows: Sequence[Row], phase: Callable[[Any], Phase], recipe: MethodSettings) -> list[Credited]:
     if not rows:
         raise InputError(f"{file} has no rollouts. Each needs 'group', 'tokens' and 'reward'.")
-    stored = [stored_rollout(row, recipe.credit_kind.needs, recipe.credit) for row in rows]
+    credit, columns = recipe.credit_method, [column for method in recipe.methods for column in method.columns]
+    stored = [stored_rollout(row, credit, recipe.credit, columns) for row in rows]
     absent = ", ".join(sorted({name for one in stored for name in one.absent}))
     if absent and recipe.credit not in CREDITS:
         console.warn(f"{file} lacks: {absent}. Your credit gets a NaN or an empty text in their place.")

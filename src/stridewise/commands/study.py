@@ -17,9 +17,9 @@ from stridewise.runs.folder import RunFolder, StudyFolder
 from stridewise.runs.interrupts import Interrupts
 from stridewise.runs.manifest import FORMAT, claim, read_manifest
 from stridewise.session.data import gradable_problems
-from stridewise.session.driver import stored_evaluation
 from stridewise.session.resume import check_resume
 from stridewise.session.servers import servers_for
+from stridewise.session.session import stored_evaluation
 from stridewise.session.study_plan import StudyPlan, read_plan
 from stridewise.session.study_workers import StudyRun, Workers
 from stridewise.tasks.graders.manager import RewardManager

@@ -1,10 +1,9 @@
-"""`verify`: score a verifier on solutions whose first wrong step is known, as ProcessBench does."""
+"""`verify` scores a verifier on solutions whose first wrong step is known, as ProcessBench does."""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, Unpack
 
 from stridewise.analysis.estimates import Interval, share_interval
@@ -12,12 +11,12 @@ from stridewise.commands.options import MoreSettings, VerifyOptions
 from stridewise.config.recipes import VerifyRecipe
 from stridewise.config.resolve import resolve
 from stridewise.core.seeds import derive
-from stridewise.core.types import Message, Problem, Review
-from stridewise.methods.feedback.client import Solution, VerifierClient
+from stridewise.core.types import Message, Problem
+from stridewise.methods.registry import verifier
 from stridewise.tasks.data.readers.cells import Row, RowError, cell_text, find_column
 from stridewise.tasks.data.readers.rows import read_rows
 from stridewise.trainer.metrics import mean
-from stridewise.utils import console, files
+from stridewise.utils import console
 from stridewise.utils.errors import InputError
 
 AT_ONCE = 64
@@ -30,25 +29,25 @@ class VerifierScore:
     data: str
     solutions: int
     f1: float | None
-    """ProcessBench's: the harmonic mean of `errors_placed` and `flawless_passed`."""
+    """As in ProcessBench, it is the harmonic mean of `errors_placed` and `flawless_passed`."""
     errors_placed: float | None
-    """Of the solutions with an error: the first step that it marks wrong is the labelled one."""
+    """In this share of the solutions with an error, the first step that it marks wrong is the labelled one."""
     errors_placed_interval: Interval | None
     flawless_passed: float | None
-    """Of the others: it marks no step wrong."""
+    """In this share of the others, it marks no step wrong."""
     flawless_passed_interval: Interval | None
     accuracy_right: float | None
-    """Of its final verdicts on solutions with a right answer."""
+    """This is the accuracy of its final verdicts on solutions with a right answer."""
     accuracy_wrong: float | None
     malformed: float
-    """Critiques without one verdict for each step. They count as misses."""
+    """This share of critiques lacks one verdict for each step. They count as misses."""
     skipped: int
-    """Solutions that were too long for the verifier. They count as misses too."""
+    """This many solutions were too long for the verifier. They count as misses too."""
 
 
 def verify(*, settings: MoreSettings = None, **options: Unpack[VerifyOptions]) -> VerifierScore:
     """Have the verifier `model` critique each solution of `data`, and compare its first wrong step with the label."""
-    recipe = resolve(VerifyRecipe, carried_prompts(options.get("model")), settings or {}, options)
+    recipe = resolve(VerifyRecipe, verifier.carried_settings(options.get("model")), settings or {}, options)
     labelled = [_labelled(row) for row in read_rows(recipe.data, recipe.reading(held_out=True))]
     if not labelled:
         raise InputError(f"{recipe.data} has no solutions. Each needs 'problem', 'steps' and 'label'.")
@@ -63,19 +62,19 @@ def verify(*, settings: MoreSettings = None, **options: Unpack[VerifyOptions]) -
 
     source = ModelSource(recipe)
     sampler = sampler_for(load_model(source, recipe), recipe.cache_gb)
-    client, reviews = VerifierClient(recipe.feedback, source.tokenizer, recipe.max_new_tokens), []
+    client, reviews = verifier.VerifierClient(recipe.verifier, source.tokenizer, recipe.max_new_tokens), []
     with console.Progress("solution", count, log_every=10) as progress:
         for start in range(0, count, AT_ONCE):
             batch = solutions[start : start + AT_ONCE]
             seeds = [derive(recipe.seed, place) for place in chosen[start : start + AT_ONCE]]
             groups, _ = client.critique(batch, 1, sampler.sample, recipe.temperature, seeds)
-            reviews += [group.rollouts[0].review if group else None for group in groups]
+            reviews += [verifier.REVIEW.of(group.rollouts[0]) if group else None for group in groups]
             progress.update(len(reviews))
     return score(recipe.data, [s.review.right for s in solutions], labels, reviews)
 
 
 def score(
-    data: str, outcomes: Sequence[bool], labels: Sequence[int | None], reviews: Sequence[Review | None]
+    data: str, outcomes: Sequence[bool], labels: Sequence[int | None], reviews: Sequence[verifier.Review | None]
 ) -> VerifierScore:
     hits = [bool(r and r.verdicts and r.first_error == label) for r, label in zip(reviews, labels, strict=True)]
     placed, passed = (
@@ -98,14 +97,8 @@ def score(
     )
 
 
-def carried_prompts(verifier: Any) -> Mapping[str, Any]:
-    """The settings that a verifier's folder carries from its training."""
-    stamp = Path(str(verifier)).expanduser() / "stridewise.json"
-    return {"feedback": files.read_json(stamp).get("feedback", {})} if verifier and stamp.is_file() else {}
-
-
-def _labelled(row: Row) -> tuple[Solution, int | None]:
-    """With its first wrong step, counting from 1."""
+def _labelled(row: Row) -> tuple[verifier.Solution, int | None]:
+    """Return the solution with its first wrong step, counting from 1."""
 
     def get(*names: str) -> Any:
         if not (column := find_column(row.columns, *names)):
@@ -126,4 +119,4 @@ def _labelled(row: Row) -> tuple[Solution, int | None]:
     stated = cell_text(row.columns.get(find_column(row.columns, "final_answer_correct") or "")).lower()
     right = stated in ("true", "1") if stated else label == "-1"
     problem = Problem(row.where, (Message("user", question),), "")
-    return Solution(problem, Review(row.where, tuple(steps), (), right)), int(label) + 1 or None
+    return verifier.Solution(problem, verifier.Review(row.where, tuple(steps), (), right)), int(label) + 1 or None

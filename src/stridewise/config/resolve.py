@@ -15,7 +15,7 @@ from stridewise.config.recipes import TrainRecipe
 from stridewise.core.settings import Role, Settings
 from stridewise.utils.errors import InputError, suggest
 from stridewise.utils.paths import PathLike
-from stridewise.utils.text import read_text
+from stridewise.utils.toml import read_toml
 
 S = TypeVar("S", bound=Settings)
 
@@ -60,16 +60,6 @@ def nested(values: Mapping[str, Any]) -> dict[str, Any]:
         *tables, name = key.split(".")
         reduce(lambda place, table: place.setdefault(table, {}), tables, result)[name] = value
     return result
-
-
-def read_toml(file: PathLike) -> dict[str, Any]:
-    try:
-        return tomllib.loads(read_text(Path(file).expanduser()))
-    except (tomllib.TOMLDecodeError, RecursionError) as error:
-        raise InputError(
-            f"{file} is not valid TOML: {error}. Write key = value, with text in straight quotes, "
-            "and a Windows path in single ones."
-        ) from None
 
 
 def recipe_values(file: PathLike) -> dict[str, Any]:

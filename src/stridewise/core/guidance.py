@@ -1,4 +1,4 @@
-"""How a guide reshapes sampling. It only says what to add to the logits: the sampler draws, and keeps the accounts.
+"""A guide only says what to add to the logits. The sampler draws the tokens, and records log π - log μ.
 
 Tensors are torch's, on the sampler's device. They are typed `Any` so that this module loads without it.
 """
@@ -18,11 +18,11 @@ class LogitBias:
     """μ(v) ∝ π(v) · exp(values[:, kinds[v]]). Tokens that a guide cannot tell apart are of one kind."""
 
     places: Indices
-    """Which of the continuations that were asked about. The others are drawn from π."""
+    """The bias applies to these of the continuations that were asked about. The others are drawn from π."""
     values: Any
-    """[places, kinds]"""
+    """Its shape is [places, kinds]."""
     kinds: Any
-    """[vocabulary]"""
+    """It has the kind of each token of the vocabulary."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -30,18 +30,18 @@ class Guidance:
     """What a guide did to one response."""
 
     patterns: tuple[str, ...]
-    """Those that it steered toward."""
+    """It steered toward these patterns."""
     logratios: NDArray[np.floating[Any]]
-    """log π - log μ of each token."""
+    """Each token has its log π - log μ."""
     trail: Any = None
-    """Whatever the guide needs in order to learn from this response."""
+    """The guide keeps here what it needs in order to learn from this response."""
 
 
 class GuideState(Protocol):
-    """A guide at work on continuations that advance together. `members` are the numbers of those still under way."""
+    """A guide's state for continuations that advance together. `members` numbers those that are still under way."""
 
     def logit_bias(self, members: Indices, hidden: Any) -> LogitBias | None:
-        """For the next token, given [members, width] last hidden states."""
+        """Return the bias for the next token, given the last hidden states as [members, width]."""
 
     def advance(self, members: Indices, tokens: Indices) -> None: ...
 
@@ -50,4 +50,4 @@ class GuideState(Protocol):
 
 class LogitsGuide(Protocol):
     def begin(self, seeds: Sequence[int], limits: Indices) -> GuideState:
-        """Each continuation has a seed of its own, and at most so many tokens."""
+        """Each continuation has a seed of its own, and a limit on its tokens."""

@@ -1,7 +1,7 @@
-"""The protocols between the loop and its parts. Nothing here knows a model, a method or a task."""
+"""These protocols stand between the trainer and its parts. Nothing here knows a model, a method or a task."""
 
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol, runtime_checkable
 
@@ -22,11 +22,12 @@ from stridewise.core.types import (
 )
 
 POLICY = "policy"
-"""The name of the model that solves the problems."""
+VERIFIER = "verifier"
+"""These name the model that solves the problems, and the second model that some methods train."""
 
 
 class Tokenizer(Protocol):
-    """The tokenizer, as far as other parts need it."""
+    """This is all that other parts need of a tokenizer."""
 
     @property
     def stop_ids(self) -> frozenset[int]: ...
@@ -37,19 +38,19 @@ class Tokenizer(Protocol):
 
     @property
     def token_bytes(self) -> Sequence[bytes]:
-        """What each token id stands for inside a text."""
+        """Each token id stands for these bytes inside a text."""
 
     def render(self, messages: Sequence[Message], images: Sequence[bytes] = ()) -> Tokens:
-        """A prompt, ready for the model to answer, with placeholders for its images."""
+        """Return a prompt that is ready for the model to answer, with placeholders for its images."""
 
     def encode(self, text: str) -> Tokens:
-        """Text as it would go on inside a response: no special token is added."""
+        """Encode text as it would go on inside a response, so no special token is added."""
 
     def complete(self, text: str) -> tuple[Tokens, Tokens]:
-        """Text as a whole response, with a stop token; and [tokens, 2], each token's span of the characters."""
+        """Encode a whole response with a stop token, and give each token's span of characters as [tokens, 2]."""
 
     def decode(self, tokens: Tokens) -> str:
-        """Text for graders and people, without a final stop token."""
+        """Return text for graders and people, without a final stop token."""
 
 
 class Sampler(Protocol):
@@ -65,9 +66,15 @@ class Stateful(Protocol):
     def load(self, folder: Path) -> None: ...
 
 
+@runtime_checkable
+class Summarised(Protocol):
+    def summarise(self, folder: Path, tokenizer: Tokenizer) -> None:
+        """Write a readable summary of this part's state into the run's folder, after each checkpoint."""
+
+
 class Learner(Stateful, Protocol):
     def score(self, groups: Sequence[Group]) -> list[Group]:
-        """The groups, with the present weights' entropies for the responses whose sampler could not tell."""
+        """Fill in the entropies that the sampler could not compute, from the present weights."""
 
     def update(self, groups: Sequence[Group], loss: Loss, step: int) -> Metrics:
         """Learn from credited groups."""
@@ -81,7 +88,7 @@ class Attempt:
     """An episode up to the end of the policy's latest turn."""
 
     episode: tuple[int, int]
-    """The same in every turn, and different for every episode that is under way."""
+    """It is the same in every turn, and different for every episode that is under way."""
     problem: Problem
     prompt: Tokens
     rollout: Rollout
@@ -91,58 +98,27 @@ class Env(Protocol):
     def prompt(self, problem: Problem) -> Tokens: ...
 
     def respond(self, attempts: Sequence[Attempt]) -> Sequence[Tokens | Verdict]:
-        """For each attempt, the tokens that the policy sees before its next turn, or the verdict that ends it."""
-
-
-class StepContext(Protocol):
-    """What a step offers to the parts that sample. It counts every token that they spend."""
-
-    step: int
-    temperature: float
-
-    def seed(self, purpose: str, number: int) -> int:
-        """A seed of the run's and the step's own."""
-
-    def sample(self, requests: Sequence[Request], model: str = POLICY) -> list[list[Sample]]: ...
-
-    def roll_out(self, problems: Sequence[Problem], purpose: str, group_size: int | None = None) -> list[Group]:
-        """The policy's graded groups. `purpose` gives them random streams of their own."""
-
-    def problems(self, step: int) -> list[Problem]:
-        """Those that the run's order gives a step."""
-
-    def spare_problems(self, count: int, purpose: str) -> list[Problem]:
-        """Problems from outside the run's order, which they leave as it is."""
-
-
-class Explorer(Protocol):
-    def explore(self, groups: Sequence[Group], context: StepContext) -> tuple[list[Group], Metrics]:
-        """The groups to learn from, given those that were rolled out."""
+        """For each attempt, return the tokens that come before the policy's next turn, or the final verdict."""
 
 
 @dataclass(frozen=True, eq=False)
 class ProbePrompt:
-    """How to make the policy answer at once."""
+    """The cue makes the policy answer at once."""
 
     cue: Tokens
     gold: Tokens
     """A right answer, as it would follow the cue."""
     ended: Callable[[Tokens], bool]
-    """Whether the tokens after the cue are a complete answer."""
+    """It says whether the tokens after the cue are a complete answer."""
 
 
 class AnswerProbe(Protocol):
-    """A task's side of probing."""
+    """It forces an answer after any prefix of a response, and grades such answers."""
 
     def prompt(self, problem: Problem, prompt: Tokens, prefix: Tokens) -> ProbePrompt: ...
 
     def judge(self, answers: Sequence[tuple[Problem, Tokens]]) -> list[bool | None]:
-        """Whether each forced answer is right."""
-
-
-class Prober(Protocol):
-    def probe(self, groups: Sequence[Group], context: StepContext) -> tuple[list[Group], Metrics]:
-        """The groups, with what the credit needs from fresh samples. The credit itself stays a pure function."""
+        """Say whether each forced answer is right."""
 
 
 class Credit(Protocol):
@@ -151,45 +127,21 @@ class Credit(Protocol):
 
 class Guide(LogitsGuide, Protocol):
     def learn(self, groups: Sequence[Group]) -> Metrics:
-        """From the credited groups that it steered. A guide that learns owns its optimizer."""
+        """Learn from the credited groups that it steered. A guide that learns owns its optimizer."""
 
 
 class Finder(Protocol):
+    """It finds the phrases of named patterns in a response."""
+
     @property
-    def names(self) -> Sequence[str]:
-        """Of the patterns."""
+    def names(self) -> Sequence[str]: ...
 
     def find(self, rollout: Rollout) -> tuple[Phrase, ...]: ...
 
 
 @dataclass(frozen=True)
-class Phase:
-    """What one step does."""
-
-    credit: Credit
-    loss: Loss
-    model: str = POLICY
-    """The name of the Learner and Sampler pair that trains."""
-    explorer: Explorer | None = None
-    prober: Prober | None = None
-    bonus: Callable[[Rollout], float] | None = None
-    guide: Guide | None = None
-    group_size: int | None = None
-    """Of the policy's rollouts, in place of the run's. With 0, all groups come from the explorer."""
-    name: str | None = None
-    """For the metrics, where a method has several phases."""
-
-
-@dataclass(frozen=True)
-class Method:
-    plan: Callable[[int], Phase]
-    """Steps count from 1."""
-    parts: Mapping[str, Stateful] = field(default_factory=dict)
-
-
-@dataclass(frozen=True)
 class Actor:
-    """One model, as it learns and as it samples."""
+    """An actor is the learner and the sampler of one model."""
 
     learner: Learner
     sampler: Sampler

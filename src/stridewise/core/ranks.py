@@ -1,4 +1,4 @@
-"""The processes of one run.
+"""The ranks are the processes of one run.
 
 Every rank runs the whole loop on the whole step. Only what is slow, or might come out otherwise on another rank, is
 split among them and then exchanged: sampling, grading, the learner's passes and the writing of files. So all ranks hold
@@ -16,16 +16,16 @@ U = TypeVar("U")
 
 
 class Ranks:
-    """By itself, one process that is alone. All ranks must call these methods in the same order."""
+    """This class serves a single process. All ranks must call these methods in the same order."""
 
     index, count = 0, 1
 
     def gather(self, value: T) -> list[T]:
-        """Every rank's value."""
+        """Return every rank's value."""
         return [value]
 
     def each(self, work: Callable[[], T]) -> list[T]:
-        """Every rank's result. If one fails, all raise its error, so that none is left waiting."""
+        """Return every rank's result. If one fails, all raise its error, so that none is left waiting."""
         if self.count == 1:
             return [work()]
         result: T | Exception
@@ -53,22 +53,22 @@ class Ranks:
             self.lead(stack.close)
 
     def own(self, items: Sequence[T]) -> Sequence[T]:
-        """This rank's share, when they are dealt in turn."""
+        """Return this rank's share of items that are assigned round-robin."""
         return items[self.index :: self.count]
 
     def collect(self, work: Callable[[], Sequence[T]], owners: Sequence[int]) -> list[T]:
-        """A result for each item, in order. `work` gives those of the items that this rank owns."""
+        """Return a result for each item, in order. `work` gives those of the items that this rank owns."""
         streams = [iter(results) for results in self.each(work)]
         return [next(streams[owner]) for owner in owners]
 
     def in_turn(self, count: int) -> list[int]:
-        """The owners of so many items, as `own` deals them."""
+        """Return the owners of `count` items, as `own` assigns them."""
         return [place % self.count for place in range(count)]
 
     def spread(
         self, items: Sequence[T], work: Callable[[Sequence[T]], Sequence[U]], owners: Sequence[int] | None = None
     ) -> list[U]:
-        """`work(items)`, with each rank doing its share."""
+        """Return `work(items)`, with each rank doing its share."""
         owners = self.in_turn(len(items)) if owners is None else owners
         mine = [item for item, owner in zip(items, owners, strict=True) if owner == self.index]
         return self.collect(lambda: work(mine) if mine else [], owners)

@@ -6,7 +6,7 @@ import numpy as np
 
 
 def derive(*parts: int | str) -> int:
-    """A 63-bit seed that depends on all the parts and on their order."""
+    """Return a 63-bit seed that depends on all the parts and on their order."""
     digest = hashlib.blake2b(repr([str(part) for part in parts]).encode(), digest_size=8).digest()
     return int.from_bytes(digest) >> 1
 

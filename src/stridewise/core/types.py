@@ -1,4 +1,4 @@
-"""The nouns that every part shares. Token ids are the record: text is only ever decoded from them."""
+"""Every part shares these types. Token ids are the record: text is only ever decoded from them."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -21,7 +21,7 @@ def as_tokens(ids: Sequence[int] | Tokens) -> Tokens:
 
 
 def common_length(a: Tokens, b: Tokens) -> int:
-    """Of the beginning that two sequences share."""
+    """Return the length of the prefix that two sequences share."""
     most = min(len(a), len(b))
     differ = np.flatnonzero(a[:most] != b[:most])
     return int(differ[0]) if len(differ) else most
@@ -47,9 +47,9 @@ class Problem:
     columns: Mapping[str, Any] = field(default_factory=dict)
     """The record as it was read, for reward functions."""
     images: tuple[bytes, ...] = ()
-    """As files hold them: PNG, JPEG and so on."""
+    """Each is the content of an image file, such as a PNG or a JPEG."""
     subject: str | None = None
-    """Evaluations give a score for each."""
+    """Evaluations give a score for each subject."""
 
     @property
     def question(self) -> str:
@@ -78,7 +78,7 @@ class Verdict:
 
     @classmethod
     def of(cls, reason: Reason, extracted: str | None = None, detail: str = "") -> Self:
-        """The verdict of a grader, which pays 1 for a right answer and 0 for any other."""
+        """Make the verdict of a grader, which pays 1 for a right answer and 0 for any other."""
         return cls(reason, None if reason is Reason.GRADER_ERROR else float(reason is Reason.RIGHT), extracted, detail)
 
     @property
@@ -88,26 +88,26 @@ class Verdict:
 
 @dataclass(frozen=True, eq=False)
 class Request:
-    """What a Sampler is asked for: `count` continuations of `prompt`."""
+    """A request asks a sampler for `count` continuations of `prompt`."""
 
     prompt: Tokens
     count: int
     max_new_tokens: int
     temperature: float
-    """0 is greedy."""
+    """A temperature of 0 is greedy."""
     seed: int
     stop_ids: frozenset[int] = frozenset()
     until: Callable[[Tokens], bool] | None = None
-    """Ends a continuation as soon as it is true of the tokens so far."""
+    """A continuation ends as soon as this is true of the tokens so far."""
     parent: Tokens | None = None
-    """An earlier prompt and continuation that `prompt` branches from. It only saves work."""
+    """`prompt` branches from this earlier prompt and continuation, whose KV cache can be reused."""
     keep: bool = False
-    """The continuations will be parents, so their cache is worth keeping."""
+    """The continuations will be parents, so their KV cache is worth keeping."""
     given: Tokens | None = None
-    """Score this continuation, in place of drawing one."""
+    """The sampler scores this continuation, and draws none."""
     guide: LogitsGuide | None = None
     images: tuple[bytes, ...] = ()
-    """Those whose placeholders `prompt` holds."""
+    """`prompt` holds the placeholders of these images."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -117,51 +117,18 @@ class Sample:
     tokens: Tokens
     logprobs: Floats
     entropy: Floats
-    """NaN where the sampler cannot tell; the learner then fills it in."""
+    """It is NaN where the sampler cannot compute it, and the learner then fills it in."""
     cut_off: bool
     guidance: Guidance | None = None
 
 
 @dataclass(frozen=True, slots=True)
 class Phrase:
-    """Where a response holds a phrase of a pattern: from the token `start` up to but not including `stop`."""
+    """A response holds a phrase of this pattern, in `tokens[start:stop]`."""
 
     pattern: str
     start: int
     stop: int
-
-
-@dataclass(frozen=True, slots=True)
-class Review:
-    """A solution in steps, with one critique of it."""
-
-    case: str
-    """Names the solution, in its critiques and in the redirections that branch from it."""
-    steps: tuple[str, ...]
-    ends: tuple[int, ...]
-    """For each step, how many of the solution's tokens reach to its end."""
-    right: bool
-    """The solution's true outcome."""
-    solution: tuple[int, ...] = ()
-    """The ids that were sampled, without a stop token."""
-    critique: str = ""
-    analyses: tuple[str, ...] = ()
-    verdicts: tuple[bool, ...] = ()
-    """True for a step that is called correct. Empty unless the critique has exactly one for each step."""
-    final: bool | None = None
-    """None if the critique cannot be parsed."""
-    anchor: int | None = None
-    """Of a redirection: the step at which it branches, counting from 1."""
-
-    @classmethod
-    def restored(cls, stored: Mapping[str, Any]) -> Self:
-        fields: dict[str, Any] = {key: tuple(v) if isinstance(v, list) else v for key, v in stored.items()}
-        return cls(**fields)
-
-    @property
-    def first_error(self) -> int | None:
-        """Counting from 1."""
-        return self.verdicts.index(False) + 1 if False in self.verdicts else None
 
 
 @dataclass(frozen=True, eq=False)
@@ -169,41 +136,38 @@ class Rollout:
     """One response. Every array has a value for each of `tokens`; only those under `mask` mean anything."""
 
     tokens: Tokens
-    """All that follows the prompt: the policy's turns, and the environment's replies between them."""
+    """These follow the prompt: the policy's turns, and the environment's replies between them."""
     mask: Mask
-    """True for the tokens that the policy chose."""
+    """It is true for the tokens that the policy chose."""
     logprobs: Floats
-    """The sampler's, unguided. The learner keeps its own old and current log-probs apart from these."""
+    """This is one response. Every array has a value for each of `tokens`, but only those under `mask` count."""
     entropy: Floats
-    """In nats, of the policy at the sampling temperature."""
+    """The policy's entropy at the sampling temperature, in nats."""
     cut_off: bool = False
     text: str = ""
-    """All of `tokens` but a final stop token, for graders and people."""
+    """Graders and people read this. It leaves out a final stop token."""
     verdict: Verdict | None = None
     bonus: float = 0.0
-    """What the method adds to the verdict's reward, such as a length penalty."""
-    cuts: Tokens | None = None
-    """The index of each segment's first token, from a prober."""
-    potentials: Floats | None = None
-    """The chance of a right forced answer before each segment."""
+    """The method adds this to the verdict's reward, as with a length penalty."""
     advantage: Floats | None = None
     weight: Floats | None = None
-    """Scales each token's policy loss. None is 1 throughout."""
+    """It scales each token's policy loss. None stands for 1 throughout."""
     guidance: Guidance | None = None
     phrases: tuple[Phrase, ...] | None = None
-    """None if none were looked for."""
-    review: Review | None = None
+    """It is None if the run looks for no phrases."""
+    extras: Mapping[str, Any] = field(default_factory=dict)
+    """A method keeps its own columns here, under their Parquet names."""
     stale: bool = False
     """It was sampled before the update of the step before its own."""
 
     @classmethod
     def of(cls, sample: Sample) -> Self:
-        """One turn, not yet judged."""
+        """Make a rollout of one turn, which is not yet judged."""
         return cls(sample.tokens, np.ones(len(sample.tokens), bool), sample.logprobs, sample.entropy, sample.cut_off)
 
     @property
     def reward(self) -> float | None:
-        """None if the response could not be judged."""
+        """It is None if the response could not be judged."""
         return None if self.verdict is None or self.verdict.reward is None else self.verdict.reward + self.bonus
 
     @property
@@ -233,12 +197,12 @@ class Group:
 
     @property
     def rewards(self) -> Floats:
-        """NaN for a response that could not be judged."""
+        """A response that could not be judged has NaN."""
         return np.array([np.nan if r.reward is None else r.reward for r in self.rollouts], dtype=np.float64)
 
     @property
     def uniform(self) -> bool:
-        """The verdicts cannot tell its responses apart."""
+        """A group is uniform if all its judged responses earned the same."""
         return len({r.verdict.reward for r in self.rollouts if r.verdict} - {None}) < 2
 
 
@@ -248,7 +212,7 @@ def rollouts_of(groups: Iterable[Group]) -> Iterator[Rollout]:
 
 @dataclass(frozen=True, eq=False)
 class Assignment:
-    """What a Credit makes of a step: one array per rollout, in the order of `rollouts_of`."""
+    """A credit returns one array per rollout, in the order of `rollouts_of`."""
 
     advantages: Sequence[Floats]
     weights: Sequence[Floats] | None = None

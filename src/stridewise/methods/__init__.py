@@ -1,1 +1,1 @@
-"""The methods: each part keeps its settings beside its mathematics."""
+"""Each method keeps its spec and its settings beside its mathematics."""

@@ -1,14 +1,16 @@
-"""A user's own credit: one function, from a group's responses to their advantages."""
+"""A user's own credit is one function, from a group's responses to their advantages."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
 from stridewise.core.types import Assignment, Floats, Group, Mask, Tokens
 from stridewise.methods.grpo import GrpoSettings, group_advantages
+from stridewise.methods.spec import CreditMethod, Resources
+from stridewise.trainer.plan import Plan
 from stridewise.utils.errors import InputError, brief
+from stridewise.utils.user_code import load_function
 
 
 @dataclass(frozen=True, eq=False)
@@ -17,24 +19,27 @@ class Response:
 
     question: str
     answer: str
-    """The gold one."""
+    """This is the gold answer."""
     text: str
     tokens: Tokens
     mask: Mask
-    """True for the tokens that the policy chose. Credit on the others is dropped."""
+    """It is true for the tokens that the policy chose. Credit on the others is dropped."""
     entropy: Floats
     reward: float
     correct: bool | None
-    """None under a reward function that does not say right or wrong."""
+    """It is None under a reward function that does not say right or wrong."""
     grpo: float
     """The advantage that GRPO would give it."""
 
 
-@dataclass(frozen=True)
-class FunctionCredit:
-    name: str
-    function: Callable[[list[Response]], Any]
+@dataclass
+class FunctionCredit(CreditMethod):
+    credit: str
     grpo: GrpoSettings
+
+    def build(self, plan: Plan, resources: Resources | None) -> Plan:
+        self._function = load_function(self.credit)
+        return plan
 
     def assign(self, groups: Sequence[Group]) -> Assignment:
         return Assignment([advantage for group in groups for advantage in self._advantages(group)])
@@ -58,15 +63,16 @@ class FunctionCredit:
             if r.reward is not None
         }
         try:
-            values = [np.asarray(value, np.float64) for value in self.function(list(judged.values()))] if judged else []
+            results = self._function(list(judged.values())) if judged else []
+            values = [np.asarray(value, np.float64) for value in results]
         except Exception as error:
             raise InputError(
-                f"The credit {self.name} failed on {problem.id}: {type(error).__name__}: {brief(error)}. "
+                f"The credit {self.credit} failed on {problem.id}: {type(error).__name__}: {brief(error)}. "
                 "It gets a list of stridewise.Response, and returns a number or an array for each."
             ) from error
         if len(values) != len(judged):
             raise InputError(
-                f"The credit {self.name} gave {len(values)} results for {len(judged)} responses. Give one for each."
+                f"The credit {self.credit} gave {len(values)} results for {len(judged)} responses. Give one for each."
             )
         given = dict(zip(judged, values, strict=True))
         spread = ((given.get(place, np.zeros(())), len(r.tokens)) for place, r in enumerate(group.rollouts))

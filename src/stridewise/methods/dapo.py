@@ -1,4 +1,4 @@
-"""DAPO (arXiv 2503.14476): its two parts beside the higher clip.
+"""DAPO (arXiv 2503.14476) has two parts beside its higher clip.
 
 Uniform groups are replaced by new problems, and a response that runs into the last `overlong` share of the length
 limit L pays
@@ -7,19 +7,21 @@ limit L pays
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from pydantic import Field
 
-from stridewise.core.protocols import StepContext
 from stridewise.core.settings import Settings
 from stridewise.core.types import Group, Metrics, Rollout
+from stridewise.methods.spec import CLIP_HIGHER, Extension, Needs, Resources
+from stridewise.trainer.context import StepContext
 from stridewise.trainer.metrics import why_no_signal
+from stridewise.trainer.plan import Plan
 from stridewise.utils import console
 
 
 class DapoSettings(Settings):
-    """DAPO's parts. They work with any credit."""
+    """DAPO's parts work with any credit."""
 
     refills: int = Field(0, ge=0)
     """How often a step may replace its uniform groups by new problems."""
@@ -40,7 +42,7 @@ class Refill:
             if not places:
                 break
             purpose = f"refill {attempt}"
-            fresh = context.roll_out(context.spare_problems(len(places), purpose), purpose)
+            fresh = context.roll_out(context.rollouts.order.spare(len(places), context.step, purpose), purpose)
             for place, group in zip(places, fresh, strict=True):
                 groups[place] = group
             refilled += len(places)
@@ -59,3 +61,25 @@ class OverlongPenalty:
     def __call__(self, rollout: Rollout) -> float:
         stretch = self.share * self.limit
         return -min(1.0, max(0.0, (rollout.length - (self.limit - stretch)) / stretch))
+
+
+@dataclass
+class Dapo(Extension):
+    dapo: DapoSettings
+    max_new_tokens: int
+
+    presets = {"dapo": {**CLIP_HIGHER, "dapo.refills": 3, "dapo.overlong": 0.2}}
+
+    @property
+    def on(self) -> bool:
+        return bool(self.dapo.refills or self.dapo.overlong)
+
+    @property
+    def needs(self) -> Needs:
+        reason = "its length penalty is for one response, and --set dapo.overlong=0 turns it off"
+        return Needs(one_turn=reason if self.dapo.overlong else None)
+
+    def build(self, plan: Plan, resources: Resources | None) -> Plan:
+        refill = [Refill(self.dapo.refills)] if self.dapo.refills else []
+        penalty = [OverlongPenalty(self.max_new_tokens, self.dapo.overlong)] if self.dapo.overlong else []
+        return plan.changed(lambda p: replace(p, explorers=(*p.explorers, *refill), bonuses=(*p.bonuses, *penalty)))

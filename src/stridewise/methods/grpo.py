@@ -9,18 +9,19 @@ from dataclasses import dataclass
 import numpy as np
 
 from stridewise.core.settings import Settings
-from stridewise.core.types import Assignment, Floats, Group
+from stridewise.core.types import Assignment, Floats, Group, rollouts_of
+from stridewise.methods.spec import CreditMethod
 
 
 class GrpoSettings(Settings):
-    """The group advantage, which other credits build on too."""
+    """Other credits build on the group advantage too."""
 
     divide_by_std: bool = True
     """Divide by the standard deviation of the group's rewards."""
 
 
 def group_advantages(rewards: Floats, settings: GrpoSettings) -> Floats:
-    """One advantage per response. A missing reward (NaN) gets 0 and stays out of the mean."""
+    """Return one advantage per response. A missing reward (NaN) gets 0 and stays out of the mean."""
     known = rewards[~np.isnan(rewards)]
     if len(known) < 2 or known.min() == known.max():
         return np.zeros(len(rewards))
@@ -33,9 +34,22 @@ def token_advantages(group: Group, settings: GrpoSettings) -> list[Floats]:
     return [np.full(len(r.tokens), advantage) for r, advantage in zip(group.rollouts, advantages, strict=True)]
 
 
-@dataclass(frozen=True)
-class GrpoCredit:
-    settings: GrpoSettings
+@dataclass
+class GrpoCredit(CreditMethod):
+    grpo: GrpoSettings
+
+    name = "grpo"
+    presets = {name: {"credit": name}}
 
     def assign(self, groups: Sequence[Group]) -> Assignment:
-        return Assignment([advantage for group in groups for advantage in token_advantages(group, self.settings)])
+        return Assignment([advantage for group in groups for advantage in token_advantages(group, self.grpo)])
+
+
+class EntropyControl:
+    """An audit's control scales GRPO's advantage by each token's entropy, and so knows nothing of the steps."""
+
+    name = "grpo x entropy"
+
+    def assign(self, groups: Sequence[Group]) -> Assignment:
+        pairs = zip(GrpoCredit(GrpoSettings()).assign(groups).advantages, rollouts_of(groups), strict=True)
+        return Assignment([advantage * rollout.entropy for advantage, rollout in pairs])

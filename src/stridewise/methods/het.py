@@ -12,26 +12,29 @@ from pydantic import Field
 from stridewise.core.settings import Settings
 from stridewise.core.types import Assignment, Group, rollouts_of
 from stridewise.methods.grpo import GrpoCredit, GrpoSettings
+from stridewise.methods.spec import CLIP_HIGHER, CreditMethod
 
 
 class HetSettings(Settings):
-    """The credit of het."""
-
     share: float = Field(0.2, gt=0, le=1)
     """The share of the step's tokens that is trained, from the highest entropy down."""
 
 
-@dataclass(frozen=True)
-class HetCredit:
-    settings: HetSettings
+@dataclass
+class HetCredit(CreditMethod):
+    het: HetSettings
     grpo: GrpoSettings
+
+    name = "het"
+    presets = {name: {"credit": name, **CLIP_HIGHER}}
+    reads_entropy = True
 
     def assign(self, groups: Sequence[Group]) -> Assignment:
         rollouts, base = list(rollouts_of(groups)), GrpoCredit(self.grpo).assign(groups)
         entropy = np.concatenate([r.entropy[r.mask & (r.reward is not None)] for r in rollouts])
         if not len(entropy):
             return base
-        threshold = float(np.percentile(entropy, 100 * (1 - self.settings.share)))
+        threshold = float(np.percentile(entropy, 100 * (1 - self.het.share)))
         weight = len(entropy) / np.count_nonzero(entropy >= threshold)
         return Assignment(
             [advantage * (r.entropy >= threshold) for r, advantage in zip(rollouts, base.advantages, strict=True)],

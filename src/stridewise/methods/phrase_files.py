@@ -1,19 +1,25 @@
-"""From the `patterns` setting to a library: built-in names, TOML files, and the tables of stride-ngram runs."""
+"""The `patterns` setting names a library: built-in patterns, TOML files, or the tables of stride-ngram runs."""
 
 import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
-from stridewise.config.resolve import read_toml
 from stridewise.core.protocols import Tokenizer
+from stridewise.core.settings import ONE_OR_MANY, Hashed, Role, Settings
 from stridewise.methods.phrases import BUILT_IN, Library, PhraseFinder, expression, usual_tokens
 from stridewise.runs.folder import RunFolder
 from stridewise.utils import console, files
 from stridewise.utils.errors import InputError, suggest
+from stridewise.utils.toml import read_toml
 
 FROM_A_RUN = 6
 MOST_PHRASE_TOKENS, MOST_CHARACTERS = 24, 5000
+
+
+class PatternSettings(Settings):
+    patterns: Annotated[tuple[str, ...] | None, ONE_OR_MANY, Role.PATH, Hashed("patterns_hash")] = None
+    """The pattern library: names of built-in patterns, TOML files, or stride-ngram runs. Evaluations count its use."""
 
 
 def read_library(sources: Sequence[str] | None, default: Library = BUILT_IN) -> Library:
@@ -37,12 +43,12 @@ def read_library(sources: Sequence[str] | None, default: Library = BUILT_IN) -> 
 
 
 def finder_for(library: Library, tokenizer: Tokenizer) -> PhraseFinder:
-    """For evaluations, which count verification tokens whatever the library is."""
+    """Make the finder of evaluations, which count verification tokens whatever the library is."""
     return PhraseFinder({**library, "verification": library.get("verification", BUILT_IN["verification"])}, tokenizer)
 
 
 def fitting(library: Library, tokenizer: Tokenizer, limit: int, named: bool) -> Library:
-    """Refuses a phrase that no response could hold. Built-in phrases are left out instead, while others remain."""
+    """Refuse a phrase that no response could hold. Built-in phrases are left out instead, while others remain."""
     kept, first = {}, None
     for name, phrases in library.items():
         faults = {phrase: _fault(phrase, tokenizer, limit) for phrase in phrases}
@@ -100,7 +106,7 @@ def _phrases(file: Path, name: str, value: Any) -> tuple[str, ...]:
 
 
 def _strengthened(run: RunFolder) -> Iterator[tuple[str, tuple[str, ...]]]:
-    """The best-scored n-grams that have letters and that the run's responses hold as whole words, a pattern each."""
+    """Make a pattern of each best-scored n-gram that has letters and that the run's responses hold as whole words."""
     import pyarrow.parquet as pq
 
     run.manifest()

@@ -1,4 +1,4 @@
-"""Patterns, which are named sets of phrases, and what it means for a text to hold one.
+"""A pattern is a named set of phrases. Any run can count them in its responses, and a guide can steer toward them.
 
 A phrase matches in any case, with any white space between its words and either apostrophe, but not inside a longer
 word. Texts are bytes, since a token may end in the middle of a character. So a *letter* is known by its first byte:
@@ -36,7 +36,7 @@ _NO_LETTER_AFTER = rb"(?![0-9A-Za-z\xc3-\xe1])"
 
 
 def spellings(phrase: str) -> list[frozenset[bytes]]:
-    """For each character, the ways to write it."""
+    """Return the ways to write each character."""
 
     def ways(character: str) -> frozenset[bytes]:
         forms = "'’" if character in "'’" else (character, character.lower(), character.upper())
@@ -59,31 +59,31 @@ def expression(phrases: Sequence[str]) -> re.Pattern[bytes]:
 
 
 def usual_tokens(phrase: str, tokenizer: Tokenizer) -> list[Tokens]:
-    """How the tokenizer itself writes the phrase, at the start of a text or of a sentence, and after a word."""
-    pattern, pieces = expression([phrase]), tokenizer.token_bytes
+    """Return the tokenizer's own spellings of the phrase: at the start of a text or of a sentence, and after a word."""
+    pattern, token_bytes = expression([phrase]), tokenizer.token_bytes
     cases = dict.fromkeys([phrase, phrase[0].upper() + phrase[1:], phrase.lower()])
     written = (tokenizer.encode(space + text) for text in cases for space in (" ", ""))
     return [
         tokens
         for tokens in written
-        if len(tokens) and tokens.max() < len(pieces) and not tokenizer.stop_ids & set(tokens.tolist())
-        if pattern.search(b"".join(pieces[token] for token in tokens))
+        if len(tokens) and tokens.max() < len(token_bytes) and not tokenizer.stop_ids & set(tokens.tolist())
+        if pattern.search(b"".join(token_bytes[token] for token in tokens))
     ]
 
 
 class PhraseFinder:
-    """Finds phrases among the policy's own tokens."""
+    """It finds phrases among the policy's own tokens."""
 
     def __init__(self, library: Library, tokenizer: Tokenizer) -> None:
         self.names = list(library)
         self._expressions = {name: expression(phrases) for name, phrases in library.items()}
-        self._pieces = [
+        self._token_bytes = [
             b"\0" if token in tokenizer.stop_ids else piece for token, piece in enumerate(tokenizer.token_bytes)
         ]
 
     def find(self, rollout: Rollout) -> tuple[Phrase, ...]:
         chosen = zip(rollout.tokens.tolist(), rollout.mask.tolist(), strict=True)
-        pieces = [self._pieces[token] if own else b"\0" for token, own in chosen]
+        pieces = [self._token_bytes[token] if own else b"\0" for token, own in chosen]
         text, reach = b"".join(pieces), np.cumsum([len(piece) for piece in pieces])
         return tuple(
             Phrase(name, int(reach.searchsorted(found.start(), "right")), int(reach.searchsorted(found.end())) + 1)

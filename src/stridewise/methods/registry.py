@@ -1,107 +1,73 @@
-"""A method is a preset of settings, and settings choose the parts. So methods combine with no new code."""
+"""The registry lists the methods, and is the only way to them from outside this package.
 
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
-from typing import Annotated, Any
+A method's name is a preset of settings, and the settings choose the specs. So methods combine with no new code.
+"""
 
-from pydantic import field_validator
+from collections.abc import Mapping
+from dataclasses import fields
+from typing import TYPE_CHECKING, Annotated, Any, Self
 
-from stridewise.core.loss import Loss
-from stridewise.core.protocols import AnswerProbe, Credit, Guide, Method, Phase, Stateful, Tokenizer
+from pydantic import Field, ValidationInfo, create_model, field_validator
+
 from stridewise.core.settings import Role, Settings
-from stridewise.core.types import Rollout
-from stridewise.methods.ctrl_r.baselines import PhraseBonus
-from stridewise.methods.ctrl_r.settings import CtrlRSettings
-from stridewise.methods.ctrl_r.weights import ImportanceWeighted
+from stridewise.methods.ctrl_r.spec import CtrlR
 from stridewise.methods.custom import FunctionCredit
-from stridewise.methods.dapo import DapoSettings, OverlongPenalty, Refill
-from stridewise.methods.feedback.schedule import Cast, with_verifier
-from stridewise.methods.feedback.settings import FeedbackSettings
-from stridewise.methods.grpo import GrpoCredit, GrpoSettings
-from stridewise.methods.het import HetCredit, HetSettings
-from stridewise.methods.ngram.credit import NgramCredit, NgramSettings
-from stridewise.methods.ngram.table import PatternTable
-from stridewise.methods.shape.credit import MrtCredit, ShapeCredit, ShapeSettings
-from stridewise.methods.shape.potentials import PotentialProber
+from stridewise.methods.dapo import Dapo
+from stridewise.methods.feedback import standalone as verifier
+from stridewise.methods.feedback.spec import Feedback
+from stridewise.methods.grpo import EntropyControl, GrpoCredit
+from stridewise.methods.het import HetCredit
+from stridewise.methods.losses import LossSettings, build_loss
+from stridewise.methods.ngram.spec import ShapeNgram, StrideNgram
+from stridewise.methods.shape.credit import MrtCredit, ShapeCredit
+from stridewise.methods.spec import CreditMethod, Extension, Method, Needs, Resources
+from stridewise.trainer.plan import Phase, Plan
 from stridewise.utils.errors import suggest
-from stridewise.utils.user_code import load_function
 
-_HIGHER_CLIP = {"loss.clip_high": 0.28}
-_REGULARISED = {"loss.kl": 0.001, "loss.entropy": 0.001}
-PRESETS: Mapping[str, Mapping[str, Any]] = {
-    "grpo": {"credit": "grpo"},
-    "dapo": {"credit": "grpo", **_HIGHER_CLIP, "dapo.refills": 3, "dapo.overlong": 0.2},
-    "het": {"credit": "het", **_HIGHER_CLIP},
-    "stride-ngram": {"credit": "stride-ngram"},
-    "shape": {"credit": "shape", **_HIGHER_CLIP},
-    "mrt": {"credit": "mrt", **_HIGHER_CLIP},
-    "ctrl-r": {"credit": "grpo", "ctrl_r.guide": "hmm"},
-    "ctrl-r-learned": {"credit": "grpo", "ctrl_r.guide": "learned"},
-    "stride-feedback": {"credit": "grpo", "feedback.use": "redirect", **_REGULARISED},
-    "tango": {"credit": "grpo", "feedback.use": "step-rewards", **_REGULARISED},
-}
+__all__ = ["EntropyControl", "verifier"]  # `audit` uses the control; `eval`, `sft` and `verify` use a verifier alone
 
+METHODS: tuple[Any, ...] = (
+    GrpoCredit,
+    Dapo,
+    HetCredit,
+    StrideNgram,
+    ShapeCredit,
+    ShapeNgram,
+    MrtCredit,
+    CtrlR,
+    Feedback,
+)
+"""Extensions are applied in this order."""
+DEFAULT = "grpo"
+AUDITED = ("stride-ngram", "shape", "mrt", "het")
 
-@dataclass(frozen=True)
-class CreditKind:
-    build: Callable[["MethodSettings", int], Credit]
-    """From the settings and the length limit."""
-    tables: tuple[str, ...]
-    """The tables of settings that it reads."""
-    needs: tuple[str, ...] = ()
-    """What it reads of a rollout, besides the tokens and the reward."""
-
-    @property
-    def probes(self) -> bool:
-        return "potentials" in self.needs
+PRESETS = {name: {"credit": DEFAULT, **values} for spec in METHODS for name, values in spec.presets.items()}
+CREDITS = {spec.name: spec for spec in METHODS if issubclass(spec, CreditMethod)}
+COLUMNS = tuple(dict.fromkeys(column for spec in METHODS for column in spec.columns))
 
 
-def _with_patterns(settings: "MethodSettings", base: Credit) -> Credit:
-    return NgramCredit(settings.ngram, base, PatternTable(settings.ngram.n))
-
-
-def _shape_ngram(settings: "MethodSettings", limit: int) -> Credit:
-    """SHAPE's segments, with pattern scores in place of its token weights."""
-    return _with_patterns(settings, ShapeCredit(settings.shape.model_copy(update={"token_weight": 0.0}), limit))
-
-
-CREDITS: Mapping[str, CreditKind] = {
-    "grpo": CreditKind(lambda s, _: GrpoCredit(s.grpo), ("grpo",)),
-    "het": CreditKind(lambda s, _: HetCredit(s.het, s.grpo), ("grpo", "het"), ("entropy",)),
-    "stride-ngram": CreditKind(lambda s, _: _with_patterns(s, GrpoCredit(s.grpo)), ("grpo", "ngram"), ("entropy",)),
-    "shape": CreditKind(lambda s, limit: ShapeCredit(s.shape, limit), ("shape",), ("entropy", "cuts", "potentials")),
-    "shape-ngram": CreditKind(_shape_ngram, ("shape", "ngram"), ("entropy", "cuts", "potentials")),
-    "mrt": CreditKind(lambda s, _: MrtCredit(s.shape), ("shape",), ("cuts", "potentials")),
-}
-_FUNCTION = CreditKind(lambda s, _: FunctionCredit(s.credit, load_function(s.credit), s.grpo), ("grpo",))
+def tables_of(spec: Any) -> dict[str, Any]:
+    """Return the tables of settings that a spec reads, with their classes."""
+    return {f.name: f.type for f in fields(spec) if isinstance(f.type, type) and issubclass(f.type, Settings)}
 
 
 def _is_function(name: str) -> bool:
     return ".py" in name
 
 
-def preset(method: str) -> Mapping[str, Any]:
-    """A user's function is grpo with that credit."""
-    return {"credit": method} if _is_function(method) else PRESETS.get(method.strip().lower(), {})
-
-
-class MethodSettings(Settings):
-    method: Annotated[str, Role.FUNCTION] = "grpo"
-    """A preset of the other settings. `file.py:function` is grpo with your own credit."""
-    credit: Annotated[str, Role.FUNCTION] = "grpo"
+class _Choice(Settings):
+    method: Annotated[str, Role.FUNCTION] = Field(
+        DEFAULT, description=f"A preset of the other settings: {', '.join(PRESETS)}; or your credit, file.py:function."
+    )
+    credit: Annotated[str, Role.FUNCTION] = DEFAULT
     """How rewards become advantages. The method sets it; it can be another method's, a function, or `shape-ngram`."""
-    loss: Loss = Loss()
-    grpo: GrpoSettings = GrpoSettings()
-    dapo: DapoSettings = DapoSettings()
-    het: HetSettings = HetSettings()
-    ngram: NgramSettings = NgramSettings()
-    shape: ShapeSettings = ShapeSettings()
-    ctrl_r: CtrlRSettings = CtrlRSettings()
-    feedback: FeedbackSettings = FeedbackSettings()
+    loss: LossSettings = LossSettings()
+    max_new_tokens: int = Field(512, ge=1)
+    """The length limit of a response, per turn."""
 
     @field_validator("method", "credit")
     @classmethod
-    def _known(cls, name: str, info: Any) -> str:
+    def _known(cls, name: str, info: ValidationInfo) -> str:
         if _is_function(name):
             return name
         name, known = name.strip().lower(), PRESETS if info.field_name == "method" else CREDITS
@@ -109,63 +75,65 @@ class MethodSettings(Settings):
             raise ValueError(f"there is no such {info.field_name}. {suggest(name, known)}")
         return name
 
+
+if TYPE_CHECKING:
+    _Tables = _Choice
+else:
+    _tables = {name: (kind, kind()) for spec in METHODS for name, kind in tables_of(spec).items()}
+    _Tables = create_model("_Tables", __base__=_Choice, **_tables)
+
+
+class MethodSettings(_Tables):
+    """The choice of a method, and the tables of all methods."""
+
     @classmethod
     def implied(cls, given: Mapping[str, Any]) -> dict[str, Any]:
-        return super().implied(given) | dict(preset(str(given.get("method", "grpo"))))
+        method = str(given.get("method", DEFAULT))
+        preset = {"credit": method} if _is_function(method) else PRESETS.get(method.strip().lower(), {})
+        return super().implied(given) | preset
+
+    @classmethod
+    def recorded(cls, settings: Mapping[str, Any]) -> Self:
+        """Take the method's settings from those in a run's manifest."""
+        return cls.model_validate({name: value for name, value in settings.items() if name in cls.model_fields})
 
     @property
-    def credit_kind(self) -> CreditKind:
-        return CREDITS.get(self.credit, _FUNCTION)
+    def credit_method(self) -> CreditMethod:
+        return self._filled(CREDITS.get(self.credit, FunctionCredit))
 
     @property
-    def needs_one_turn(self) -> str | None:
-        """The part of the method, if any, that works only on a question with one answer."""
-        if self.credit_kind.probes:
-            return "its forced answers"
-        return "its guide" if self.ctrl_r.guide else "its hint" if self.ctrl_r.hint else self.needs_text
+    def methods(self) -> list[Method]:
+        """The credit comes first, and then the extensions that are on."""
+        return [self.credit_method, *(extension for extension in self._extensions() if extension.on)]
 
     @property
-    def needs_text(self) -> str | None:
-        """The part of the method, if any, that cannot be shown images."""
-        return "its verifier" if self.feedback.use else None
+    def needs(self) -> Needs:
+        """Each need is that of the first method that has it."""
+        each = [vars(method.needs) for method in reversed(self.methods)]
+        return Needs(**{name: need for needs in each for name, need in needs.items() if need})
 
     def warnings(self) -> list[str]:
-        idle = {table for kind in CREDITS.values() for table in kind.tables} - set(self.credit_kind.tables)
-        reasons = dict.fromkeys(sorted(idle), f"the credit is {self.credit}")
-        reasons |= {} if self.ctrl_r.uses_patterns else {"ctrl_r": "the method has no guide"}
-        reasons |= {} if self.feedback.use else {"feedback": "the method has no verifier"}
+        methods = self.methods
+        reasons = {name: f"the credit is {self.credit}" for spec in CREDITS.values() for name in tables_of(spec)}
+        reasons |= {name: e.when_off for e in self._extensions() for name in tables_of(e) if name not in reasons}
+        used = {name for method in methods for name in tables_of(method)}
         return [
-            f"The '{table}' settings have no effect, since {reason}."
-            for table, reason in reasons.items()
-            if getattr(self, table).model_dump(exclude_defaults=True)
-        ] + (self.shape.voided_guarantees() if self.credit == "shape" else [])
+            f"The '{name}' settings have no effect, since {reason}."
+            for name, reason in reasons.items()
+            if name not in used and getattr(self, name).model_dump(exclude_defaults=True)
+        ] + [warning for method in methods for warning in method.warnings()]
 
+    def plan(self, resources: Resources | None = None) -> Plan:
+        """Without resources there is no guide and no verifier, so rollouts must bring their log-ratios and reviews."""
+        credit = self.credit_method
+        phase = Phase(credit, build_loss(self.loss, self.max_new_tokens))
+        plan = Plan(lambda _: phase)
+        for method in [credit, *self.methods[1:]]:
+            plan = method.build(plan, resources)
+        return plan
 
-def build_method(
-    settings: MethodSettings,
-    max_new_tokens: int,
-    probing: tuple[AnswerProbe, Tokenizer] | None = None,
-    guide: Guide | None = None,
-    cast: Cast | None = None,
-) -> Method:
-    """The last three need a model. Without them, rollouts must bring their potentials, log-ratios and critiques."""
-    credit, dapo = settings.credit_kind.build(settings, max_new_tokens), settings.dapo
-    parts: dict[str, Stateful] = {"patterns": credit.table} if isinstance(credit, NgramCredit) else {}
-    if isinstance(guide, Stateful):
-        parts["guide"] = guide
-    bonuses: list[Callable[[Rollout], float]] = (
-        [OverlongPenalty(max_new_tokens, dapo.overlong)] if dapo.overlong else []
-    )
-    bonuses += [PhraseBonus(settings.ctrl_r.bonus)] if settings.ctrl_r.bonus else []
-    phase = Phase(
-        ImportanceWeighted(credit, settings.ctrl_r) if settings.ctrl_r.guide else credit,
-        settings.loss,
-        explorer=Refill(dapo.refills) if dapo.refills else None,
-        prober=PotentialProber(settings.shape, *probing) if probing and settings.credit_kind.probes else None,
-        bonus=(lambda rollout: sum(bonus(rollout) for bonus in bonuses)) if bonuses else None,
-        guide=guide,
-    )
-    if not settings.feedback.use:
-        return Method(lambda _: phase, parts)
-    method = with_verifier(phase, settings.feedback, GrpoCredit(settings.grpo), cast)
-    return replace(method, parts={**parts, **method.parts})
+    def _extensions(self) -> list[Extension]:
+        return [self._filled(spec) for spec in METHODS if issubclass(spec, Extension)]
+
+    def _filled(self, spec: Any) -> Any:
+        return spec(**{field.name: getattr(self, field.name) for field in fields(spec)})

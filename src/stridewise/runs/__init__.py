@@ -1,1 +1,1 @@
-"""The run folder: its store, checkpoints and trackers."""
+"""The output folders, with their manifests, migrations, rollouts and trackers."""

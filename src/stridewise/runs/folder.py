@@ -1,15 +1,17 @@
-"""The run folder: where everything lies, and how it goes back to its last checkpoint."""
+"""These classes say where everything lies in an output folder. A run's folder also saves and restores it."""
 
 from collections.abc import Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-from stridewise.core.protocols import Stateful
+from stridewise.core.protocols import POLICY, Stateful
 from stridewise.core.ranks import Ranks
 from stridewise.runs.manifest import read_manifest
 from stridewise.utils import files
 from stridewise.utils.errors import InputError
+
+Parts = Mapping[str, Stateful]
 
 
 class RunFolder:
@@ -19,11 +21,9 @@ class RunFolder:
         self.path = path
         self.metrics = path / "metrics.jsonl"
         self.model = path / "model"
-        self.verifier = path / "verifier"
         self.patterns = path / "patterns.jsonl"
         self.images = path / "images"
-        self.hmm = path / "hmm.safetensors"
-        self.outbox = path / ".outbox"
+        self.weight_sync = path / ".outbox"
 
     @property
     def begun(self) -> bool:
@@ -39,6 +39,9 @@ class RunFolder:
         if [entry.name for entry in self.path.glob("[!.]*")] == [self.MANIFEST]:
             (self.path / self.MANIFEST).unlink()
 
+    def exported(self, model: str) -> Path:
+        return self.model if model == POLICY else self.path / model
+
     def rollouts(self, step: int) -> Path:
         return self.path / "rollouts" / f"step-{step:06}.parquet"
 
@@ -49,18 +52,18 @@ class RunFolder:
         return self.path / "checkpoints" / f"step-{step:06}"
 
     def vocabulary(self, model: str) -> Path:
-        """What each token id of a model's rollouts stands for, so that they can be shown with no tokenizer."""
+        """This file has the bytes of each token id, so that a model's rollouts can be shown with no tokenizer."""
         return self.path / "vocabulary" / f"{model}.parquet"
 
-    def write_vocabulary(self, model: str, pieces: Sequence[bytes]) -> None:
+    def write_vocabulary(self, model: str, token_bytes: Sequence[bytes]) -> None:
         import pyarrow as pa
         import pyarrow.parquet as pq
 
         with files.atomic_write(self.vocabulary(model)) as scratch:
-            pq.write_table(pa.table({"piece": pa.array(pieces, pa.binary())}), scratch, compression="zstd")
+            pq.write_table(pa.table({"piece": pa.array(token_bytes, pa.binary())}), scratch, compression="zstd")
 
     def steps(self, kind: str) -> list[int]:
-        """The steps that have `rollouts`, `evals` or `checkpoints`, in order."""
+        """Return the steps that have `rollouts`, `evals` or `checkpoints`, in order."""
         numbers = (entry.stem.removeprefix("step-") for entry in (self.path / kind).glob("step-*"))
         return sorted(int(number) for number in numbers if number.isdecimal())
 
@@ -70,26 +73,29 @@ class RunFolder:
 
     @property
     def model_step(self) -> int:
-        """The step whose weights `model/` holds; 0 if there is none."""
+        """`model/` holds the weights of this step. It is 0 if there is no model."""
         stamp = self.model / "stridewise.json"
         return files.read_json(stamp)["step"] if stamp.is_file() else 0
 
-    def save(self, step: int, parts: Mapping[str, Stateful], keep: int, ranks: Ranks) -> None:
+    def save(self, step: int, learners: Parts, state: Parts, ranks: Ranks) -> None:
+        """All ranks write a learner. A method's `state` is the same on all, so the first rank writes it."""
         with ranks.leading(lambda: files.atomic_write(self.checkpoint(step))) as scratch:
-            for name, part in parts.items():
+            for name in [*learners, *state]:
                 ranks.lead(partial((scratch / name).mkdir, parents=True))
-                part.save(scratch / name)
-        ranks.lead(lambda: self.prune(keep))
+            for name, learner in learners.items():
+                learner.save(scratch / name)
+            for name, part in state.items():
+                ranks.lead(partial(part.save, scratch / name))
 
     def prune(self, keep: int) -> None:
         for step in self.steps("checkpoints")[:-keep]:
             files.remove(self.checkpoint(step))
 
-    def restore(self, parts: Mapping[str, Stateful], ranks: Ranks) -> int:
-        """Load the last checkpoint and drop the records of later steps, which will run again. Returns its step."""
+    def restore(self, learners: Parts, state: Parts, ranks: Ranks) -> int:
+        """Load the last checkpoint and drop the records of later steps, which will run again. Return its step."""
         step = ranks.lead(lambda: self.saved_step)
         if step:
-            for name, part in parts.items():
+            for name, part in {**learners, **state}.items():
                 part.load(self.checkpoint(step) / name)
         ranks.lead(lambda: self._drop_after(step))
         return step
@@ -110,7 +116,7 @@ class EvalFolder:
         self.results = path / "results.jsonl"
 
     def responses(self, place: int) -> Path:
-        """To the problems of the set at this place in `data`."""
+        """This file has the responses to the problems of the set at this place in `data`."""
         return self.path / f"responses-{place + 1}.jsonl"
 
 

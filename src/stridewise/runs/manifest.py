@@ -1,4 +1,4 @@
-"""What an output folder was made from, and the refusal to go on with anything else."""
+"""A manifest records what an output folder was made from, so that work with anything else can be refused."""
 
 import platform
 import shutil
@@ -10,6 +10,7 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
+from stridewise.core.protocols import POLICY
 from stridewise.runs.migrations import migrate
 from stridewise.utils import files
 from stridewise.utils.errors import InputError
@@ -21,6 +22,11 @@ FORMAT = 1
 def versions() -> dict[str, str]:
     libraries = ("stridewise", "torch", "transformers", "peft", "math-verify", "numpy")
     return {"python": platform.python_version(), **{name: version(name) for name in libraries}}
+
+
+def revision_key(model: str) -> str:
+    """Return the key under which a run's manifest has the revision of its policy or its verifier."""
+    return "model_revision" if model == POLICY else f"{model}_revision"
 
 
 def read_manifest(file: Path) -> dict[str, Any]:
@@ -70,5 +76,5 @@ def claim(folder: Path, manifest: str) -> Iterator[None]:
 
 
 def _incidental(entry: Path) -> bool:
-    """A hidden file, or the log or recipe that people put there first."""
+    """A folder counts as empty despite hidden files, or a log or recipe that people put there first."""
     return entry.name.startswith(".") or entry.suffix in (".log", ".out", ".err", ".toml")

@@ -1,34 +1,24 @@
-"""A step's rollouts as Parquet, a row for each."""
+"""A step's rollouts are stored as Parquet, with a row for each."""
 
 from collections.abc import Sequence
 from dataclasses import asdict
-from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from stridewise.core.columns import Column
 from stridewise.core.protocols import POLICY
 from stridewise.core.types import Floats, Group
-from stridewise.runs.images import image_name
+from stridewise.runs.folder import RunFolder
+from stridewise.runs.images import image_name, keep_thumbnail
 from stridewise.utils import files
 
 _IDS, _VALUES = pa.list_(pa.int32()), pa.list_(pa.float32())
 _PHRASE = pa.struct({"pattern": pa.string(), "start": pa.int32(), "stop": pa.int32()})
-_REVIEW = pa.struct(
-    {
-        "case": pa.string(),
-        "steps": pa.list_(pa.string()),
-        "ends": _IDS,
-        "right": pa.bool_(),
-        "critique": pa.string(),
-        "analyses": pa.list_(pa.string()),
-        "verdicts": pa.list_(pa.bool_()),
-        "final": pa.bool_(),
-        "anchor": pa.int32(),
-    }
-)
-SCHEMA = pa.schema(
+_TYPES = {int: pa.int32(), float: pa.float32(), bool: pa.bool_(), str: pa.string()}
+_SCHEMA = pa.schema(
     {
         "step": pa.int32(),
         "group": pa.string(),
@@ -47,8 +37,6 @@ SCHEMA = pa.schema(
         "correct": pa.bool_(),
         "reward": pa.float64(),
         "bonus": pa.float64(),
-        "cuts": _IDS,
-        "potentials": _VALUES,
         "advantage": _VALUES,
         "weight": _VALUES,
         "model": pa.string(),
@@ -56,13 +44,20 @@ SCHEMA = pa.schema(
         "pattern": pa.string(),
         "guide_logratio": _VALUES,
         "phrases": pa.list_(_PHRASE),
-        "review": _REVIEW,
         "weights_step": pa.int32(),
     }
 )
 
 
-def write_rollouts(file: Path, step: int, groups: Sequence[Group], model: str = POLICY) -> None:
+def schema(columns: Sequence[Column[Any]]) -> pa.Schema:
+    return pa.schema([*_SCHEMA, *((column.name, _arrow_type(column.kind)) for column in columns)])
+
+
+def write_rollouts(
+    folder: RunFolder, step: int, groups: Sequence[Group], model: str = POLICY, columns: Sequence[Column[Any]] = ()
+) -> None:
+    for image in {image for group in groups for image in group.problem.images}:
+        keep_thumbnail(folder.images, image)
     images = [[image_name(image) for image in group.problem.images] for group in groups]
     rows = [
         {
@@ -83,8 +78,6 @@ def write_rollouts(file: Path, step: int, groups: Sequence[Group], model: str = 
             "correct": r.correct,
             "reward": r.reward,
             "bonus": r.bonus,
-            "cuts": r.cuts,
-            "potentials": _values(r.potentials),
             "advantage": _values(r.advantage),
             "weight": _values(r.weight),
             "model": model,
@@ -92,14 +85,26 @@ def write_rollouts(file: Path, step: int, groups: Sequence[Group], model: str = 
             "pattern": (r.guidance and ", ".join(r.guidance.patterns)) or None,
             "guide_logratio": r.guidance and _values(r.guidance.logratios),
             "phrases": None if r.phrases is None else [asdict(phrase) for phrase in r.phrases],
-            "review": r.review and {field.name: getattr(r.review, field.name) for field in _REVIEW},
             "weights_step": step - 1 - r.stale,
+            **{column.name: _stored(column.get(r), column.kind) for column in columns},
         }
         for number, group in enumerate(groups)
         for r in group.rollouts
     ]
-    with files.atomic_write(file) as scratch:
-        pq.write_table(pa.Table.from_pylist(rows, SCHEMA), scratch, compression="zstd")
+    with files.atomic_write(folder.rollouts(step)) as scratch:
+        pq.write_table(pa.Table.from_pylist(rows, schema(columns)), scratch, compression="zstd")
+
+
+def _arrow_type(kind: Any) -> pa.DataType:
+    if isinstance(kind, dict):
+        return pa.struct({name: _arrow_type(own) for name, own in kind.items()})
+    return pa.list_(_arrow_type(kind[0])) if isinstance(kind, list) else _TYPES[kind]
+
+
+def _stored(value: Any, kind: Any) -> Any:
+    if value is not None and isinstance(kind, dict):
+        return {name: getattr(value, name) for name in kind}
+    return _values(value) if kind == [float] else value
 
 
 def _values(values: Floats | None) -> Floats | None:

@@ -1,27 +1,24 @@
-"""Put a run's models, method and scene together."""
+"""Load a run's models, and put its trainer together."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from stridewise.config.recipes import TrainRecipe
-from stridewise.core.protocols import POLICY
+from stridewise.core.protocols import POLICY, VERIFIER, Actor
 from stridewise.core.ranks import ALONE, Ranks
 from stridewise.core.types import Problem
-from stridewise.methods.ctrl_r.baselines import hinted
-from stridewise.methods.phrases import BUILT_IN, FOR_IMAGES, FOR_TEXT, Library, PhraseFinder
-from stridewise.methods.feedback.client import VERIFIER, VerifierClient
-from stridewise.methods.feedback.redirection import Redirector
-from stridewise.methods.feedback.schedule import Cast
-from stridewise.methods.registry import build_method
-from stridewise.session.data import Task, answer_probe_for
-from stridewise.session.guiding import HmmStore, guide_for, read_hmm
 from stridewise.methods.phrase_files import fitting, read_library
-from stridewise.trainer.context import RolloutContext
+from stridewise.methods.phrases import BUILT_IN, FOR_IMAGES, FOR_TEXT, Library, PhraseFinder
+from stridewise.methods.registry import COLUMNS
+from stridewise.methods.spec import Resources
+from stridewise.session.data import answer_probe_for
+from stridewise.tasks.envs.question import QuestionEnv
+from stridewise.trainer.context import RolloutContext, StepContext
 from stridewise.trainer.data_order import Order
 from stridewise.trainer.prefetch import RolloutPrefetcher
 from stridewise.trainer.rollout import Sampling
-from stridewise.trainer.sharing import SharedAnswerProbe, SharedEnv, SharedSampler
 from stridewise.trainer.trainer import Trainer
 
 if TYPE_CHECKING:
@@ -30,79 +27,83 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True)
-class Extras:
-    """What a method reads besides the model and the data. All of it is checked before any weights load."""
+class Inputs:
+    """A run reads these besides its data. All of them are checked before any weights load."""
 
+    sources: Mapping[str, "ModelSource"]
     library: Library
-    verifier: "ModelSource | None"
 
 
 def library_for(recipe: TrainRecipe, problems: Sequence[Problem]) -> Library:
     guided = FOR_IMAGES if all(problem.images for problem in problems) else FOR_TEXT
-    return read_library(recipe.patterns, guided if recipe.ctrl_r.uses_patterns else BUILT_IN)
+    return read_library(recipe.patterns, guided if recipe.needs.phrases else BUILT_IN)
 
 
-def extras_for(
+def inputs_for(
     recipe: TrainRecipe, source: "ModelSource", library: Library, verifier_commit: str | None = None
-) -> Extras:
-    from stridewise.engine.model.source import ModelSource
-
-    if recipe.ctrl_r.uses_patterns:
+) -> Inputs:
+    needs, sources = recipe.needs, {POLICY: source}
+    if needs.phrases:
         library = fitting(library, source.tokenizer, recipe.max_new_tokens, named=recipe.patterns is not None)
-    if recipe.ctrl_r.guide == "hmm" and recipe.ctrl_r.hmm:
-        read_hmm(recipe.ctrl_r.hmm, source.tokenizer)
-    verifier = source if recipe.feedback.use else None
-    if verifier and recipe.feedback.verifier not in (None, recipe.model):
-        own = recipe.model_copy(update={"model": recipe.feedback.verifier, "revision": None})
-        verifier = ModelSource(own, verifier_commit)
-    return Extras(library, verifier)
+    for method in recipe.methods:
+        method.check(source.tokenizer)
+    if needs.verifier:
+        own = recipe.model_copy(update={"model": needs.verifier.model, "revision": None})
+        sources[VERIFIER] = source if own.model in (None, recipe.model) else type(source)(own, verifier_commit)
+    return Inputs(sources, library)
 
 
 def build_trainer(
     recipe: TrainRecipe,
-    source: "ModelSource",
-    env: Task,
+    inputs: Inputs,
+    env: QuestionEnv,
     problems: Sequence[Problem],
-    extras: Extras | None = None,
-    store: HmmStore | None = None,
     ranks: Ranks = ALONE,
     services: Mapping[str, "Service"] | None = None,
+    folder: Path | None = None,
+    data_hash: str = "",
 ) -> Trainer:
-    """Loads the weights. `run_step` needs nothing else. A model with no service samples in this process."""
+    """A model with no service samples in this process. Without a folder the trainer is for a trial step."""
+    needs, services, source = recipe.needs, services or {}, inputs.sources[POLICY]
+    answer_probe = answer_probe_for(recipe, env, problems)
+    for method in recipe.methods:
+        problems = method.prepare(problems, inputs.library, recipe.seed)
+    order = Order(problems, recipe.prompts, recipe.seed)
+    sampling = Sampling(recipe.group_size, recipe.max_new_tokens, recipe.temperature, keep=needs.branching)
+    finder = PhraseFinder(inputs.library, env.tokenizer) if needs.phrases or recipe.patterns else None
+    rollouts = RolloutContext(env, env.tokenizer, order, sampling, recipe.seed, finder, ranks, answer_probe)
+
+    actors = _load_actors(recipe, inputs.sources, ranks, services)
+    sampled_with = recipe.seed, recipe.temperature, recipe.max_new_tokens, recipe.system_prompt
+    resources = Resources(
+        StepContext(rollouts, {POLICY: actors[POLICY].sampler}, 0),
+        inputs.library,
+        source.config.get_text_config().hidden_size,
+        inputs.sources[VERIFIER].tokenizer if needs.verifier else None,
+        folder,
+        (source.revision, data_hash, repr(sampled_with)),
+    )
+    prefetcher = RolloutPrefetcher(recipe.steps if recipe.sample_ahead and POLICY in services else 0)
+    return Trainer(recipe.plan(resources), actors, rollouts, prefetcher, COLUMNS)
+
+
+def _load_actors(
+    recipe: TrainRecipe, sources: Mapping[str, "ModelSource"], ranks: Ranks, services: Mapping[str, "Service"]
+) -> dict[str, Actor]:
     from stridewise.engine.actors import actor_for
     from stridewise.engine.model.model import load_model
 
-    extras, services = extras or extras_for(recipe, source, library_for(recipe, problems)), services or {}
-    if probing := answer_probe_for(recipe, env, problems):
-        probing = SharedAnswerProbe(probing[0], ranks), probing[1]
-    sampling = Sampling(recipe.group_size, recipe.max_new_tokens, recipe.temperature, keep=recipe.credit_kind.probes)
-    order = Order(hinted(problems, extras.library, recipe.ctrl_r, recipe.seed), recipe.prompts, recipe.seed)
-    finder = PhraseFinder(extras.library, env.tokenizer) if recipe.ctrl_r.uses_patterns or recipe.patterns else None
-    rollout_context = RolloutContext(env, env.tokenizer, order, sampling, recipe.seed, finder, ranks)
-
-    network = load_model(source, recipe, recipe, recipe.seed)
-    models = {POLICY: (network, recipe)}
-    guide = cast = None
-    if verifier := extras.verifier:
-        second = network.twin() if verifier is source else load_model(verifier, recipe, recipe, recipe.seed)
-        models[VERIFIER] = second, _of_verifier(recipe)
-        cast = Cast(
-            VerifierClient(recipe.feedback, verifier.tokenizer, recipe.max_new_tokens),
-            Redirector(recipe.feedback, SharedEnv(env, ranks), env.tokenizer, recipe.max_new_tokens),
-        )
+    policy, needs = load_model(sources[POLICY], recipe, recipe, recipe.seed), recipe.needs
+    models = {POLICY: (policy, recipe, recipe.loss.kl > 0)}
+    if verifier := needs.verifier:
+        shares_base = sources[VERIFIER] is sources[POLICY]
+        model = policy.twin() if shares_base else load_model(sources[VERIFIER], recipe, recipe, recipe.seed)
+        own = {"lr": verifier.lr or recipe.lr, "weight_decay": 0.0 if verifier.frozen else recipe.weight_decay}
+        models[VERIFIER] = model, recipe.model_copy(update=own), recipe.loss.kl > 0 and not verifier.frozen
     actors = {}
-    for name, (model, own) in models.items():
-        guided, service = name == POLICY and bool(recipe.ctrl_r.guide), services.get(name)
-        actors[name] = actor_for(model, own, own.temperature, own.cache_gb, own.loss.kl > 0, ranks, service, guided)
-    if recipe.ctrl_r.guide:
-        width = source.config.get_text_config().hidden_size
-        guide = guide_for(
-            recipe, extras.library, rollout_context, SharedSampler(actors[POLICY].sampler, ranks), width, store
+    for name, (model, settings, reference) in models.items():
+        guided, service = name == POLICY and needs.local_logits, services.get(name)
+        actors[name] = actor_for(
+            model, settings, recipe.temperature, recipe.cache_gb, reference, ranks, service, guided
         )
-    ahead = RolloutPrefetcher(recipe.steps if recipe.sample_ahead and POLICY in services else 0)
-    return Trainer(build_method(recipe, recipe.max_new_tokens, probing, guide, cast), actors, rollout_context, ahead)
-
-
-def _of_verifier(recipe: TrainRecipe) -> TrainRecipe:
-    still = {"weight_decay": 0.0, "loss": recipe.loss.model_copy(update={"kl": 0.0})} if recipe.feedback.frozen else {}
-    return recipe.model_copy(update={"lr": recipe.feedback.verifier_lr or recipe.lr, **still})
+    return actors

@@ -6,45 +6,41 @@ from dataclasses import replace
 from typing import TypeVar
 
 from stridewise.config.recipes import RunRecipe, TaskRecipe, TrainRecipe
+from stridewise.config.resolve import resolve
 from stridewise.core.protocols import AnswerProbe, Tokenizer
 from stridewise.core.types import Problem
+from stridewise.methods.registry import PRESETS, MethodSettings
 from stridewise.tasks.data.problems import ProblemSet, load_problems
 from stridewise.tasks.envs.multi_turn import TaskEnv
 from stridewise.tasks.envs.question import QuestionEnv
-from stridewise.tasks.envs.sources import is_environment as is_environment
-from stridewise.tasks.envs.sources import list_env_problems, maker_of
+from stridewise.tasks.envs.sources import is_environment, list_env_problems, maker_of
 from stridewise.tasks.graders.manager import RewardManager
 from stridewise.tasks.graders.probes import GraderProbe, refuse_unprobeable
 from stridewise.utils import console
 from stridewise.utils.errors import InputError
 
 T = TypeVar("T")
-Task = QuestionEnv
 
 
 @contextmanager
 def task_for(recipe: TaskRecipe, tokenizer: Tokenizer, reward_manager: RewardManager) -> Iterator[TaskEnv]:
-    """The Env of the recipe's problems."""
+    """Open the Env of the recipe's problems."""
     with closing(TaskEnv(tokenizer, reward_manager, recipe.system_prompt, settings=recipe)) as env:
         yield env
 
 
 def check_method_supports_task(recipe: TrainRecipe, problems: Sequence[Problem]) -> None:
     """A method that cannot work on these problems says so before any weights load."""
-    if problems and maker_of(problems[0]):
-        if part := recipe.needs_one_turn:
-            raise InputError(
-                f"{recipe.method} cannot train in a world such as {recipe.data}: {part} can only work on a question "
-                "with one answer. Choose grpo, het or stride-ngram."
-            )
-        if recipe.dapo.overlong:
-            raise InputError(
-                "DAPO's length penalty is for one response, and a world's episode has many turns. "
-                "Add --set dapo.overlong=0."
-            )
-    if (part := recipe.needs_text) and (pictured := next((p for p in problems if p.images), None)):
+    needs = recipe.needs
+    if needs.one_turn and problems and maker_of(problems[0]):
+        able = [name for name in PRESETS if not resolve(MethodSettings, {"method": name}).needs.one_turn]
         raise InputError(
-            f"{recipe.method} cannot train on images, as in {pictured.id}: {part} can only read text. "
+            f"{recipe.method} cannot train in a multi-turn environment such as {recipe.data}: {needs.one_turn}. "
+            f"Choose from: {', '.join(able)}."
+        )
+    if needs.text_only and (pictured := next((p for p in problems if p.images), None)):
+        raise InputError(
+            f"{recipe.method} cannot train on images, as in {pictured.id}: {needs.text_only}. "
             "Choose another method, or problems without images."
         )
 
@@ -52,7 +48,7 @@ def check_method_supports_task(recipe: TrainRecipe, problems: Sequence[Problem])
 def environment_problems(source: str, recipe: TaskRecipe, held_out: bool, needs_expert: bool = False) -> ProblemSet:
     if recipe.reward:
         raise InputError(
-            f"--reward does not apply to {source}: a world gives its own rewards. Leave it out, or write a world "
+            f"--reward does not apply to {source}: an environment gives its own rewards. Leave it out, or write one "
             "whose step returns yours."
         )
     return list_env_problems(source, recipe.reading(held_out), recipe.world_seconds, needs_expert)
@@ -72,7 +68,7 @@ def gradable_problems(
 
 def fitting_problems(found: ProblemSet, recipe: TaskRecipe, env: QuestionEnv) -> ProblemSet:
     if isinstance(env, TaskEnv) and env.multi_turn_env(found.problems[0]):
-        return found  # the chat template can serve a world, whose prompts are known only when an episode begins
+        return found  # the chat template can serve an environment, whose prompts are known only when an episode begins
     context = env.tokenizer.context
     tight = env.longer_than(found.problems, context - recipe.max_new_tokens)
     over = [
@@ -97,14 +93,12 @@ def held_out_problems(recipe: RunRecipe, reward_manager: RewardManager) -> Probl
     )
 
 
-def answer_probe_for(
-    recipe: TrainRecipe, env: QuestionEnv, problems: Sequence[Problem]
-) -> tuple[AnswerProbe, Tokenizer] | None:
-    """What the recipe's credit needs for its probes, if it has any. Problems that cannot be probed are refused."""
-    if not recipe.credit_kind.probes:
+def answer_probe_for(recipe: TrainRecipe, env: QuestionEnv, problems: Sequence[Problem]) -> AnswerProbe | None:
+    """Return what forces answers, if the method needs that. Problems that cannot be probed are refused."""
+    if not recipe.needs.forced_answers:
         return None
     refuse_unprobeable(problems, env.reward_manager, recipe.grader)
-    return GraderProbe(env.tokenizer, env.reward_manager, recipe.grader), env.tokenizer
+    return GraderProbe(env.tokenizer, env.reward_manager, recipe.grader)
 
 
 def without(records: Sequence[T], faults: Sequence[tuple[T, str, str]], skip: bool) -> list[T]:
@@ -114,9 +108,9 @@ def without(records: Sequence[T], faults: Sequence[tuple[T, str, str]], skip: bo
     _, where, fault = faults[0]
     message = f"{where}: {fault.rstrip('.')}." + (f" {len(faults) - 1:,} more are like it." if faults[1:] else "")
     if len(faults) == len(records):
-        raise InputError(f"{message} No usable record is left: mend the data.")
+        raise InputError(f"{message} No usable record is left: fix the data.")
     if not skip:
-        raise InputError(f"{message} Mend such records, or leave them out with --set skip_bad_rows=true.")
+        raise InputError(f"{message} Fix such records, or leave them out with --set skip_bad_rows=true.")
     console.warn(f"{message} Left out.")
     bad = {id(record) for record, _, _ in faults}
     return [record for record in records if id(record) not in bad]

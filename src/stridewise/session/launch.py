@@ -15,11 +15,11 @@ from stridewise.utils import console, files
 from stridewise.utils.errors import InputError
 
 SHOWS_WITHIN = 10.0
-"""Seconds in which a network's file system shows a new file to another machine."""
+"""Within these seconds, a network's file system shows a new file to another machine."""
 
 
 def launched() -> tuple[int, int]:
-    """This process's rank and their number: from torchrun's variables, or from a process group of the caller's."""
+    """Return this process's rank and the world size, from the caller's process group or from torchrun's variables."""
     dist = sys.modules.get("torch.distributed")
     if dist and dist.is_available() and dist.is_initialized():
         return dist.get_rank(), dist.get_world_size()

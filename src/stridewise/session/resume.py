@@ -1,6 +1,6 @@
 """A folder's work goes on only with the settings and the inputs with which it began."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from functools import reduce
 from pathlib import Path
 from typing import Any, TypeVar
@@ -29,12 +29,13 @@ def hashed_inputs(settings: Settings) -> dict[str, str]:
     return {name: role.key for name, field in fields for role in field.metadata if isinstance(role, Hashed)}
 
 
-def with_recorded(settings: S, manifest: Mapping[str, Any], folder: Path) -> S:
+def with_recorded(settings: S, manifest: Mapping[str, Any], folder: Path, inputs: Collection[str]) -> S:
     """Return the settings with which stored work goes on, or refuse them if the user has changed any.
 
-    A setting that the user gave neither then nor now keeps its recorded value, whatever today's default is.
+    A setting that the user gave neither then nor now keeps its recorded value, whatever today's default is. The
+    `inputs` are left out, since the caller compares their content.
     """
-    kind, inputs = type(settings), hashed_inputs(settings)
+    kind = type(settings)
     fixed = [name for name, field in fields_of(kind) if Role.FREE not in field.metadata and name not in inputs]
     then, now = values_of(kind.model_validate(manifest["settings"])), values_of(settings)
     given = {*settings.given, *manifest["given"]}
@@ -56,7 +57,7 @@ def check_resume(folder: RunFolder, job: str, recipe: R) -> tuple[R, dict[str, A
     if not (before and (folder.saved_step or files.read_lines(folder.metrics))):
         return recipe, None
     refuse_changes(folder.path, {"the command": before["job"]}, {"the command": job})
-    recipe = with_recorded(recipe, before, folder.path)
+    recipe = with_recorded(recipe, before, folder.path, hashed_inputs(recipe))
     if bool(before["settings"]["eval_data"]) != bool(recipe.eval_data):
         refuse_changes(folder.path, {"eval_data": before["settings"]["eval_data"]}, {"eval_data": recipe.eval_data})
     reached = max(folder.saved_step, folder.model_step)

@@ -1,4 +1,4 @@
-"""Which of a run's models sample on servers, and what such a run cannot do."""
+"""Decide which of a run's models sample on servers, and refuse what such a run cannot do."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
@@ -6,12 +6,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from stridewise.config.recipes import TrainRecipe
-from stridewise.core.protocols import POLICY
+from stridewise.core.protocols import POLICY, VERIFIER
 from stridewise.core.ranks import Ranks
 from stridewise.core.types import Problem
 from stridewise.engine.vllm.client import Server
-from stridewise.methods.feedback.client import VERIFIER
-from stridewise.session.data import Task
+from stridewise.tasks.envs.question import QuestionEnv
 from stridewise.tasks.envs.sources import maker_of
 from stridewise.utils import console
 from stridewise.utils.errors import InputError
@@ -22,15 +21,16 @@ if TYPE_CHECKING:
 
 
 def servers_for(recipe: TrainRecipe) -> dict[str, list[Server]]:
-    """By the model's name. No server is asked anything yet."""
-    if recipe.sample_ahead and (not recipe.sampler or recipe.ctrl_r.guide):
+    """Return the servers by the model's name. No server is asked anything yet."""
+    needs = recipe.needs
+    if recipe.sample_ahead and (not recipe.sampler or needs.local_logits):
         raise InputError(
             "sample_ahead needs a server that samples while the ranks learn, and guided rollouts come from none. "
-            f"{'Leave it out' if recipe.ctrl_r.guide else 'Give --sampler, or leave it out'}."
+            f"{'Leave it out' if needs.local_logits else 'Give --sampler, or leave it out'}."
         )
     addresses = {POLICY: recipe.sampler}
-    if recipe.feedback.use:
-        shares = recipe.lora and recipe.feedback.verifier in (None, recipe.model)
+    if needs.verifier:
+        shares = recipe.lora and needs.verifier.model in (None, recipe.model)
         addresses[VERIFIER] = recipe.verifier_sampler or (recipe.sampler if shares else None)
     servers = {name: [Server(url, recipe.patience_seconds) for url in own] for name, own in addresses.items() if own}
     named = [server.address for own in servers.values() for server in own]
@@ -49,7 +49,7 @@ def services_for(
         name: Service(servers, sources[name], recipe, bool(recipe.lora), folder / name, ranks)
         for name, servers in servers_for(recipe).items()
     }
-    if POLICY in services and recipe.ctrl_r.guide:
+    if POLICY in services and recipe.needs.local_logits:
         console.note("Guided rollouts are sampled on each rank, which has the logits. The servers sample the rest.")
     if POLICY in services and VERIFIER in sources and VERIFIER not in services:
         console.note("The verifier samples on each rank. Set verifier_sampler to give it servers of its own.")
@@ -59,8 +59,8 @@ def services_for(
         yield services
 
 
-def refuse_short_context(recipe: TrainRecipe, context: int, env: Task, problems: Sequence[Problem]) -> None:
-    """`context` is the servers'. How long a world's episodes are shows only when they are played."""
+def refuse_short_context(recipe: TrainRecipe, context: int, env: QuestionEnv, problems: Sequence[Problem]) -> None:
+    """`context` is the servers'. The length of a multi-turn episode shows only when it is played."""
     if context >= env.tokenizer.context:
         return
     limit = max(recipe.max_new_tokens, recipe.held_out_sampling.max_new_tokens if recipe.eval_data else 0)

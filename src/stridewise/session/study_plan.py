@@ -10,11 +10,12 @@ from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
 
 from stridewise.analysis.comparison import held_out_sampling
 from stridewise.config.recipes import TrainRecipe
-from stridewise.config.resolve import beside, fields_of, flatten, read_toml, recipe_values, resolve
+from stridewise.config.resolve import beside, fields_of, flatten, recipe_values, resolve
 from stridewise.core.settings import Role, Settings
 from stridewise.methods.registry import PRESETS
 from stridewise.utils.errors import InputError, suggest
 from stridewise.utils.paths import PathLike
+from stridewise.utils.toml import read_toml
 
 
 class StudySettings(Settings):

@@ -1,4 +1,4 @@
-"""The fixed things that a run's steps work with, and one step's view of them."""
+"""The contexts hold what rollouts need: the parts that are fixed for a run, and one step's view of them."""
 
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -7,13 +7,13 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from stridewise.core.protocols import POLICY, Env, Finder, Guide, Sampler, Tokenizer
+from stridewise.core.protocols import POLICY, AnswerProbe, Env, Finder, Guide, Sampler, Tokenizer
 from stridewise.core.ranks import ALONE, Ranks
 from stridewise.core.seeds import derive
-from stridewise.core.types import Group, Metrics, Problem, Request, Sample, rollouts_of
+from stridewise.core.types import Group, Metrics, Problem, Request, Sample, Tokens, rollouts_of
+from stridewise.trainer.continuations import Prefix, continue_and_grade
 from stridewise.trainer.data_order import Order
-from stridewise.trainer.rollout import Sampling, roll_out
-from stridewise.trainer.sharing import collect_groups
+from stridewise.trainer.rollout import Sampling, collect_groups, roll_out
 
 
 @dataclass(frozen=True)
@@ -25,68 +25,68 @@ class RolloutContext:
     seed: int
     finder: Finder | None = None
     ranks: Ranks = ALONE
+    answer_probe: AnswerProbe | None = None
 
 
-class LocalStepContext:
-    """It shares the sampling out among the ranks, and counts tokens and seconds."""
+class StepContext:
+    """A method's parts sample and grade through this. It shares the work among the ranks, and counts its cost."""
 
     def __init__(
-        self, rollout_context: RolloutContext, samplers: Mapping[str, Sampler], step: int, guide: Guide | None = None
+        self, rollouts: RolloutContext, samplers: Mapping[str, Sampler], step: int, guide: Guide | None = None
     ) -> None:
-        self._rollout_context, self._samplers, self.step, self._guide = rollout_context, samplers, step, guide
-        self._started = time.perf_counter()
-        self._seconds: dict[str, float] = {}
-        self._homes: dict[int, int] = {}
-        """By the hash of a prompt and its response, the rank that has their cache."""
+        self.rollouts, self._samplers, self.step, self._guide = rollouts, samplers, step, guide
+        self.tokenizer, self.temperature = rollouts.tokenizer, rollouts.sampling.temperature
         self.sampled_tokens = 0
-        self.temperature = rollout_context.sampling.temperature
+        self._ranks, self._started = rollouts.ranks, time.perf_counter()
+        self._seconds: dict[str, float] = {}
+        self._cached_on: dict[int, int] = {}
+        """It maps the hash of a prompt and its response to the rank that has their KV cache."""
 
     def seed(self, purpose: str, number: int) -> int:
-        return derive(self._rollout_context.seed, self.step, purpose, number)
+        return derive(self.rollouts.seed, self.step, purpose, number)
 
     def sample(self, requests: Sequence[Request], model: str = POLICY) -> list[list[Sample]]:
-        ranks = self._rollout_context.ranks
         owners = [
-            turn if r.parent is None or not self._homes else self._homes.get(hash(r.parent.tobytes()), turn)
-            for r, turn in zip(requests, ranks.in_turn(len(requests)), strict=True)
+            turn if r.parent is None or not self._cached_on else self._cached_on.get(hash(r.parent.tobytes()), turn)
+            for r, turn in zip(requests, self._ranks.in_turn(len(requests)), strict=True)
         ]
-        results = ranks.spread(requests, self._samplers[model].sample, owners)
+        results = self._ranks.spread(requests, self._samplers[model].sample, owners)
         self.sampled_tokens += sum(len(sample.tokens) for samples in results for sample in samples)
         return results
 
+    def continue_and_grade(self, prefixes: Sequence[Prefix], count: int, purpose: str) -> list[Group]:
+        """Sample `count` continuations of each prefix, and grade the whole responses that they make."""
+        seeds = [self.seed(purpose, number) for number in range(len(prefixes))]
+        sampling = replace(self.rollouts.sampling, group_size=count)
+        return continue_and_grade(prefixes, seeds, self, self.rollouts.env, self.tokenizer, sampling, self._ranks)
+
+    def grade_forced(self, answers: Sequence[tuple[Problem, Tokens]]) -> list[bool | None]:
+        """Grade forced answers. Each rank takes an unbroken stretch, since equal neighbours are graded once."""
+        assert self.rollouts.answer_probe
+        owners = [place * self._ranks.count // len(answers) for place in range(len(answers))]
+        return self._ranks.spread(answers, self.rollouts.answer_probe.judge, owners)
+
     def roll_out(self, problems: Sequence[Problem], purpose: str, group_size: int | None = None) -> list[Group]:
-        if group_size == 0:
-            return []
+        """Return a graded group of the policy for each problem. Each `purpose` has random streams of its own."""
         return self.collect(problems, lambda: self.own_groups(problems, purpose, group_size))
 
     def own_groups(self, problems: Sequence[Problem], purpose: str, group_size: int | None) -> list[Group]:
-        """Those of this rank's share of the problems. It waits for no other rank, and so can run in a thread."""
-        rollout_context, own = self._rollout_context, self._rollout_context.ranks.own
-        sampling = replace(
-            rollout_context.sampling, group_size=group_size or rollout_context.sampling.group_size, guide=self._guide
-        )
+        """Roll out this rank's share of the problems. It waits for no other rank, and so can run in a thread."""
+        run, own = self.rollouts, self._ranks.own
+        sampling = replace(run.sampling, group_size=group_size or run.sampling.group_size, guide=self._guide)
         seeds = [self.seed(purpose, place) for place in own(range(len(problems)))]
-        groups = roll_out(
-            own(problems), seeds, self._samplers[POLICY], rollout_context.env, rollout_context.tokenizer, sampling
-        )
-        if finder := rollout_context.finder:
+        groups = roll_out(own(problems), seeds, self._samplers[POLICY], run.env, run.tokenizer, sampling)
+        if finder := run.finder:
             return [group.having(replace(r, phrases=finder.find(r)) for r in group.rollouts) for group in groups]
         return groups
 
     def collect(self, problems: Sequence[Problem], own_groups: Callable[[], Sequence[Group]]) -> list[Group]:
-        ranks = self._rollout_context.ranks
-        groups = collect_groups(ranks, problems, own_groups)
+        groups = collect_groups(self._ranks, problems, own_groups)
         self.sampled_tokens += sum(rollout.length for rollout in rollouts_of(groups))
-        if self._rollout_context.sampling.keep and ranks.count > 1:
-            for group, rank in zip(groups, ranks.in_turn(len(groups)), strict=True):
-                self._homes |= {hash(np.concatenate([group.prompt, r.tokens]).tobytes()): rank for r in group.rollouts}
+        if self.rollouts.sampling.keep and self._ranks.count > 1:
+            for g, rank in zip(groups, self._ranks.in_turn(len(groups)), strict=True):
+                self._cached_on |= {hash(np.concatenate([g.prompt, r.tokens]).tobytes()): rank for r in g.rollouts}
         return groups
-
-    def problems(self, step: int) -> list[Problem]:
-        return self._rollout_context.order.batch(step)
-
-    def spare_problems(self, count: int, purpose: str) -> list[Problem]:
-        return self._rollout_context.order.spare(count, self.step, purpose)
 
     @contextmanager
     def timing(self, activity: str) -> Iterator[None]:
@@ -94,5 +94,5 @@ class LocalStepContext:
         yield
         self._seconds[f"seconds_{activity}"] = time.perf_counter() - started
 
-    def accounts(self) -> Metrics:
+    def costs(self) -> Metrics:
         return {"sampled_tokens": self.sampled_tokens, "seconds": time.perf_counter() - self._started, **self._seconds}

@@ -1,4 +1,4 @@
-"""Which records each step gets. The order depends on the seed alone, so every method sees the same one."""
+"""The order of the records depends on the seed alone, so every method sees the same one."""
 
 from collections.abc import Sequence
 from typing import Generic, TypeVar
@@ -11,7 +11,7 @@ T = TypeVar("T")
 
 
 class Order(Generic[T]):
-    """Epoch after epoch, each shuffled afresh. A batch may span two of them."""
+    """Each epoch is shuffled afresh. A batch may span two epochs."""
 
     def __init__(self, records: Sequence[T], per_step: int, seed: int) -> None:
         self._records, self._per_step, self._seed = records, per_step, seed
@@ -21,6 +21,7 @@ class Order(Generic[T]):
         return [self._at(place) for place in range((step - 1) * self._per_step, step * self._per_step)]
 
     def spare(self, count: int, step: int, purpose: str) -> list[T]:
+        """Draw further records, and leave the order as it is."""
         size = len(self._records)
         picks = generator(self._seed, step, purpose).choice(size, count, replace=count > size)
         return [self._records[pick] for pick in picks]

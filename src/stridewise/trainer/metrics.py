@@ -1,4 +1,4 @@
-"""What a set of graded groups looks like, in numbers and in words."""
+"""Describe graded groups, in numbers and in words."""
 
 from collections import Counter
 from collections.abc import Iterable, Sequence
@@ -6,10 +6,24 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 
 from stridewise.core.types import Group, Metrics, Reason, rollouts_of
+from stridewise.utils import console
+
+IDLE_STEPS = 3
+_SHOWN = {
+    "phase": "s",
+    "reward": ".3f",
+    "loss": ".4f",
+    "response_tokens": ".0f",
+    "cut_off": ".0%",
+    "entropy": ".2f",
+    "pattern_rate": ".0%",
+    "unparsable": ".0%",
+    "seconds": ".1f",
+}
 
 
 def mean(values: Iterable[float | None]) -> float | None:
-    """The mean of the values that are known."""
+    """Return the mean of the values that are known."""
     known = [value for value in values if value is not None]
     return float(np.mean(known)) if known else None
 
@@ -37,14 +51,38 @@ def describe(groups: Sequence[Group]) -> Metrics:
     return metrics
 
 
+def progress_line(metrics: Metrics) -> str:
+    shown = (f"{key} {metrics[key]:{form}}" for key, form in _SHOWN.items() if metrics.get(key) is not None)
+    skipped = (f"{key} {count}" for key, count in metrics.items() if key.startswith("skipped_") and count)
+    return "  ".join([*shown, *skipped])
+
+
+class IdleSteps:
+    """It warns when several steps in a row have no advantage at all."""
+
+    def __init__(self) -> None:
+        self._steps: list[Sequence[Group]] = []
+
+    def count(self, groups: Sequence[Group], metrics: Metrics) -> None:
+        if metrics.get("uniform_groups") is None:
+            return
+        if any(r.advantage is not None and r.advantage.any() for r in rollouts_of(groups)):
+            self._steps.clear()
+        elif len(self._steps) < IDLE_STEPS:
+            self._steps.append(groups)
+            if len(self._steps) == IDLE_STEPS:
+                reason = why_no_signal([group for groups in self._steps for group in groups])
+                console.warn(f"The last {IDLE_STEPS} steps had no advantage at all, so they taught nothing. {reason}")
+
+
 def why_no_signal(groups: Sequence[Group]) -> str:
-    """Why groups whose responses all earn the same teach nothing, and what to try."""
+    """Say why groups whose responses all earn the same teach nothing, and what to try."""
     reasons = Counter(r.verdict.reason for r in rollouts_of(groups) if r.verdict)
     total = reasons.total()
     if all(len(group.rollouts) == 1 for group in groups):
         return "A group of one response has nothing to be compared with: raise --group-size."
     if reasons[Reason.GRADER_ERROR] > total / 2:
-        return "Most responses could not be judged: mend the reward function or the gold answers."
+        return "Most responses could not be judged: fix the reward function or the gold answers."
     if reasons[Reason.CUT_OFF] > total / 2:
         return "Most responses were cut off: raise --max-new-tokens, or ask for brevity with --system-prompt."
     if reasons[Reason.NO_ANSWER] > total / 2:

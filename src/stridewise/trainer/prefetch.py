@@ -1,4 +1,4 @@
-"""Sampling the next step's rollouts while this step learns."""
+"""The next step's rollouts can be sampled while this step learns."""
 
 from collections.abc import Iterator
 from concurrent.futures import Future, wait
@@ -7,36 +7,38 @@ from dataclasses import replace
 from threading import Thread
 
 from stridewise.core.types import Group
-from stridewise.trainer.context import LocalStepContext
+from stridewise.trainer.context import StepContext
 
 PURPOSE = "rollout"
 
 
 class RolloutPrefetcher:
-    """Gives a step its own rollouts. Up to `last_step` they are sampled one step early, if they can be."""
+    """It gives a step its own rollouts. Up to `last_step` they are sampled one step early, if they can be."""
 
     def __init__(self, last_step: int = 0) -> None:
         self._last_step = last_step
         self._ready: dict[int, Future[list[Group]]] = {}
 
-    def groups(self, context: LocalStepContext, group_size: int | None) -> list[Group]:
-        problems = context.problems(context.step)
+    def groups(self, context: StepContext, group_size: int | None) -> list[Group]:
+        if group_size == 0:
+            return []
+        problems = context.rollouts.order.batch(context.step)
         if (ready := self._ready.pop(context.step, None)) is None:
             return context.roll_out(problems, PURPOSE, group_size)
         groups = context.collect(problems, ready.result)
         return [group.having(replace(r, stale=True) for r in group.rollouts) for group in groups]
 
     @contextmanager
-    def sampling(self, context: LocalStepContext, group_size: int | None) -> Iterator[None]:
-        """For `context`, during the block and beyond if need be: so new weights never arrive in mid-response.
+    def sampling(self, context: StepContext, group_size: int | None) -> Iterator[None]:
+        """Sample for `context` during the block, and wait at its end so that new weights never arrive in mid-response.
 
-        An error waits for that stage's step, so that this one is finished first.
+        An error waits for that context's step, so that this one is finished first.
         """
         if context.step > self._last_step or group_size == 0:
             yield
             return
         ready = self._ready[context.step] = Future()
-        problems = context.problems(context.step)
+        problems = context.rollouts.order.batch(context.step)
 
         def sample() -> None:
             try:

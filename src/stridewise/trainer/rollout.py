@@ -1,12 +1,13 @@
-"""Rolling out: the policy and an environment take turns, with all episodes sampled together."""
+"""In a rollout the policy and an environment take turns. All episodes are sampled together."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Protocol, runtime_checkable
 
 import numpy as np
 
 from stridewise.core.protocols import Attempt, Env, Guide, Sampler, Tokenizer
+from stridewise.core.ranks import Ranks
 from stridewise.core.seeds import derive
 from stridewise.core.types import (
     Group,
@@ -22,14 +23,14 @@ from stridewise.core.types import (
 )
 
 Episode = tuple[int, int]
-"""The place of its group, and its place in that."""
+"""An episode is known by the place of its group, and by its place in that group."""
 
 
 @dataclass(frozen=True)
 class Sampling:
     group_size: int
     max_new_tokens: int
-    """Per turn."""
+    """The limit applies to each turn."""
     temperature: float
     keep: bool = False
     """Later requests will branch from these responses."""
@@ -44,7 +45,7 @@ class LiveEnv(Protocol):
         """The most episodes that should be under way together."""
 
     def begin(self, problems: Sequence[Problem], seeds: Sequence[int], count: int) -> list[list[Tokens | Verdict]]:
-        """For each problem, the prompts of `count` episodes, or the verdicts of those that could not begin.
+        """For each problem, return the prompts of `count` episodes, or the verdicts of those that could not begin.
 
         Episodes that were still under way are dropped.
         """
@@ -54,7 +55,7 @@ class LiveEnv(Protocol):
 
 @runtime_checkable
 class HasMultiTurnEnvs(Protocol):
-    """An Env that hands some problems on."""
+    """An Env that passes some problems to a multi-turn environment."""
 
     def multi_turn_env(self, problem: Problem) -> LiveEnv | None: ...
 
@@ -67,17 +68,23 @@ def roll_out(
     tokenizer: Tokenizer,
     sampling: Sampling,
 ) -> list[Group]:
-    """A graded group for each problem, drawn from that problem's seed. The problems are all of one set."""
+    """Return a graded group for each problem, drawn from that problem's seed. The problems are all of one set."""
     size = sampling.group_size
-    if not (problems and isinstance(env, HasMultiTurnEnvs) and (world := env.multi_turn_env(problems[0]))):
+    if not (problems and isinstance(env, HasMultiTurnEnvs) and (live := env.multi_turn_env(problems[0]))):
         return _play(problems, seeds, [[env.prompt(p)] * size for p in problems], sampler, env, tokenizer, sampling)
     groups: list[Group] = []
-    most = max(1, world.at_once // size)
+    most = max(1, live.at_once // size)
     for start in range(0, len(problems), most):
         some, their_seeds = problems[start : start + most], seeds[start : start + most]
-        openings = world.begin(some, their_seeds, size)
-        groups += _play(some, their_seeds, openings, sampler, world, tokenizer, replace(sampling, keep=True))
+        openings = live.begin(some, their_seeds, size)
+        groups += _play(some, their_seeds, openings, sampler, live, tokenizer, replace(sampling, keep=True))
     return groups
+
+
+def collect_groups(ranks: Ranks, problems: Sequence[Problem], own: Callable[[], Sequence[Group]]) -> list[Group]:
+    """Exchange the groups of each rank's own problems. All ranks have the problems, so none are sent."""
+    parts = ranks.collect(lambda: [(group.prompt, group.rollouts) for group in own()], ranks.in_turn(len(problems)))
+    return [Group(problem, *part) for problem, part in zip(problems, parts, strict=True)]
 
 
 def _play(
@@ -112,7 +119,7 @@ def _play(
     for g, own in enumerate(openings):
         for member, opening in enumerate(own):
             if isinstance(opening, Verdict):
-                ended[g, member] = replace(_NOTHING, verdict=opening)
+                ended[g, member] = replace(EMPTY, verdict=opening)
             else:
                 alike.setdefault((g, opening.tobytes()), (opening, []))[1].append(member)
     requests = [
@@ -121,7 +128,7 @@ def _play(
     ]
     first = sampler.sample(requests) if requests else []
     attempts = [
-        Attempt((g, member), problems[g], prompts[g], _continued(_NOTHING, opening[len(prompts[g]) :], turn, tokenizer))
+        Attempt((g, member), problems[g], prompts[g], extended(EMPTY, opening[len(prompts[g]) :], turn, tokenizer))
         for ((g, _), (opening, members)), turns in zip(alike.items(), first, strict=True)
         for member, turn in zip(members, turns, strict=True)
     ]
@@ -141,7 +148,7 @@ def _play(
                 )
         later = sampler.sample(requests) if requests else []
         attempts = [
-            replace(attempt, rollout=_continued(attempt.rollout, reply, turn, tokenizer))
+            replace(attempt, rollout=extended(attempt.rollout, reply, turn, tokenizer))
             for (attempt, reply), [turn] in zip(waiting, later, strict=True)
         ]
     return [
@@ -154,10 +161,11 @@ def _shared(openings: Sequence[Tokens]) -> Tokens:
     return openings[0][: min(common_length(openings[0], other) for other in openings)] if openings else as_tokens([])
 
 
-_NOTHING = Rollout(as_tokens([]), np.zeros(0, bool), np.zeros(0, np.float32), np.zeros(0, np.float32))
+EMPTY = Rollout(as_tokens([]), np.zeros(0, bool), np.zeros(0, np.float32), np.zeros(0, np.float32))
 
 
-def _continued(rollout: Rollout, reply: Tokens, turn: Sample, tokenizer: Tokenizer) -> Rollout:
+def extended(rollout: Rollout, reply: Tokens, turn: Sample | Rollout, tokenizer: Tokenizer) -> Rollout:
+    """Append context tokens, and then a turn of the policy."""
     blank, tokens = np.zeros(len(reply), np.float32), np.concatenate([rollout.tokens, reply, turn.tokens])
     return Rollout(
         tokens,
@@ -166,5 +174,5 @@ def _continued(rollout: Rollout, reply: Tokens, turn: Sample, tokenizer: Tokeniz
         np.concatenate([rollout.entropy, blank, turn.entropy]),
         turn.cut_off,
         tokenizer.decode(tokens),
-        guidance=None if len(tokens) > len(turn.tokens) else turn.guidance,  # a guide's accounts are of one turn
+        guidance=None if len(tokens) > len(turn.tokens) else turn.guidance,  # it covers one turn only
     )

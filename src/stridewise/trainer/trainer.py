@@ -1,58 +1,143 @@
-"""One training step. It names no method and no engine, and is the same on any number of ranks."""
+"""The Trainer owns a run: its steps, records, evaluations and checkpoints. Every rank runs it on the whole step."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
 
-from stridewise.core.protocols import POLICY, Actor, Method
+from stridewise.core.columns import Column
+from stridewise.core.protocols import POLICY, Actor, Stateful, Summarised
 from stridewise.core.types import Group, Metrics
-from stridewise.trainer.advantages import with_credit
-from stridewise.trainer.context import LocalStepContext, RolloutContext
-from stridewise.trainer.metrics import describe
+from stridewise.runs.folder import RunFolder
+from stridewise.runs.interrupts import Interrupts
+from stridewise.runs.rollouts import write_rollouts
+from stridewise.runs.trackers import Track, tracking
+from stridewise.trainer.context import RolloutContext, StepContext
+from stridewise.trainer.metrics import IdleSteps, describe, progress_line
+from stridewise.trainer.plan import Plan, with_credit
 from stridewise.trainer.prefetch import RolloutPrefetcher
+from stridewise.trainer.settings import RunSettings
+from stridewise.utils import console, files
+from stridewise.utils.errors import RunError
 
 
-@dataclass(frozen=True)
+@dataclass
 class Trainer:
-    method: Method
+    plan: Plan
     actors: Mapping[str, Actor]
-    rollout_context: RolloutContext
-    ahead: RolloutPrefetcher = field(default_factory=RolloutPrefetcher)
+    rollouts: RolloutContext
+    prefetcher: RolloutPrefetcher = field(default_factory=RolloutPrefetcher)
+    columns: Sequence[Column[Any]] = ()
+    """These columns of the methods are stored with the rollouts."""
+    done: int = 0
+    """The last step that has been recorded."""
 
-    def context(self, step: int) -> LocalStepContext:
+    def step(self, step: int, commit: Callable[[], None] = lambda: None) -> tuple[list[Group], Metrics]:
+        """Run one step, and return its credited groups and its metrics.
+
+        Nothing changes until `commit` is called, so until then the step can be dropped and run again.
+        """
+        phase, context = self.plan.phase(step), self._context(step)
+        learner = self.actors[phase.model].learner
+
+        with context.timing("rollout"):
+            groups = self.actors[POLICY].learner.score(self.prefetcher.groups(context, phase.group_size))
+            metrics = describe(groups)  # before an explorer picks among them, so that methods compare fairly
+            for explorer in phase.explorers:
+                groups, explored = explorer.explore(groups, context)
+                groups, metrics = learner.score(groups), metrics | explored
+
+        if phase.prober:
+            with context.timing("probe"):
+                groups, probed = phase.prober.probe(groups, context)
+                metrics |= probed
+
+        commit()
+        with context.timing("credit"):
+            groups, credited = with_credit(groups, phase)
+
+        with context.timing("update"):
+            with self.prefetcher.sampling(self._context(step + 1), self.plan.phase(step + 1).group_size):
+                updated = learner.update(groups, phase.loss, step)
+            learner.publish()
+            if phase.guide:
+                updated |= phase.guide.learn(groups)
+
+        named: Metrics = {"phase": phase.name} if phase.name else {}
+        return groups, named | metrics | credited | updated | context.costs()
+
+    def fit(self, folder: RunFolder, settings: RunSettings, evaluate: Callable[[int], Metrics]) -> None:
+        """Go on from the folder's last checkpoint to the last step. A signal saves a checkpoint before it stops."""
+        ranks = self.rollouts.ranks
+        self.done = folder.restore(self._learners, self.plan.state, ranks)
+        ranks.lead(lambda: folder.prune(settings.keep_checkpoints))
+        if self.done:
+            console.note(f"Resuming {folder.path} from the checkpoint of step {self.done}.")
+            ranks.lead(lambda: self._summarise(folder))
+        tracker, manifest = None if ranks.index else settings.tracker, ranks.lead(folder.manifest)
+        with tracking(tracker, folder.path, manifest, self.done) as track, Interrupts(ranks) as interrupts:
+            try:
+                self._run_steps(folder, settings, evaluate, track, interrupts)
+            except KeyboardInterrupt:
+                self._save(folder, settings)
+                console.note(f"Stopped after step {self.done}, with nothing lost. The same command goes on from there.")
+                raise
+            except (RunError, OSError) as error:
+                cause = f"Cannot write to {folder.path}: {error}. Make room there."
+                saved = folder.saved_step
+                left = f"The checkpoint of step {saved} is whole." if saved else "No checkpoint had been saved yet."
+                raise RunError(f"{error if isinstance(error, RunError) else cause} {left}") from None
+
+    def record(self, folder: RunFolder, step: int, groups: Sequence[Group], metrics: Metrics) -> None:
+        """Store what a step made. Only the first rank calls this."""
+        write_rollouts(folder, step, groups, self.plan.phase(step).model, self.columns)
+        files.append_lines(folder.metrics, [{"step": step, **metrics}])
+
+    def _run_steps(
+        self,
+        folder: RunFolder,
+        settings: RunSettings,
+        evaluate: Callable[[int], Metrics],
+        track: Track,
+        interrupts: Interrupts,
+    ) -> None:
+        ranks, idle = self.rollouts.ranks, IdleSteps()
+
+        def evaluate_if_due(step: int) -> None:
+            due = step in (0, settings.steps) or (settings.eval_every and step % settings.eval_every == 0)
+            if due and settings.eval_data and not ranks.lead(folder.evaluation(step).exists):
+                track(step, evaluate(step))
+
+        evaluate_if_due(self.done)
+        with console.Progress("step", settings.steps, self.done) as progress:
+            for step in range(self.done + 1, settings.steps + 1):
+                groups, metrics = self.step(step, interrupts.hold)
+                ranks.lead(partial(self.record, folder, step, groups, metrics))
+                idle.count(groups, metrics)
+                self.done = step
+                if step % settings.save_every == 0 or step == settings.steps:
+                    self._save(folder, settings)
+                track(step, metrics)
+                progress.update(step, progress_line(metrics))
+                interrupts.release()
+                evaluate_if_due(step)
+
+    def _save(self, folder: RunFolder, settings: RunSettings) -> None:
+        ranks = self.rollouts.ranks
+        if ranks.lead(lambda: self.done > folder.saved_step):
+            folder.save(self.done, self._learners, self.plan.state, ranks)
+            ranks.lead(lambda: folder.prune(settings.keep_checkpoints))
+            ranks.lead(lambda: self._summarise(folder))
+
+    def _summarise(self, folder: RunFolder) -> None:
+        for part in self.plan.state.values():
+            if isinstance(part, Summarised):
+                part.summarise(folder.path, self.rollouts.tokenizer)
+
+    def _context(self, step: int) -> StepContext:
         samplers = {name: actor.sampler for name, actor in self.actors.items()}
-        return LocalStepContext(self.rollout_context, samplers, step, self.method.plan(step).guide)
+        return StepContext(self.rollouts, samplers, step, self.plan.phase(step).guide)
 
-
-def run_step(trainer: Trainer, step: int, commit: Callable[[], None]) -> tuple[list[Group], Metrics]:
-    """Returns the credited groups and the step's metrics.
-
-    Until `commit` is called nothing has changed, and the step can be dropped and run again.
-    """
-    phase, context = trainer.method.plan(step), trainer.context(step)
-    learner = trainer.actors[phase.model].learner
-
-    with context.timing("rollout"):
-        groups = trainer.actors[POLICY].learner.score(trainer.ahead.groups(context, phase.group_size))
-        metrics = describe(groups)  # before an explorer picks among them, so that methods compare fairly
-        if phase.explorer:
-            groups, explored = phase.explorer.explore(groups, context)
-            groups, metrics = learner.score(groups), metrics | explored
-
-    if phase.prober:
-        with context.timing("probe"):
-            groups, probed = phase.prober.probe(groups, context)
-            metrics |= probed
-
-    commit()
-    with context.timing("credit"):
-        groups, credited = with_credit(groups, phase)
-
-    with context.timing("update"):
-        with trainer.ahead.sampling(trainer.context(step + 1), trainer.method.plan(step + 1).group_size):
-            updated = learner.update(groups, phase.loss, step)
-        learner.publish()
-        if phase.guide:
-            updated |= phase.guide.learn(groups)
-
-    named: Metrics = {"phase": phase.name} if phase.name else {}
-    return groups, named | metrics | credited | updated | context.accounts()
+    @property
+    def _learners(self) -> dict[str, Stateful]:
+        return {name: actor.learner for name, actor in self.actors.items()}

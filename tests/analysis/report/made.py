@@ -11,8 +11,9 @@ import pyarrow.parquet as pq
 
 from stridewise.analysis.evaluation import Answered, Reply
 from stridewise.config.recipes import SftRecipe, TrainRecipe
+from stridewise.methods.registry import COLUMNS
 from stridewise.runs.folder import RunFolder, StudyFolder
-from stridewise.runs.rollouts import SCHEMA
+from stridewise.runs.rollouts import schema
 from stridewise.utils import files
 
 PIECES = [bytes([byte]) for byte in range(256)]
@@ -109,7 +110,7 @@ def run(path, rollouts=(), lines=None, evaluations=None, job="train", **settings
             for r in members
         ]
         folder.rollouts(step).parent.mkdir(exist_ok=True)
-        pq.write_table(pa.Table.from_pylist(rows, SCHEMA), folder.rollouts(step))
+        pq.write_table(pa.Table.from_pylist(rows, schema(COLUMNS)), folder.rollouts(step))
     for model in ("policy", "verifier") if rollouts else ():
         folder.write_vocabulary(model, PIECES)
     return folder

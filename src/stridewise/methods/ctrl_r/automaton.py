@@ -1,4 +1,4 @@
-"""A library as one automaton over tokens.
+"""A library compiles to one automaton over tokens.
 
 Each pattern is first an Aho-Corasick automaton over bytes, whose state is the set of phrases under way. A token then
 moves a state as its bytes do, so it does not matter how a phrase is split. Tokens that move all states alike are one
@@ -15,10 +15,10 @@ from stridewise.core.types import Mask, Tokens
 from stridewise.methods.phrases import LETTERS, SPACE, Library, is_letter, spellings
 
 HELD, DEAD = 0, 1
-"""The two absorbing states: the pattern has appeared, or the response has stopped without it."""
+"""These states are absorbing: the pattern has appeared, or the response has stopped without it."""
 
 _Item = tuple[int, int, bytes]
-"""A phrase, how many of its characters have been read, and the bytes read of the next."""
+"""An item has a phrase, how many of its characters have been read, and the bytes read of the next."""
 
 
 class _State(NamedTuple):
@@ -30,11 +30,11 @@ class _State(NamedTuple):
 class Automaton:
     names: tuple[str, ...]
     starts: Tokens
-    """Each pattern's first state."""
+    """It has each pattern's first state."""
     moves: Tokens
-    """[states, classes]: the next state."""
+    """It has the next state, as [states, classes]."""
     classes: Tokens
-    """Each token's."""
+    """It has the class of each token."""
     depth: Tokens
     """How far into a phrase a state is: 4 for each whole character, and 1 for each byte of the next."""
     complete: Mask
@@ -44,7 +44,7 @@ class Automaton:
         return self.moves[states, self.classes[tokens]]
 
 
-def compile_library(library: Library, pieces: Sequence[bytes], stop_ids: frozenset[int]) -> Automaton:
+def compile_library(library: Library, token_bytes: Sequence[bytes], stop_ids: frozenset[int]) -> Automaton:
     rows, depth, complete, starts = [[HELD] * 256, [DEAD] * 256], [0, 0], [True, False], []
     for phrases in library.values():
         starts.append(len(rows))
@@ -52,8 +52,8 @@ def compile_library(library: Library, pieces: Sequence[bytes], stop_ids: frozens
             rows.append(row)
             depth.append(deep)
             complete.append(whole)
-    columns, classes = _over_tokens(np.array(rows, np.int32).T.copy(), pieces)
-    classes[[token for token in stop_ids if token < len(pieces)]] = len(columns)
+    columns, classes = _over_tokens(np.array(rows, np.int32).T.copy(), token_bytes)
+    classes[[token for token in stop_ids if token < len(token_bytes)]] = len(columns)
     columns.append(np.where(complete, HELD, DEAD))
     used, classes = np.unique(classes, return_inverse=True)
     moves = np.stack([columns[column] for column in used], axis=1).astype(np.int64)
@@ -61,7 +61,7 @@ def compile_library(library: Library, pieces: Sequence[bytes], stop_ids: frozens
 
 
 def _over_bytes(phrases: Sequence[Sequence[frozenset[bytes]]], first: int) -> Iterator[tuple[list[int], int, bool]]:
-    """For each state, numbered from `first`: where each byte leads, its depth, and whether it is complete."""
+    """For each state, numbered from `first`, yield where each byte leads, its depth, and whether it is complete."""
     states = [_State(frozenset(), False)]
     numbers = {states[0]: first}
     used = {byte for phrase in phrases for ways in phrase for way in ways for byte in way}
@@ -80,7 +80,7 @@ def _over_bytes(phrases: Sequence[Sequence[frozenset[bytes]]], first: int) -> It
 
 
 def _step(phrases: Sequence[Sequence[frozenset[bytes]]], state: _State, byte: int) -> _State | None:
-    """None if the pattern is now held."""
+    """Return None if the pattern is now held."""
     fresh = {(p, 0, b"") for p, phrase in enumerate(phrases) if not (state.in_word and is_letter(phrase[0]))}
     items = set()
     for p, read, part in state.items | fresh:
@@ -103,15 +103,15 @@ def _continues(byte: int) -> bool:
     return 0x80 <= byte < 0xC0
 
 
-def _over_tokens(by_byte: np.ndarray, pieces: Sequence[bytes]) -> tuple[list[Tokens], Tokens]:
-    """The distinct ways in which pieces move the states, and which is each piece's. Each is computed once."""
+def _over_tokens(by_byte: np.ndarray, token_bytes: Sequence[bytes]) -> tuple[list[Tokens], Tokens]:
+    """Return the distinct ways in which tokens move the states, and each token's way. Each is computed once."""
     columns = [np.arange(by_byte.shape[1], dtype=by_byte.dtype)]
     numbers = {columns[0].tobytes(): 0}
     longer: dict[tuple[int, int], int] = {}
     classes = []
-    for piece in pieces:
+    for spelling in token_bytes:
         number = 0
-        for byte in piece:
+        for byte in spelling:
             if (number, byte) not in longer:
                 column = by_byte[byte][columns[number]]
                 longer[number, byte] = numbers.setdefault(column.tobytes(), len(columns))

@@ -24,10 +24,10 @@ class Chances:
         states, classes = automaton.moves.shape
         edges, edge_of = np.unique(np.arange(states)[:, None] * states + automaton.moves, return_inverse=True)
         self.targets: Tokens = edges % states
-        """Of the edges, which are in the order of the states that they leave."""
+        """These are the targets of the edges, which are in the order of the states that they leave."""
         self.first_edges: Tokens = np.searchsorted(edges // states, np.arange(states + 1))
         self.slots: Tokens = edge_of.reshape(states, classes) - self.first_edges[:-1, None]
-        """[states, classes]: which of the state's edges a class takes."""
+        """It says which of a state's edges a class takes, as [states, classes]."""
 
         by_class = _counts(automaton.classes, hmm.columns, (classes, len(hmm.emissions))) @ hmm.emissions
         self._mass = _counts(edge_of.ravel(), np.tile(np.arange(classes), states), (len(edges), classes)) @ by_class
@@ -39,7 +39,7 @@ class Chances:
         self._block = lru_cache(max(2, KEPT_BYTES // (BLOCK * self._starts[0].nbytes)))(self._compute)
 
     def within(self, tokens: int) -> Floats:
-        """C_k, as [automaton states, hidden states]."""
+        """Return C_k, as [automaton states, hidden states]."""
         block, place = divmod(tokens, BLOCK)
         while len(self._starts) <= block:
             self._starts.append(self._next(self._block(len(self._starts) - 1)[-1]))

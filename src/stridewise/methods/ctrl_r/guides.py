@@ -1,51 +1,32 @@
-"""Put a run's guide together. The HMM is fitted on first use, and kept with the run."""
+"""Build a run's guide. The HMM is fitted on first use, and kept with the run."""
 
 import hashlib
 import math
-from dataclasses import dataclass, fields
+from dataclasses import fields
 from pathlib import Path
 
 import numpy as np
 from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save
 
-from stridewise.config.recipes import TrainRecipe
-from stridewise.core.protocols import Guide, Sampler, Tokenizer
+from stridewise.core.protocols import Guide, Tokenizer
 from stridewise.core.seeds import derive
 from stridewise.core.types import Request, Tokens, as_tokens
 from stridewise.methods.ctrl_r import hmm
 from stridewise.methods.ctrl_r.automaton import compile_library
-from stridewise.methods.phrases import Library, usual_tokens
-from stridewise.runs.folder import RunFolder
-from stridewise.trainer.context import RolloutContext
+from stridewise.methods.ctrl_r.settings import CtrlRSettings
+from stridewise.methods.phrases import usual_tokens
+from stridewise.methods.spec import Resources
+from stridewise.trainer.context import StepContext
 from stridewise.utils import console, files
 from stridewise.utils.errors import InputError, brief
 
-
-@dataclass(frozen=True)
-class HmmStore:
-    file: Path
-    origin: str
-    """Names all that a fit depends on. A stored HMM of another origin is fitted again."""
-
-    @classmethod
-    def of(cls, folder: RunFolder, recipe: TrainRecipe, revision: str, data: str) -> "HmmStore":
-        own = recipe.ctrl_r
-        sampling = recipe.seed, recipe.temperature, recipe.max_new_tokens, recipe.system_prompt
-        origin = derive(revision, data, repr(sampling), repr((own.states, own.fit_tokens, own.haste, own.hmm)))
-        return cls(folder.hmm, f"{origin:016x}")
+FILE = "hmm.safetensors"
+TRIAL_FIT_TOKENS = 2000
 
 
-def guide_for(
-    recipe: TrainRecipe,
-    library: Library,
-    rollout_context: RolloutContext,
-    sampler: Sampler,
-    width: int,
-    store: HmmStore | None,
-) -> Guide:
-    """`sampler` must still have the starting weights."""
-    settings, tokenizer = recipe.ctrl_r, rollout_context.tokenizer
+def build_guide(settings: CtrlRSettings, resources: Resources) -> Guide:
+    tokenizer, library = resources.context.tokenizer, resources.library
     automaton = compile_library(library, tokenizer.token_bytes, tokenizer.stop_ids)
     if settings.guide == "learned":
         from stridewise.methods.ctrl_r.learned import LearnedGuide
@@ -53,16 +34,16 @@ def guide_for(
         usual = [
             tokens for phrases in library.values() for phrase in phrases for tokens in usual_tokens(phrase, tokenizer)
         ]
-        return LearnedGuide(settings, automaton, usual, tokenizer.token_bytes, width)
+        return LearnedGuide(settings, automaton, usual, tokenizer.token_bytes, resources.hidden_size)
     from stridewise.methods.ctrl_r.tractable import HmmGuide
 
-    return HmmGuide(_hmm_for(recipe, rollout_context, sampler, store), automaton, settings.unguided)
+    return HmmGuide(_hmm_for(settings, resources), automaton, settings.unguided)
 
 
 def read_hmm(source: str | Path, tokenizer: Tokenizer) -> tuple[hmm.Hmm, str]:
-    """An HMM and its origin, from a run or from the file itself."""
+    """Read an HMM and its origin, from a run or from the file itself."""
     path = Path(source).expanduser()
-    file = RunFolder(path).hmm if path.is_dir() else path
+    file = path / FILE if path.is_dir() else path
     try:
         with safe_open(file, "np") as stored:
             fitted_for, origin = ((stored.metadata() or {})[key] for key in ("tokenizer", "origin"))
@@ -76,45 +57,48 @@ def read_hmm(source: str | Path, tokenizer: Tokenizer) -> tuple[hmm.Hmm, str]:
     return model, origin
 
 
-def _hmm_for(recipe: TrainRecipe, rollout_context: RolloutContext, sampler: Sampler, store: HmmStore | None) -> hmm.Hmm:
-    if store and rollout_context.ranks.lead(store.file.exists):
-        kept, origin = read_hmm(store.file, rollout_context.tokenizer)
-        if origin == store.origin:
+def _hmm_for(settings: CtrlRSettings, resources: Resources) -> hmm.Hmm:
+    """The origin is a hash of all that a fit depends on. A stored HMM of another origin is fitted again."""
+    tokenizer, ranks = resources.context.tokenizer, resources.context.rollouts.ranks
+    file = resources.folder and resources.folder / FILE
+    own = settings.states, settings.fit_tokens, settings.haste, settings.hmm
+    origin = f"{derive(*resources.origin, repr(own)):016x}"
+    if file and ranks.lead(file.exists):
+        kept, its_origin = read_hmm(file, tokenizer)
+        if its_origin == origin:
             return kept
-    model = (
-        read_hmm(recipe.ctrl_r.hmm, rollout_context.tokenizer)[0]
-        if recipe.ctrl_r.hmm
-        else _fit(recipe, rollout_context, sampler)
-    )
+    if not file:
+        settings = settings.model_copy(update={"fit_tokens": min(settings.fit_tokens, TRIAL_FIT_TOKENS)})
+    model = read_hmm(settings.hmm, tokenizer)[0] if settings.hmm else _fit(settings, resources.context)
     model = hmm.Hmm(*(np.ascontiguousarray(values) for values in vars(model).values()))  # as a resumed run reads it
-    if store:
-        rollout_context.ranks.lead(lambda: _keep(model, store, rollout_context.tokenizer))
+    if file:
+        ranks.lead(lambda: _keep(model, file, {"tokenizer": _fingerprint(tokenizer), "origin": origin}))
     return model
 
 
-def _keep(model: hmm.Hmm, store: HmmStore, tokenizer: Tokenizer) -> None:
-    with files.atomic_write(store.file) as scratch:
-        scratch.write_bytes(save(vars(model), {"tokenizer": _fingerprint(tokenizer), "origin": store.origin}))
+def _keep(model: hmm.Hmm, file: Path, metadata: dict[str, str]) -> None:
+    with files.atomic_write(file) as scratch:
+        scratch.write_bytes(save(vars(model), metadata))
 
 
-def _fit(recipe: TrainRecipe, rollout_context: RolloutContext, sampler: Sampler) -> hmm.Hmm:
-    settings, tokenizer = recipe.ctrl_r, rollout_context.tokenizer
+def _fit(settings: CtrlRSettings, context: StepContext) -> hmm.Hmm:
+    run, tokenizer, limit = context.rollouts, context.tokenizer, context.rollouts.sampling.max_new_tokens
     console.note(f"Fitting the guide's HMM to {settings.fit_tokens:,} tokens from the starting policy.")
     responses: list[Tokens] = []
-    total, length = 0, float(recipe.max_new_tokens)
+    total, length = 0, float(limit)
     with console.Progress("token", settings.fit_tokens, log_every=10) as progress:
         while total < settings.fit_tokens:
             count, requests = min(64, math.ceil((settings.fit_tokens - total) / length / 2)), []
-            for place, problem in enumerate(rollout_context.order.spare(count, len(responses), "hmm"), len(responses)):
-                prompt = rollout_context.env.prompt(problem)
+            for place, problem in enumerate(run.order.spare(count, len(responses), "hmm"), len(responses)):
+                prompt = run.env.prompt(problem)
                 room, seed = (
-                    min(recipe.max_new_tokens, tokenizer.context - len(prompt)),
-                    derive(recipe.seed, "hmm", place),
+                    min(limit, tokenizer.context - len(prompt)),
+                    derive(run.seed, "hmm", place),
                 )
                 requests.append(
-                    Request(prompt, 2, room, recipe.temperature, seed, tokenizer.stop_ids, images=problem.images)
+                    Request(prompt, 2, room, context.temperature, seed, tokenizer.stop_ids, images=problem.images)
                 )
-            responses += [sample.tokens for samples in sampler.sample(requests) for sample in samples]
+            responses += [sample.tokens for samples in context.sample(requests) for sample in samples]
             total = sum(map(len, responses))
             length = total / len(responses)
             progress.update(min(total, settings.fit_tokens))
@@ -123,8 +107,8 @@ def _fit(recipe: TrainRecipe, rollout_context: RolloutContext, sampler: Sampler)
         def report(iteration: int, likelihood: float) -> None:
             progress.update(iteration, f"log-likelihood {likelihood:.3f}")
 
-        seed = derive(recipe.seed, "em")
-        fitted = rollout_context.ranks.lead(
+        seed = derive(run.seed, "em")
+        fitted = run.ranks.lead(
             lambda: hmm.fit_hmm(responses, len(tokenizer.token_bytes), settings.states, seed, report)
         )
     # An HMM cannot tell that a response is about to end. Unless it is made to expect that, it puts the phrase off too

@@ -20,15 +20,14 @@ SMOOTHING = 0.01
 @dataclass(frozen=True, eq=False)
 class Hmm:
     initial: Floats
-    """[states]"""
     transitions: Floats
-    """[states, states]: T."""
+    """This is T, as [states, states]."""
     emissions: Floats
-    """[columns, states]: the chance of each one token of a column. B[z, v] is emissions[columns[v], z]."""
+    """It has the chance of any one token of a column, as [columns, states]. B[z, v] is emissions[columns[v], z]."""
     columns: Tokens
 
     def with_floor(self, tokens: Tokens, floor: float) -> "Hmm":
-        """The model in which every state emits each of these tokens with about that chance, at the least."""
+        """Return the model in which every state emits each of these tokens with about that chance, at the least."""
         columns = self.columns.copy()
         raised, renumbered = np.unique(columns[tokens], return_inverse=True)
         columns[tokens] = len(self.emissions) + renumbered
@@ -45,7 +44,7 @@ def fit_hmm(
     columns = np.full(vocabulary, len(seen))
     columns[seen] = np.arange(len(seen))
 
-    # Laid out turn by turn, longest response first: each turn's tokens are one slice, in the same order.
+    # With the longest response first, the tokens at each position are one slice, in the same order.
     ordered = sorted(responses, key=len, reverse=True)
     turns = np.concatenate([np.arange(len(response)) for response in ordered])
     observed = columns[np.concatenate(ordered)][np.argsort(turns, kind="stable")]
@@ -67,7 +66,7 @@ def fit_hmm(
 
 
 def _expect(hmm: Hmm, observed: Tokens, bounds: Tokens) -> tuple[Floats, Floats, float]:
-    """Forward and backward: each token's posterior over states, the expected transitions, the mean log-likelihood."""
+    """Return each token's posterior over states, the expected transitions and the mean log-likelihood."""
     turns = [slice(start, stop) for start, stop in pairwise(bounds)]
     emitted, scales = hmm.emissions[observed], np.empty((len(observed), 1))
     forward, belief = np.empty_like(emitted), hmm.initial[None]
@@ -86,7 +85,7 @@ def _expect(hmm: Hmm, observed: Tokens, bounds: Tokens) -> tuple[Floats, Floats,
 
 
 def _smoothed(counts: Floats, outcomes: int) -> Floats:
-    """Down the first axis."""
+    """Normalise and smooth along the first axis."""
     totals = counts.sum(axis=0)
     shares = np.divide(counts, totals, out=np.full(counts.shape, 1 / outcomes), where=totals > 0)
     return (1 - SMOOTHING) * shares + SMOOTHING / outcomes

@@ -36,9 +36,9 @@ class Trail:
 
     features: list[Tensor] = field(default_factory=list)
     choices: list[tuple[int, int]] = field(default_factory=list)
-    """For each step: its first token's place, and the pattern chosen. The number after the last pattern is none."""
+    """Each step has its first token's place, and the pattern chosen. The number after the last pattern is none."""
     biased: list[tuple[int, int, int, bool]] = field(default_factory=list)
-    """For each biased draw: its place, its step, the automaton's state, and whether the token advanced."""
+    """Each biased draw has its place, its step, the automaton's state, and whether the token advanced."""
 
 
 class LearnedGuide:
@@ -47,12 +47,12 @@ class LearnedGuide:
         settings: CtrlRSettings,
         automaton: Automaton,
         usual: Sequence[Tokens],
-        pieces: Sequence[bytes],
+        token_bytes: Sequence[bytes],
         width: int,
     ) -> None:
         """`usual` has the tokenizer's own spellings of the phrases."""
         self.settings, self.automaton = settings, automaton
-        self.ends_a_step = np.array([bool(_ENDS_A_STEP.search(piece)) for piece in pieces])
+        self.ends_a_step = np.array([bool(_ENDS_A_STEP.search(own)) for own in token_bytes])
         self.advances = _advancing(automaton, usual)
         self.classes = cache(lambda device: torch.from_numpy(automaton.classes).to(device))
         count = len(automaton.names)
@@ -170,7 +170,7 @@ class LearnedGuideState:
 
 
 def _advancing(automaton: Automaton, usual: Sequence[Tokens]) -> np.ndarray:
-    """[states, classes]: moves deeper into a phrase that end where one of its usual tokens does.
+    """Mark, as [states, classes], the moves deeper into a phrase that end where one of its usual tokens does.
 
     Without the second condition the bias would favour every token that merely begins like a phrase.
     """

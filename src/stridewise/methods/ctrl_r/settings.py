@@ -4,16 +4,11 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
-from stridewise.core.settings import ONE_OR_MANY, Hashed, Role, Settings
-
-
-class PatternSettings(Settings):
-    patterns: Annotated[tuple[str, ...] | None, ONE_OR_MANY, Role.PATH, Hashed("patterns_hash")] = None
-    """The pattern library: names of built-in patterns, TOML files, or stride-ngram runs. Evaluations count its use."""
+from stridewise.core.settings import Role, Settings
 
 
 class CtrlRSettings(Settings):
-    """Guided sampling, which works with any credit. The method sets `guide`."""
+    """Guided sampling works with any credit. The method sets `guide`."""
 
     guide: Literal["hmm", "learned"] | None = None
     """What steers the rollouts toward the patterns."""
@@ -28,9 +23,9 @@ class CtrlRSettings(Settings):
     unguided: float = Field(0.0, ge=0, lt=1)
     """The share of rollouts that the HMM leaves alone, or of problems that get no hint."""
     states: int = Field(64, ge=1, le=1024)
-    """Of the HMM."""
+    """The number of the HMM's hidden states."""
     fit_tokens: int = Field(30_000, ge=1)
-    """The HMM is fitted to about so many tokens from the starting policy."""
+    """The HMM is fitted to about this many tokens from the starting policy."""
     haste: float = Field(3.0, ge=0)
     """The fitted HMM expects a response to stop with a chance of at least this over the mean length, at every token."""
     hmm: Annotated[str | None, Role.PATH] = None
@@ -40,14 +35,10 @@ class CtrlRSettings(Settings):
     bound: float = Field(10.0, gt=0, le=30)
     """The most that the controller adds to a logit. It starts at half of this."""
     selector_entropy: float = Field(0.01, ge=0)
-    """Weight of the selector's entropy bonus."""
+    """The weight of the selector's entropy bonus."""
     kl: float = Field(0.01, ge=0)
-    """Weight of the learned guide's KL penalty, from μ to π."""
+    """The weight of the learned guide's KL penalty, from μ to π."""
     bonus: float = Field(0.0, ge=0)
-    """A baseline: added to the reward of a right response that holds a phrase."""
+    """As a baseline, this is added to the reward of a right response that holds a phrase."""
     hint: str | None = None
-    """A baseline: added to each training prompt, with one of the phrases in the place of `{phrase}`."""
-
-    @property
-    def uses_patterns(self) -> bool:
-        return bool(self.guide or self.bonus or self.hint)
+    """As a baseline, this is added to each training prompt, with one of the phrases in the place of `{phrase}`."""

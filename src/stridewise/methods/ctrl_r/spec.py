@@ -1,32 +1,68 @@
-"""Two plainer ways to get a phrase into responses: pay for it, or ask for it."""
+"""The spec of Ctrl-R and of its two baselines, which pay for a phrase or ask for it."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+from stridewise.core.protocols import Stateful, Tokenizer
 from stridewise.core.seeds import generator
 from stridewise.core.types import Problem, Rollout
-from stridewise.methods.phrases import Library
 from stridewise.methods.ctrl_r.settings import CtrlRSettings
+from stridewise.methods.ctrl_r.weights import ImportanceWeighted
+from stridewise.methods.phrases import Library
+from stridewise.methods.spec import Extension, Needs, Resources
+from stridewise.trainer.plan import Phase, Plan
 
 
-@dataclass(frozen=True)
-class PhraseBonus:
-    size: float
+@dataclass
+class CtrlR(Extension):
+    ctrl_r: CtrlRSettings
 
-    def __call__(self, rollout: Rollout) -> float:
-        return self.size if rollout.correct and rollout.phrases else 0.0
+    presets = {"ctrl-r": {"ctrl_r.guide": "hmm"}, "ctrl-r-learned": {"ctrl_r.guide": "learned"}}
+    when_off = "the method has no guide"
 
+    @property
+    def on(self) -> bool:
+        return bool(self.ctrl_r.guide or self.ctrl_r.bonus or self.ctrl_r.hint)
 
-def hinted(problems: Sequence[Problem], library: Library, settings: CtrlRSettings, seed: int) -> list[Problem]:
-    """Each problem draws a pattern, and one of its phrases."""
-    rng, patterns = generator(seed, "hints"), list(library.values())
+    @property
+    def needs(self) -> Needs:
+        part = "guide" if self.ctrl_r.guide else "hint" if self.ctrl_r.hint else None
+        one_turn = part and f"its {part} can only work on a question with one answer"
+        return Needs(one_turn, local_logits=bool(self.ctrl_r.guide), phrases=True)
 
-    def one(problem: Problem) -> Problem:
-        if not settings.hint or rng.random() < settings.unguided:
-            return problem
-        phrases = patterns[rng.integers(len(patterns))]
-        hint = settings.hint.replace("{phrase}", phrases[rng.integers(len(phrases))])
-        *earlier, last = problem.messages
-        return replace(problem, messages=(*earlier, replace(last, content=f"{last.content}\n\n{hint}")))
+    def check(self, tokenizer: Tokenizer) -> None:
+        if self.ctrl_r.guide == "hmm" and self.ctrl_r.hmm:
+            from stridewise.methods.ctrl_r.guides import read_hmm
 
-    return [one(problem) for problem in problems]
+            read_hmm(self.ctrl_r.hmm, tokenizer)
+
+    def prepare(self, problems: Sequence[Problem], library: Library, seed: int) -> list[Problem]:
+        """With a hint, each problem draws a pattern and one of its phrases."""
+        rng, patterns = generator(seed, "hints"), list(library.values())
+
+        def hinted(problem: Problem) -> Problem:
+            if not self.ctrl_r.hint or rng.random() < self.ctrl_r.unguided:
+                return problem
+            phrases = patterns[rng.integers(len(patterns))]
+            hint = self.ctrl_r.hint.replace("{phrase}", phrases[rng.integers(len(phrases))])
+            *earlier, last = problem.messages
+            return replace(problem, messages=(*earlier, replace(last, content=f"{last.content}\n\n{hint}")))
+
+        return [hinted(problem) for problem in problems]
+
+    def build(self, plan: Plan, resources: Resources | None) -> Plan:
+        if self.ctrl_r.bonus:
+            plan = plan.changed(lambda phase: replace(phase, bonuses=(*phase.bonuses, self._bonus)))
+        if not self.ctrl_r.guide:
+            return plan
+        from stridewise.methods.ctrl_r.guides import build_guide  # it imports SciPy
+
+        guide = build_guide(self.ctrl_r, resources) if resources else None
+
+        def guided(phase: Phase) -> Phase:
+            return replace(phase, credit=ImportanceWeighted(phase.credit, self.ctrl_r), guide=guide)
+
+        return plan.changed(guided, guide=guide) if isinstance(guide, Stateful) else plan.changed(guided)
+
+    def _bonus(self, rollout: Rollout) -> float:
+        return self.ctrl_r.bonus if rollout.correct and rollout.phrases else 0.0

@@ -42,13 +42,13 @@ class HmmGuide:
     def logit_bias(
         self, places: Tokens, beliefs: Floats, states: Tokens, left: Tokens, device: torch.device
     ) -> LogitBias:
-        """log g, for continuations that may have `left` tokens after this one."""
+        """Compute log g for continuations that may have `left` tokens after this one."""
         parts = [slice(start, start + MEMBERS_AT_ONCE) for start in range(0, len(places), MEMBERS_AT_ONCE)]
         values = torch.cat([self._log_g(beliefs[part], states[part], left[part], device) for part in parts])
         return LogitBias(places, values, self._on(device)[2])
 
     def _log_g(self, beliefs: Floats, states: Tokens, left: Tokens, device: torch.device) -> Tensor:
-        """One product gives the numerator for every edge out of each state; a token then picks its own edge's."""
+        """One matmul gives the numerator for every edge out of each state; a token then picks its own edge's."""
         chances, (emissions, classes, _) = self.chances, self._on(device)
         edges = [chances.targets[chances.first_edges[state] : chances.first_edges[state + 1]] for state in states]
         weights = np.concatenate([b * chances.within(k)[e] for b, k, e in zip(beliefs, left, edges, strict=True)])

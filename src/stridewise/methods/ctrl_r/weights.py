@@ -1,4 +1,4 @@
-"""The correction for sampling from μ in place of π, around any credit:
+"""These weights correct any credit for sampling from μ in place of π:
 
 w    = Π_t π(x_t) / μ(x_t)                      kept in logs, clamped to ±20
 loss = (w^β, capped at 2, normalised to mean 1 over the step) · the PPO loss

@@ -4,25 +4,26 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
+from stridewise.core.columns import Column
 from stridewise.core.protocols import Tokenizer
-from stridewise.core.types import Group, Message, Metrics, Problem, Request, Review, Rollout, Sample, rollouts_of
-from stridewise.methods.feedback.critiques import parse_critique
+from stridewise.core.types import Group, Message, Metrics, Problem, Request, Rollout, Sample, rollouts_of
+from stridewise.methods.feedback.critiques import Review, parse_critique
 from stridewise.methods.feedback.prompts import verifier_prompt
 from stridewise.methods.feedback.settings import FeedbackPrompts
 from stridewise.methods.feedback.steps import split_steps
 from stridewise.trainer.metrics import mean
 
-VERIFIER = "verifier"
-"""The model's name."""
-
-Sampling = Callable[[Sequence[Request]], list[list[Sample]]]
+_KINDS = {"case": str, "steps": [str], "ends": [int], "right": bool, "critique": str, "analyses": [str]}
+REVIEW: Column[Review] = Column(
+    "review", _KINDS | {"verdicts": [bool], "final": bool, "anchor": int}, lambda value, _: Review.restored(value)
+)
 
 
 @dataclass(frozen=True)
 class Solution:
     problem: Problem
     review: Review
-    """With no critique yet."""
+    """It has no critique yet."""
     tail: str = ""
 
     @classmethod
@@ -37,13 +38,18 @@ class Solution:
 class VerifierClient:
     prompts: FeedbackPrompts
     tokenizer: Tokenizer
-    """The verifier's."""
+    """This is the verifier's own tokenizer."""
     limit: int
 
     def critique(
-        self, solutions: Sequence[Solution], count: int, sample: Sampling, temperature: float, seeds: Sequence[int]
+        self,
+        solutions: Sequence[Solution],
+        count: int,
+        sample: Callable[[Sequence[Request]], list[list[Sample]]],
+        temperature: float,
+        seeds: Sequence[int],
     ) -> tuple[list[Group | None], Metrics]:
-        """For each solution its group of judged critiques; None if it has no steps, or is too long for the verifier."""
+        """Return a group of judged critiques for each solution, or None if it has no steps or is too long."""
         requests: dict[int, Request] = {}
         skipped: Counter[str] = Counter(skipped_no_steps=0, skipped_too_long=0, skipped_no_such_step=0)
         for place, solution in enumerate(solutions):
@@ -60,13 +66,13 @@ class VerifierClient:
             found = parse_critique(text, len(review.steps))
             skipped["skipped_no_such_step"] += found.phantom
             review = replace(review, critique=text, analyses=found.analyses, verdicts=found.verdicts, final=found.final)
-            return replace(Rollout.of(drawn), text=text, verdict=found.judged(review.right), review=review)
+            return REVIEW.put(replace(Rollout.of(drawn), text=text, verdict=found.judged(review.right)), review)
 
         groups: list[Group | None] = [None] * len(solutions)
         for (place, request), samples in zip(requests.items(), sample(list(requests.values())), strict=True):
             solution = solutions[place]
             groups[place] = Group(solution.problem, request.prompt, tuple(judged(solution.review, s) for s in samples))
-        reviews = [r.review for r in rollouts_of(filter(None, groups)) if r.review]
+        reviews = [REVIEW.of(r) for r in rollouts_of(filter(None, groups))]
         return groups, {
             "verifier_accuracy_right": mean(review.final is True for review in reviews if review.right),
             "verifier_accuracy_wrong": mean(review.final is False for review in reviews if not review.right),

@@ -1,4 +1,4 @@
-"""The form of a critique, its parsing, and the verifier's reward.
+"""A critique has this form, and earns the verifier this reward.
 
     Step 1: 48 / 2 is 24. [correct]
     Step 2: 48 + 24 is 72, not 62. [incorrect]
@@ -9,8 +9,9 @@ format = 1 - 0.8 [not one verdict for each step] - 0.4 [stray text]
 """
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any, Self
 
 from stridewise.core.types import Reason, Verdict
 
@@ -23,18 +24,55 @@ _MARK = re.compile(
 FORMAT_WEIGHT, MISCOUNT, STRAY = 0.8, 0.8, 0.4
 
 
+@dataclass(frozen=True, slots=True)
+class Review:
+    """A solution in steps, with one critique of it."""
+
+    case: str
+    """It names the solution, in its critiques and in the redirections that branch from it."""
+    steps: tuple[str, ...]
+    ends: tuple[int, ...]
+    """Each step ends after this many of the solution's tokens."""
+    right: bool
+    """This is the solution's true outcome."""
+    solution: tuple[int, ...] = ()
+    """The ids that were sampled, without a stop token."""
+    critique: str = ""
+    analyses: tuple[str, ...] = ()
+    verdicts: tuple[bool, ...] = ()
+    """A step that is called correct has True. It is empty unless the critique has exactly one for each step."""
+    final: bool | None = None
+    """It is None if the critique cannot be parsed."""
+    anchor: int | None = None
+    """A redirection branches at this step, counting from 1."""
+
+    @classmethod
+    def restored(cls, stored: Mapping[str, Any]) -> Self:
+        fields: dict[str, Any] = {key: tuple(v) if isinstance(v, list) else v for key, v in stored.items()}
+        return cls(**fields)
+
+    @property
+    def first_error(self) -> int | None:
+        """Steps count from 1."""
+        return self.verdicts.index(False) + 1 if False in self.verdicts else None
+
+    @property
+    def can_redirect(self) -> bool:
+        return self.final is False and self.first_error is not None
+
+
 @dataclass(frozen=True)
 class Critique:
     analyses: tuple[str, ...] = ()
     verdicts: tuple[bool, ...] = ()
-    """Empty unless each step has exactly one, in order."""
+    """It is empty unless each step has exactly one, in order."""
     final: bool | None = None
     stray: bool = False
     phantom: bool = False
     """It names a step that the solution does not have."""
 
     def judged(self, right: bool) -> Verdict:
-        """Given the solution's true outcome."""
+        """Reward the critique, given the solution's true outcome."""
         if self.final is None:
             return Verdict(Reason.NO_ANSWER, 0.0)
         form = 1 - MISCOUNT * (not self.verdicts) - STRAY * self.stray

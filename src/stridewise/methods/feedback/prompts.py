@@ -1,10 +1,9 @@
-"""What the verifier and the redirected policy are asked. Nothing here is ever given a gold answer."""
+"""These are the prompts of the verifier and of the redirected policy. Nothing here is ever given a gold answer."""
 
 import re
 from collections.abc import Sequence
 
-from stridewise.core.types import Review
-from stridewise.methods.feedback.critiques import remark
+from stridewise.methods.feedback.critiques import Review, remark
 from stridewise.methods.feedback.settings import FeedbackPrompts
 
 
@@ -14,7 +13,7 @@ def verifier_prompt(prompts: FeedbackPrompts, question: str, steps: Sequence[str
 
 
 def redirect_prompt(prompts: FeedbackPrompts, question: str, review: Review, anchor: int) -> str:
-    """Shows the steps up to the anchor, each with its critique and verdict."""
+    """Show the steps up to the anchor, each with its critique and verdict."""
     lines = (
         f"Step {t + 1}: {review.steps[t]}\n{remark(review.analyses[t] if prompts.analyses else '', review.verdicts[t])}"
         for t in range(anchor)
@@ -29,5 +28,5 @@ def kept_steps(review: Review, anchor: int) -> int:
 
 
 def fill(template: str, **values: str) -> str:
-    """In one pass, so that braces in LaTeX, in a problem or in a response stay as they are."""
+    """Fill in one pass, so that braces in LaTeX, in a problem or in a response stay as they are."""
     return re.sub(r"\{(\w+)\}", lambda place: values.get(place[1], place[0]), template)

@@ -10,7 +10,7 @@ from stridewise.core.settings import Hashed, Role, Settings
 
 _PLACES = {"verifier_prompt": ("problem", "steps"), "redirect_prompt": ("problem", "review", "instruction")}
 CARRIED = ("verifier_prompt", "redirect_prompt", "mend", "branch", "analyses", "critique_tokens")
-"""What the folder of a trained verifier keeps, as the defaults for using it."""
+"""The folder of a trained verifier keeps these, as the defaults for using it."""
 
 
 class FeedbackPrompts(Settings):
@@ -58,23 +58,23 @@ class FeedbackSettings(FeedbackPrompts):
     use: Literal["redirect", "step-rewards"] | None = None
     """What the critiques are for: redirecting failed solutions, or tango's rewards for steps."""
     generator_steps: int = Field(3, ge=1)
-    """Generator steps in a round, which then has its verifier steps."""
+    """The number of generator steps in a round, which then has its verifier steps."""
     verifier_steps: int = Field(1, ge=1)
-    """Verifier steps in a round."""
+    """The number of verifier steps in a round."""
     rounds: int = Field(3, ge=1)
-    """Rounds before each redirection step."""
+    """The number of rounds before each redirection step."""
     warmup: int = Field(0, ge=0)
-    """Verifier steps before the first round. They count toward `steps`. The paper has 40."""
+    """The number of verifier steps before the first round. They count toward `steps`. The paper has 40."""
     critiques: int = Field(5, ge=2)
-    """Critiques of one solution, which are a group."""
+    """The number of critiques of one solution, which are a group."""
     verifier_lr: float | None = Field(None, gt=0)
-    """In place of `lr`."""
+    """The verifier's learning rate, in place of `lr`."""
     frozen: bool = False
     """True is an ablation: the verifier writes its critiques, and is not trained."""
     anchors: int = Field(5, ge=1)
-    """Redirect from so many steps, ending at the first wrong one. 1 is an ablation."""
+    """Redirect from this many steps, ending at the first wrong one. 1 is an ablation."""
     redirections: int = Field(5, ge=2)
-    """Samples from one anchor, which are a group."""
+    """The number of samples from one anchor, which are a group."""
     measure: bool = True
     """Spend extra rollouts on `correction_rate` and its control. They are not trained on."""
     step_weight: float = Field(0.1, gt=0, le=1)
@@ -82,7 +82,7 @@ class FeedbackSettings(FeedbackPrompts):
     last_step_weight: float = Field(0.001, gt=0, le=1)
     """Tango's a, from `decay_steps` on."""
     decay_steps: int = Field(200, ge=1)
-    """Steps over which a decays exponentially."""
+    """The number of steps over which a decays exponentially."""
 
     @model_validator(mode="after")
     def _decays(self) -> Self:

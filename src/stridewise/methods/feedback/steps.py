@@ -17,23 +17,23 @@ _NUMBERING = re.compile(r"^\W{0,4}step\s*\d+\s*[:.)]\**\s*", re.IGNORECASE)
 class Steps:
     texts: tuple[str, ...]
     ends: tuple[int, ...]
-    """For each step, how many pieces reach to its end."""
+    """Each step ends after this many tokens."""
     tail: str = ""
-    """What follows the last `<step>` block: as a rule, the answer."""
+    """This follows the last `<step>` block, and is usually the answer."""
 
 
-def split_steps(pieces: Sequence[bytes]) -> Steps:
-    """`<step>` blocks; failing those, lines; and if there is only one line, its sentences.
+def split_steps(token_bytes: Sequence[bytes]) -> Steps:
+    """The steps are `<step>` blocks. Without those they are lines, or the sentences of a single line.
 
     Steps that end inside the same token are one step, since no prefix of tokens could part them.
     """
-    text = b"".join(pieces)
+    text = b"".join(token_bytes)
     blocks = _worded(_BLOCK, text)
     found = blocks or (lines if len(lines := _worded(_LINE, text)) > 1 else _worded(_SENTENCE, text))
-    reach = np.cumsum([len(piece) for piece in pieces])
+    reach = np.cumsum([len(own) for own in token_bytes])
     steps: dict[int, list[str]] = {}
     for step in found:
-        end = min(int(np.searchsorted(reach, step.end())) + 1, len(pieces))
+        end = min(int(np.searchsorted(reach, step.end())) + 1, len(token_bytes))
         steps.setdefault(end, []).append(_NUMBERING.sub("", _plain(step[1])) or _plain(step[1]))
     tail = _plain(text[blocks[-1].end() :]) if blocks else ""
     return Steps(tuple(map(" ".join, steps.values())), tuple(steps), tail)

@@ -7,15 +7,17 @@ A critique that has not one verdict for each step gives no step rewards.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 
-from stridewise.core.protocols import Credit, Explorer, StepContext
+from stridewise.core.protocols import Credit
 from stridewise.core.types import Assignment, Floats, Group, Metrics
+from stridewise.methods.feedback.client import REVIEW, VerifierClient
 from stridewise.methods.feedback.settings import FeedbackSettings
-from stridewise.methods.feedback.verifying import Reviewing
+from stridewise.methods.feedback.verifying import critique_rollouts
 from stridewise.methods.grpo import GrpoSettings, group_advantages
+from stridewise.trainer.context import StepContext
 
 
 def step_weight(settings: FeedbackSettings, step: int) -> float:
@@ -24,12 +26,13 @@ def step_weight(settings: FeedbackSettings, step: int) -> float:
 
 
 def step_advantages(group: Group) -> list[Floats]:
-    verdicts = [r.review.verdicts if r.review else () for r in group.rollouts]
+    reviews = [REVIEW.get(rollout) for rollout in group.rollouts]
+    verdicts = [review.verdicts if review else () for review in reviews]
     rewards = np.array([(1 if verdict else -1) / len(own) for own in verdicts for verdict in own])
     standardised = iter(group_advantages(rewards, GrpoSettings()))
     advantages: list[Floats] = [np.zeros(len(r.tokens)) for r in group.rollouts]
-    for rollout, advantage in zip(group.rollouts, advantages, strict=True):
-        for end in rollout.review.ends if rollout.review and rollout.review.verdicts else ():
+    for review, advantage in zip(reviews, advantages, strict=True):
+        for end in review.ends if review and review.verdicts else ():
             advantage[:end] += next(standardised)
     return advantages
 
@@ -47,13 +50,11 @@ class TangoCredit:
 
 @dataclass(frozen=True)
 class Annotating:
-    """The Explorer that gives each rollout a critique, after any other has chosen the groups."""
+    """This explorer gives each rollout a critique, after any other has chosen the groups."""
 
-    reviewing: Reviewing
-    first: Explorer | None
+    client: VerifierClient
 
     def explore(self, groups: Sequence[Group], context: StepContext) -> tuple[list[Group], Metrics]:
-        groups, explored = self.first.explore(groups, context) if self.first else (groups, {})
-        found, metrics = self.reviewing.critiques(groups, 1, context)
-        reviews = (critiques.rollouts[0].review if critiques else None for critiques in found)
-        return [g.having([replace(r, review=next(reviews)) for r in g.rollouts]) for g in groups], explored | metrics
+        found, metrics = critique_rollouts(self.client, groups, 1, context)
+        reviews = (REVIEW.of(critiques.rollouts[0]) if critiques else None for critiques in found)
+        return [g.having([REVIEW.put(r, next(reviews)) for r in g.rollouts]) for g in groups], metrics

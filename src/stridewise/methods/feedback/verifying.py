@@ -14,50 +14,47 @@ from pathlib import Path
 
 import numpy as np
 
-from stridewise.core.protocols import StepContext, Tokenizer
-from stridewise.core.types import Assignment, Group, Metrics, Review, rollouts_of
-from stridewise.methods.feedback.client import VERIFIER, Solution, VerifierClient
+from stridewise.core.protocols import VERIFIER
+from stridewise.core.types import Assignment, Group, Metrics, rollouts_of
+from stridewise.methods.feedback.client import REVIEW, Solution, VerifierClient
+from stridewise.methods.feedback.critiques import Review
 from stridewise.methods.grpo import GrpoCredit
+from stridewise.trainer.context import StepContext
 from stridewise.trainer.metrics import mean
 
 DECAY = 0.8
 
 
-@dataclass(frozen=True)
-class Reviewing:
-    client: VerifierClient
-    policy: Tokenizer
-
-    def critiques(
-        self, groups: Sequence[Group], count: int, context: StepContext
-    ) -> tuple[list[Group | None], Metrics]:
-        """For each of the policy's rollouts. One that was judged neither right nor wrong has none."""
-        rollouts = [(group.problem, rollout) for group in groups for rollout in group.rollouts]
-        solutions = {
-            place: Solution.of(f"{context.step}-{place}", problem, rollout, self.policy)
-            for place, (problem, rollout) in enumerate(rollouts)
-            if rollout.correct is not None
-        }
-        seeds, sample = (
-            [context.seed("critique", place) for place in solutions],
-            partial(context.sample, model=VERIFIER),
-        )
-        found, metrics = self.client.critique(list(solutions.values()), count, sample, context.temperature, seeds)
-        by_place = dict(zip(solutions, found, strict=True))
-        metrics["steps_per_solution"] = mean(len(solution.review.steps) for solution in solutions.values())
-        metrics["skipped_no_outcome"] = len(rollouts) - len(solutions)
-        return [by_place.get(place) for place in range(len(rollouts))], metrics
+def critique_rollouts(
+    client: VerifierClient, groups: Sequence[Group], count: int, context: StepContext
+) -> tuple[list[Group | None], Metrics]:
+    """Return critiques of each of the policy's rollouts that was judged right or wrong, and None for the others."""
+    rollouts = [(group.problem, rollout) for group in groups for rollout in group.rollouts]
+    solutions = {
+        place: Solution.of(f"{context.step}-{place}", problem, rollout, context.tokenizer)
+        for place, (problem, rollout) in enumerate(rollouts)
+        if rollout.correct is not None
+    }
+    seeds, sample = (
+        [context.seed("critique", place) for place in solutions],
+        partial(context.sample, model=VERIFIER),
+    )
+    found, metrics = client.critique(list(solutions.values()), count, sample, context.temperature, seeds)
+    by_place = dict(zip(solutions, found, strict=True))
+    metrics["steps_per_solution"] = mean(len(solution.review.steps) for solution in solutions.values())
+    metrics["skipped_no_outcome"] = len(rollouts) - len(solutions)
+    return [by_place.get(place) for place in range(len(rollouts))], metrics
 
 
 @dataclass(frozen=True)
 class Critiquing:
-    """The Explorer that turns solutions into groups of critiques."""
+    """This explorer turns solutions into groups of critiques."""
 
-    reviewing: Reviewing
+    client: VerifierClient
     count: int
 
     def explore(self, groups: Sequence[Group], context: StepContext) -> tuple[list[Group], Metrics]:
-        found, metrics = self.reviewing.critiques(groups, self.count, context)
+        found, metrics = critique_rollouts(self.client, groups, self.count, context)
         critiqued = [group for group in found if group]
         return critiqued, metrics | {
             "verifier_reward": mean(r.reward for r in rollouts_of(critiqued)),
@@ -67,12 +64,12 @@ class Critiquing:
 
 @dataclass
 class Casebook:
-    """What the verifier's steps leave behind: the counts of outcomes, and the last step's wrong solutions."""
+    """A checkpoint keeps the counts of outcomes, and the last step's wrong solutions."""
 
     counts: list[float] = field(default_factory=lambda: [0.0, 0.0])
-    """Of wrong and of right solutions."""
+    """These count wrong and right solutions."""
     failures: list[Review] = field(default_factory=list)
-    """Each with its first critique that can redirect it, if it has one."""
+    """Each comes with its first critique that can redirect it, if it has one."""
 
     def save(self, folder: Path) -> None:
         (folder / "casebook.json").write_text(json.dumps(asdict(self)))
@@ -82,10 +79,6 @@ class Casebook:
         self.counts, self.failures = stored["counts"], [Review.restored(review) for review in stored["failures"]]
 
 
-def can_redirect(review: Review) -> bool:
-    return review.final is False and review.first_error is not None
-
-
 @dataclass(frozen=True)
 class VerifierCredit:
     base: GrpoCredit
@@ -93,13 +86,13 @@ class VerifierCredit:
     frozen: bool
 
     def assign(self, groups: Sequence[Group]) -> Assignment:
-        book, cases = self.casebook, [[r.review for r in group.rollouts if r.review] for group in groups]
+        book, cases = self.casebook, [list(filter(None, map(REVIEW.get, group.rollouts))) for group in groups]
         outcomes = np.array([reviews[0].right for reviews in cases], np.int64)
         book.failures = []
         if not groups:
             return Assignment([])
         book.counts = (DECAY * np.array(book.counts) + (1 - DECAY) * np.bincount(outcomes, minlength=2)).tolist()
-        book.failures = [next(filter(can_redirect, reviews), reviews[0]) for reviews in cases if not reviews[0].right]
+        book.failures = [next((r for r in own if r.can_redirect), own[0]) for own in cases if not own[0].right]
         weights = np.array(book.counts)[outcomes] ** -0.5
         weights *= 0 if self.frozen else 1 / weights.mean()
         per_token = [np.full(len(r.tokens), w) for g, w in zip(groups, weights, strict=True) for r in g.rollouts]

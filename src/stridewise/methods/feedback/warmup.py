@@ -1,10 +1,12 @@
-"""Warm-up texts from ordinary worked solutions: the step format for the policy, and critiques for the verifier."""
+"""Worked solutions become warm-up texts: the step format for the policy, and critiques for the verifier."""
 
 import re
 from dataclasses import dataclass
 from random import Random
 
 from stridewise.methods.feedback.critiques import write_critique
+from stridewise.methods.feedback.prompts import verifier_prompt
+from stridewise.methods.feedback.settings import FeedbackPrompts
 from stridewise.methods.feedback.steps import split_text
 
 _CALCULATOR = re.compile(r"<<[^<>\n]*>>")
@@ -30,6 +32,11 @@ class Worked:
         return cls(found.texts, found.tail)
 
     @property
+    def has_steps(self) -> bool:
+        """A bare answer has none."""
+        return len(self.steps) > 1 or (bool(self.steps) and (len(self.steps[0].split()) > 1 or bool(self.conclusion)))
+
+    @property
     def in_blocks(self) -> str:
         return "\n".join([*(f"<step>{step}</step>" for step in self.steps), self.conclusion]).strip()
 
@@ -38,7 +45,7 @@ class Worked:
         return write_critique([_result(step) for step in self.steps], [True] * len(self.steps), True)
 
     def corrupted(self, rng: Random) -> "tuple[Worked, str] | None":
-        """A copy in which one step's last number is changed, with its critique. None if no step has a number.
+        """Return a copy with one step's last number changed, and its critique; or None if no step has a number.
 
         The change is carried to wherever that number comes again, and the answer changes too.
         """
@@ -64,6 +71,13 @@ class Worked:
         return copy, write_critique(analyses, [number < place for number in range(len(analyses))], False)
 
 
+def critique_examples(prompts: FeedbackPrompts, question: str, right: Worked, rng: Random) -> list[tuple[str, str]]:
+    """Return prompts and critiques for a solution and a corrupted copy, so that both verdicts are equally common."""
+    wrong = right.corrupted(rng)
+    pairs = [(right, right.critique), wrong] if wrong else []
+    return [(verifier_prompt(prompts, question, own.steps, own.conclusion), critique) for own, critique in pairs]
+
+
 def _result(step: str) -> str:
     numbers = _NUMBER.findall(step)
     return f"It gives {numbers[-1]}." if numbers else "It follows."
@@ -75,7 +89,7 @@ def _with_last_number(text: str, number: str) -> str:
 
 
 def _other(number: str, rng: Random) -> str:
-    """One digit changed, so that its form gives nothing away."""
+    """Change one digit, so that the number's form gives nothing away."""
     place = rng.choice([place for place, character in enumerate(number) if character.isdigit()])
     digits = [d for d in ("123456789" if place == 0 else "0123456789") if d != number[place]]
     return number[:place] + rng.choice(digits) + number[place + 1 :]

@@ -21,10 +21,8 @@ from stridewise.methods.ngram.table import PatternTable, identify
 
 
 class NgramSettings(Settings):
-    """The credit of stride-ngram."""
-
     n: int = Field(3, ge=1, le=64)
-    """Tokens in a pattern."""
+    """The number of tokens in a pattern."""
     weight: float = Field(0.5, ge=0)
     """λ, the weight of the pattern score in the advantage."""
     smoothing: float = Field(0.1, gt=0)
@@ -50,13 +48,13 @@ class GroupPatterns:
     salient: Mask
     support: Tokens
     covered: Tokens
-    """[occurrences, n]: the places of each occurrence's tokens."""
+    """It has the places of each occurrence's tokens, as [occurrences, n]."""
     pattern: Tokens
-    """Which pattern each occurrence is."""
+    """It has the number of each occurrence's pattern."""
 
 
 def find_patterns(group: Group, settings: NgramSettings) -> GroupPatterns | None:
-    """None if the group has no right or no wrong response, or no n-gram."""
+    """Return None if the group has no right or no wrong response, or no n-gram."""
     n, rollouts = settings.n, group.rollouts
     right, wrong = _sides(group)
     tokens = np.concatenate([r.tokens for r in rollouts])
@@ -84,7 +82,7 @@ def find_patterns(group: Group, settings: NgramSettings) -> GroupPatterns | None
 
 
 def with_patterns(base: Floats, found: GroupPatterns, settings: NgramSettings) -> Floats:
-    """A_t from A_grpo, for a group's tokens laid end to end."""
+    """Compute A_t from A_grpo, for a group's tokens laid end to end."""
     salient = found.salient[found.pattern]
     places = found.covered[salient].ravel()
     values = (
@@ -95,7 +93,7 @@ def with_patterns(base: Floats, found: GroupPatterns, settings: NgramSettings) -
 
 
 def _sides(group: Group) -> tuple[Mask, Mask]:
-    """The right and the wrong responses: by their verdicts, or else by a reward above the mean."""
+    """Split right from wrong responses by their verdicts, or else by a reward above the mean."""
     rewards = group.rewards
     judged = ~np.isnan(rewards)
     if all(r.correct is not None for r in group.rollouts if r.reward is not None):
@@ -109,7 +107,7 @@ def _sides(group: Group) -> tuple[Mask, Mask]:
 class NgramCredit:
     settings: NgramSettings
     base: Credit
-    """What the patterns add to: GRPO, in the paper."""
+    """The pattern scores are added to this credit, which is GRPO in the paper."""
     table: PatternTable
 
     def assign(self, groups: Sequence[Group]) -> Assignment:

@@ -1,7 +1,7 @@
-"""The pattern table: which n-grams go with right and with wrong responses, and which of them got credit for it."""
+"""The pattern table says which n-grams go with right and with wrong responses, and which got credit for it."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
 
 import numpy as np
@@ -9,7 +9,10 @@ from safetensors.numpy import load, save
 
 from stridewise.core.protocols import Tokenizer
 from stridewise.core.types import Floats, Mask, Tokens
+from stridewise.runs.folder import RunFolder
+from stridewise.utils import files
 
+SHOWN = 1000
 CAPACITY = 200_000
 """Past this many patterns, the half with the smallest sums is forgotten."""
 
@@ -27,7 +30,7 @@ class Pattern:
 
 
 def identify(windows: Tokens) -> tuple[Tokens, Tokens]:
-    """Number the distinct rows: each row's number, and one row for each number. Sorts integers, not rows."""
+    """Return a number for each distinct row, and one row for each number. It sorts integers, which is faster."""
     numbers, base = np.zeros(len(windows), np.int64), int(windows.max()) + 1
     for column in windows.T:
         if (int(numbers.max()) + 1) * base >= 2**63:
@@ -41,7 +44,7 @@ class PatternTable:
     def __init__(self, n: int) -> None:
         self._patterns: Tokens = np.zeros((0, n), np.int64)
         self._sums: Floats = np.zeros((0, 4))
-        """The last four fields of a Pattern."""
+        """The columns are the last four fields of a Pattern."""
 
     def add(self, groups: Sequence[tuple[Tokens, Floats, Mask]]) -> None:
         """Count each group's patterns, with their scores and salience."""
@@ -59,7 +62,7 @@ class PatternTable:
             self._patterns, self._sums = self._patterns[kept], self._sums[kept]
 
     def extremes(self, count: int, tokenizer: Tokenizer) -> list[Pattern]:
-        """The `count` highest and lowest by either sum, from the highest score down."""
+        """Return the `count` highest and lowest by either sum, from the highest score down."""
         by_score, by_salient = (np.argsort(-self._sums[:, column], kind="stable") for column in (0, 2))
         shown = np.concatenate([by_score[:count], by_score[-count:], by_salient[:count], by_salient[-count:]])
         rows = by_score[np.isin(by_score, shown)]
@@ -69,6 +72,9 @@ class PatternTable:
                 self._patterns[rows], self._sums[rows].tolist(), strict=True
             )
         ]
+
+    def summarise(self, folder: Path, tokenizer: Tokenizer) -> None:
+        files.write_lines(RunFolder(folder).patterns, map(asdict, self.extremes(SHOWN, tokenizer)))
 
     def save(self, folder: Path) -> None:
         (folder / "table.safetensors").write_bytes(save({"patterns": self._patterns, "sums": self._sums}))

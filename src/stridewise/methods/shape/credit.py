@@ -10,84 +10,62 @@ the last segment, Φ is the response's correctness. With L_k a segment's length 
 MRT has A_t = R - b + α (R - Φ_k).
 """
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import Literal
+from abc import abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
-from pydantic import Field
 
-from stridewise.core.settings import Settings
 from stridewise.core.types import Assignment, Floats, Group, Rollout
+from stridewise.methods.shape.potentials import CUTS, POTENTIALS, PotentialProber
+from stridewise.methods.shape.settings import ShapeSettings
+from stridewise.methods.spec import CLIP_HIGHER, CreditMethod, Needs, Resources
 from stridewise.trainer.metrics import mean
+from stridewise.trainer.plan import Plan
 
 
-class ShapeSettings(Settings):
-    """The segments, probes and credit of shape. mrt has the same, but for the discount and the token weights."""
+@dataclass
+class _SegmentCredit(CreditMethod):
+    shape: ShapeSettings
 
-    segments: int = Field(8, ge=1)
-    """K, the most segments in a response. Short responses want fewer."""
-    cuts: Literal["entropy", "equal", "newline"] = "entropy"
-    """Cut before uncertain tokens; or, as ablations, into equal lengths or after `separator`."""
-    percentile: float = Field(80.0, ge=0, le=100)
-    """A cut may come before a token whose entropy exceeds this percentile of its response's."""
-    separator: str = Field("\n", min_length=1)
-    """What ends a line, for `cuts = "newline"`."""
-    potential: Literal["sampled", "likelihood"] = "sampled"
-    """The share of right forced answers, or the likelihood of the gold answer after the cue."""
-    probes: int = Field(8, ge=1)
-    """m, the forced answers at each cut."""
-    probe_tokens: int = Field(16, ge=1)
-    """The length limit of a forced answer."""
-    alpha: float = Field(0.3, ge=0)
-    """α, the weight of progress beside the outcome."""
-    gamma_min: float = Field(0.9, ge=0, le=1)
-    """The discount of a segment of L_ref tokens or more."""
-    length_discount: bool = True
-    """False is an ablation: every segment has the discount `gamma_min`."""
-    token_weight: float = Field(0.2, ge=0)
-    """β, how far entropy moves credit within a segment. 0 is an ablation."""
-    token_clip: float = Field(0.3, ge=0, le=1)
-    """c: a token's weight stays within 1 ± c."""
-    baseline: Literal["none", "group"] = "none"
-    """b: nothing, as in the paper, or the group's mean reward."""
+    columns = (CUTS, POTENTIALS)
 
-    def voided_guarantees(self) -> list[str]:
-        alpha, spread, m = self.alpha, self.token_clip if self.token_weight else 0.0, self.probes
-        voided = []
-        if alpha >= 0.5:
-            voided.append(
-                f"With shape.alpha={alpha:g}, a segment of a wrong response can outrank one of a right response. "
-                "Keep it below 0.5."
-            )
-        elif (1 - spread) * (1 - alpha) <= (1 + spread) * alpha:
-            voided.append(
-                f"With shape.alpha={alpha:g} and shape.token_clip={spread:g}, a token of a wrong response can outrank "
-                f"one of a right response. Keep alpha below {(1 - spread) / 2:g}."
-            )
-        if self.potential == "likelihood" and self.gamma_min < 1:
-            voided.append(
-                "With shape.potential=likelihood, a small rise in potential can earn a negative bonus, "
-                "unless shape.gamma_min is 1."
-            )
-        elif self.gamma_min <= (m - 1) / m:
-            voided.append(
-                f"With shape.gamma_min={self.gamma_min:g} and shape.probes={m}, a rise in potential can earn no bonus. "
-                f"Keep gamma_min above {(m - 1) / m:g}."
-            )
-        return voided
+    @property
+    def needs(self) -> Needs:
+        return Needs(
+            "its forced answers can only work on a question with one answer", branching=True, forced_answers=True
+        )
 
-
-@dataclass(frozen=True)
-class ShapeCredit:
-    settings: ShapeSettings
-    max_new_tokens: int
+    def build(self, plan: Plan, resources: Resources | None) -> Plan:
+        return plan.changed(lambda phase: replace(phase, prober=PotentialProber(self.shape)))
 
     def assign(self, groups: Sequence[Group]) -> Assignment:
-        return _assign(groups, self.settings, self._advantages)
+        advantages = []
+        for group in groups:
+            baseline = (mean(r.reward for r in group.rollouts) or 0.0) if self.shape.baseline == "group" else 0.0
+            for rollout in group.rollouts:
+                advantages.append(np.zeros(len(rollout.tokens)))
+                if rollout.reward is not None and rollout.length:
+                    advantages[-1][rollout.mask] = self._advantages(rollout, rollout.reward, baseline)
+        return Assignment(advantages)
+
+    @abstractmethod
+    def _advantages(self, rollout: Rollout, reward: float, baseline: float) -> Floats: ...
+
+
+@dataclass
+class ShapeCredit(_SegmentCredit):
+    max_new_tokens: int
+
+    name = "shape"
+    presets = {name: {"credit": name, **CLIP_HIGHER}}
+    reads_entropy = True
+
+    def warnings(self) -> list[str]:
+        return self.shape.voided_guarantees()
 
     def _advantages(self, rollout: Rollout, reward: float, baseline: float) -> Floats:
-        s, (segment, potentials) = self.settings, _segments(rollout, reward)
+        s, (segment, potentials) = self.shape, _segments(rollout, reward)
         lengths = np.bincount(segment, minlength=len(potentials) - 1)
         share = lengths / (self.max_new_tokens / s.segments) if s.length_discount else 1.0
         gamma = np.maximum(s.gamma_min, 1 - share * (1 - s.gamma_min))
@@ -102,34 +80,17 @@ class ShapeCredit:
         return per_segment[segment] * np.clip(1 + s.token_weight * z, 1 - s.token_clip, 1 + s.token_clip)
 
 
-@dataclass(frozen=True)
-class MrtCredit:
-    settings: ShapeSettings
-
-    def assign(self, groups: Sequence[Group]) -> Assignment:
-        return _assign(groups, self.settings, self._advantages)
+class MrtCredit(_SegmentCredit):
+    name = "mrt"
+    presets = {name: {"credit": name, **CLIP_HIGHER}}
 
     def _advantages(self, rollout: Rollout, reward: float, baseline: float) -> Floats:
         segment, potentials = _segments(rollout, reward)
-        return reward - baseline + self.settings.alpha * (reward - potentials[segment])
+        return reward - baseline + self.shape.alpha * (reward - potentials[segment])
 
 
 def _segments(rollout: Rollout, reward: float) -> tuple[np.ndarray, Floats]:
-    """The segment of each of the policy's tokens, and the potentials with the one after the last segment."""
-    assert rollout.cuts is not None and rollout.potentials is not None
+    """Return the segment of each of the policy's tokens, and the potentials with the one after the last segment."""
     last = min(max(reward, 0.0), 1.0) if rollout.correct is None else float(rollout.correct)
-    segment = np.searchsorted(rollout.cuts, np.flatnonzero(rollout.mask), side="right") - 1
-    return segment, np.append(rollout.potentials, last)
-
-
-def _assign(
-    groups: Sequence[Group], settings: ShapeSettings, formula: Callable[[Rollout, float, float], Floats]
-) -> Assignment:
-    advantages = []
-    for group in groups:
-        baseline = (mean(r.reward for r in group.rollouts) or 0.0) if settings.baseline == "group" else 0.0
-        for rollout in group.rollouts:
-            advantages.append(np.zeros(len(rollout.tokens)))
-            if rollout.reward is not None and rollout.length:
-                advantages[-1][rollout.mask] = formula(rollout, rollout.reward, baseline)
-    return Assignment(advantages)
+    segment = np.searchsorted(CUTS.of(rollout), np.flatnonzero(rollout.mask), side="right") - 1
+    return segment, np.append(POTENTIALS.of(rollout), last)

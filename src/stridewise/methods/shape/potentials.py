@@ -1,34 +1,54 @@
-"""SHAPE's probes: at each cut, demand the answer at once, and see how likely it is to be right.
+"""SHAPE's probes force an answer at each cut of a response, and see how likely it is to be right.
 
-Every probe names its response as the parent, so a sampler that keeps its cache computes no prefix again.
+Every probe names its response as the parent, so a sampler that keeps its KV cache computes no prefix again.
 """
 
-from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
-from functools import cache, partial
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
-from stridewise.core.protocols import AnswerProbe, StepContext, Tokenizer
-from stridewise.core.types import Group, Metrics, Problem, Request, Rollout, Tokens, as_tokens, rollouts_of
-from stridewise.methods.shape.credit import ShapeSettings
-from stridewise.methods.shape.segments import cut
+from stridewise.core.columns import Column, read_cuts, read_numbers
+from stridewise.core.types import Floats, Group, Metrics, Problem, Request, Rollout, Tokens, rollouts_of
+from stridewise.methods.shape.settings import ShapeSettings
+from stridewise.methods.values import even_cuts, token_text
+from stridewise.trainer.context import StepContext
 from stridewise.trainer.metrics import mean
 
+_PROBED = "Only rollouts of shape or mrt have been probed."
+CUTS: Column[Tokens] = Column("cuts", [int], partial(read_cuts, "cuts"), _PROBED)
+"""A cut is the index of a segment's first token, and the first cut is 0."""
+POTENTIALS: Column[Floats] = Column(
+    "potentials", [float], lambda value, r: read_numbers("potentials", value, len(CUTS.of(r)), "cut"), _PROBED
+)
+"""A potential is the chance of a right forced answer before a segment."""
+
 Place = tuple[int, bytes]
-"""A group's number and a prefix. Responses that begin alike share the probe, as all do for the empty prefix."""
+"""A probe is known by its group's number and its prefix. Responses that begin alike share it, as all do at first."""
+
+
+def cut(rollout: Rollout, settings: ShapeSettings, text_of: Callable[[int], str]) -> Tokens:
+    own = np.flatnonzero(rollout.mask)
+    if settings.cuts == "entropy":
+        entropy = rollout.entropy[own]
+        candidates = own[entropy > np.percentile(entropy, settings.percentile)]
+    elif settings.cuts == "newline":
+        ends_a_line = [settings.separator in text_of(token) for token in rollout.tokens[own[:-1]].tolist()]
+        candidates = own[[True, *ends_a_line]]
+    else:
+        candidates = own
+    return even_cuts(candidates, settings.segments)
 
 
 @dataclass(frozen=True)
 class PotentialProber:
     settings: ShapeSettings
-    answer_probe: AnswerProbe = field(compare=False)
-    tokenizer: Tokenizer = field(compare=False)
 
     def probe(self, groups: Sequence[Group], context: StepContext) -> tuple[list[Group], Metrics]:
-        piece = cache(lambda token: self.tokenizer.decode(as_tokens([token])))
+        text_of = token_text(context.tokenizer)
         groups = [
-            g.having(replace(r, cuts=cut(r, self.settings, piece)) if r.reward is not None else r for r in g.rollouts)
+            g.having(r if r.reward is None else CUTS.put(r, cut(r, self.settings, text_of)) for r in g.rollouts)
             for g in groups
         ]
         probes: dict[Place, Request] = {}
@@ -49,23 +69,24 @@ class PotentialProber:
             for prefix in _prefixes(rollout):
                 value = found.get((number, prefix.tobytes()))
                 values.append(values[-1] if value is None else value)
-            return rollout if rollout.cuts is None else replace(rollout, potentials=np.array(values[1:]))
+            return rollout if rollout.reward is None else POTENTIALS.put(rollout, np.array(values[1:]))
 
         groups = [g.having(with_potentials(number, r) for r in g.rollouts) for number, g in enumerate(groups)]
-        segments = mean(len(r.cuts) for r in rollouts_of(groups) if r.cuts is not None)
+        segments = mean(len(CUTS.of(r)) for r in rollouts_of(groups) if r.reward is not None)
         return groups, {"segments": segments, "probes": len(probes), "potential": mean(found.values())}
 
     def _request(self, group: Group, rollout: Rollout, prefix: Tokens, context: StepContext, seed: int) -> Request:
-        demand = self.answer_probe.prompt(group.problem, group.prompt, prefix)
-        prompt = np.concatenate([group.prompt, prefix, demand.cue])
-        room, parent = self.tokenizer.context - len(prompt), np.concatenate([group.prompt, rollout.tokens])
+        assert context.rollouts.answer_probe
+        forced = context.rollouts.answer_probe.prompt(group.problem, group.prompt, prefix)
+        prompt = np.concatenate([group.prompt, prefix, forced.cue])
+        room, parent = context.tokenizer.context - len(prompt), np.concatenate([group.prompt, rollout.tokens])
         ask = partial(
             Request, prompt, temperature=context.temperature, seed=seed, parent=parent, images=group.problem.images
         )
         if self.settings.potential == "likelihood":
-            return ask(1, len(demand.gold) if len(demand.gold) <= room else 0, given=demand.gold)
+            return ask(1, len(forced.gold) if len(forced.gold) <= room else 0, given=forced.gold)
         limit = min(self.settings.probe_tokens, room)
-        return ask(self.settings.probes, limit, stop_ids=self.tokenizer.stop_ids, until=demand.ended)
+        return ask(self.settings.probes, limit, stop_ids=context.tokenizer.stop_ids, until=forced.ended)
 
     def _potentials(
         self, problems: Sequence[Problem], requests: Sequence[Request], context: StepContext
@@ -74,12 +95,10 @@ class PotentialProber:
         if self.settings.potential == "likelihood":
             return [float(np.exp(gold.logprobs.sum())) for [gold] in answers]
         verdicts = iter(
-            self.answer_probe.judge(
-                [(p, s.tokens) for p, samples in zip(problems, answers, strict=True) for s in samples]
-            )
+            context.grade_forced([(p, s.tokens) for p, samples in zip(problems, answers, strict=True) for s in samples])
         )
         return [mean([next(verdicts) for _ in samples]) for samples in answers]
 
 
 def _prefixes(rollout: Rollout) -> list[Tokens]:
-    return [] if rollout.cuts is None else [rollout.tokens[:place] for place in rollout.cuts]
+    return [] if rollout.reward is None else [rollout.tokens[:place] for place in CUTS.of(rollout)]

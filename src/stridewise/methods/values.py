@@ -1,0 +1,64 @@
+"""Monte Carlo values: the mean reward of many continuations from the start of each step of a response."""
+
+import re
+from collections.abc import Callable, Mapping, Sequence
+from functools import cache
+from itertools import pairwise
+
+import numpy as np
+
+from stridewise.core.protocols import Tokenizer
+from stridewise.core.types import Floats, Group, Rollout, Tokens, as_tokens
+from stridewise.trainer.context import StepContext
+from stridewise.trainer.continuations import Prefix
+
+_ENDS_A_STEP = re.compile(r"\n|[.!?。]\s*$")
+
+
+def token_text(tokenizer: Tokenizer) -> Callable[[int], str]:
+    """Return a cached function from a token to its text."""
+    return cache(lambda token: tokenizer.decode(as_tokens([token])))
+
+
+def even_cuts(candidates: Tokens, most: int) -> Tokens:
+    """Cut before some candidates, so that the segments hold as nearly equal numbers of them as can be."""
+    count = min(most, len(candidates))
+    return as_tokens([0, *(candidates[k * len(candidates) // count] for k in range(1, count))])
+
+
+def step_cuts(texts: Sequence[str], most: int) -> Tokens:
+    """Return each step's first token, given each token's text. A step is a line or a sentence with a word in it."""
+    starts, worded = [0], False
+    last = max((place for place, text in enumerate(texts) if text.strip()), default=0)
+    for place, (text, following) in enumerate(pairwise(texts), 1):
+        worded = worded or any(character.isalpha() for character in text)
+        decimal = text.endswith(".") and following[:1].isdigit() and texts[max(place - 2, 0)][-1:].isdigit()
+        if worded and not decimal and _ENDS_A_STEP.search(text) and place <= last:
+            starts.append(place)
+            worded = False
+    return even_cuts(as_tokens(starts), most)
+
+
+def continuation_rewards(
+    groups: Sequence[Group], cuts: Mapping[Rollout, Tokens], count: int, context: StepContext, purpose: str
+) -> dict[Rollout, Floats]:
+    """Return the rewards of `count` continuations from each cut of a rollout, as [cuts, count] with NaN if unjudged.
+
+    The responses of a group that begin alike share their continuations, as all do at the first cut.
+    """
+    prefixes: dict[tuple[Group, bytes], Prefix] = {}
+    keys: dict[Rollout, list[tuple[Group, bytes]]] = {rollout: [] for rollout in cuts}
+    for group in groups:
+        for rollout in group.rollouts:
+            parent = np.concatenate([group.prompt, rollout.tokens])
+            for cut in cuts.get(rollout, ()):
+                keys[rollout].append(key := (group, rollout.tokens[:cut].tobytes()))
+                prefixes[key] = Prefix(group.problem, group.prompt, rollout.tokens[:cut], parent)
+    continued = dict(zip(prefixes, context.continue_and_grade(list(prefixes.values()), count, purpose), strict=True))
+    return {rollout: np.array([continued[key].rewards for key in own]) for rollout, own in keys.items()}
+
+
+def known_mean(rewards: Floats) -> Floats:
+    """Average the judged rewards along the last axis. The result is NaN where none was judged."""
+    with np.errstate(invalid="ignore"):
+        return np.nansum(rewards, axis=-1) / np.isfinite(rewards).sum(axis=-1)

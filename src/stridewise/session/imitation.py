@@ -1,0 +1,98 @@
+"""Supervised training is a plan like any other: an explorer supplies examples, whose tokens have an advantage of 1."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from random import Random
+
+import numpy as np
+
+from stridewise.config.recipes import SftRecipe
+from stridewise.core.ranks import Ranks
+from stridewise.core.seeds import derive
+from stridewise.core.types import Assignment, Group, Message, Metrics, rollouts_of
+from stridewise.methods.registry import verifier
+from stridewise.runs.folder import RunFolder
+from stridewise.session.data import without
+from stridewise.tasks.data.demonstrations import Demonstration
+from stridewise.tasks.data.problems import ProblemSet
+from stridewise.tasks.envs.multi_turn import TaskEnv
+from stridewise.trainer.context import StepContext
+from stridewise.trainer.data_order import Order
+from stridewise.trainer.rollout import collect_groups
+from stridewise.trainer.trainer import Trainer
+from stridewise.utils import console, files
+from stridewise.utils.errors import InputError
+
+_NO_STEPS = "its response has no worked steps. Name the column of solutions with --answer-column"
+
+
+@dataclass(frozen=True)
+class Imitation:
+    """It is both the explorer and the credit."""
+
+    batch: Callable[[int], Sequence[Group]]
+
+    def explore(self, groups: Sequence[Group], context: StepContext) -> tuple[list[Group], Metrics]:
+        return list(self.batch(context.step)), {}
+
+    def assign(self, groups: Sequence[Group]) -> Assignment:
+        return Assignment([rollout.mask.astype(np.float32) for rollout in rollouts_of(groups)])
+
+
+class SftTrainer(Trainer):
+    """Its loss is the negative log-likelihood, and it stores no rollouts."""
+
+    def step(self, step: int, commit: Callable[[], None] = lambda: None) -> tuple[list[Group], Metrics]:
+        groups, metrics = super().step(step, commit)
+        kept = {name: metrics.get(name) for name in ("trained_tokens", "grad_norm", "lr", "sampled_tokens", "seconds")}
+        return groups, {"loss": metrics.get("nll"), **kept}
+
+    def record(self, folder: RunFolder, step: int, groups: Sequence[Group], metrics: Metrics) -> None:
+        files.append_lines(folder.metrics, [{"step": step, **metrics}])
+
+
+def taught(records: Sequence[Demonstration], recipe: SftRecipe) -> list[Demonstration]:
+    """Return what the setting `teach` makes of the records."""
+    if recipe.teach == "responses":
+        return list(records)
+    worked = [(record, verifier.Worked.read(record.response)) for record in records]
+    faults = [(pair, pair[0].where, _NO_STEPS) for pair in worked if not pair[1].has_steps]
+    worked = without(worked, faults, recipe.skip_bad_rows)
+    steps = [Demonstration(record.where, record.messages, own.in_blocks) for record, own in worked]
+    if recipe.teach == "steps":
+        return steps
+    critiques = [
+        Demonstration(record.where, (Message("user", prompt),), critique)
+        for number, (record, own) in enumerate(worked)
+        for prompt, critique in verifier.critique_examples(
+            recipe.verifier, record.messages[-1].content, own, Random(derive(recipe.seed, "corruption", number))
+        )
+    ]
+    if not critiques:
+        raise InputError(f"No step in {recipe.data} has a number to corrupt. Write critiques, and teach those.")
+    return critiques if recipe.teach == "critiques" else steps + critiques
+
+
+def expert_batches(found: ProblemSet, env: TaskEnv, recipe: SftRecipe, ranks: Ranks) -> Callable[[int], list[Group]]:
+    """Return a function from a step to the episodes that the environment's expert wins, played when they are needed."""
+    live, context = env.multi_turn_env(found.problems[0]), env.tokenizer.context
+    order, warnings = Order(found.problems, recipe.prompts, recipe.seed), console.Warnings()
+    assert live
+
+    def leave_out(fault: str) -> None:
+        warnings.once(fault, f"Some episodes of the expert of {found.name} are left out: they {fault}.")
+
+    def batch(step: int) -> list[Group]:
+        seeds = [derive(recipe.seed, step, "expert", place) for place in range(recipe.prompts)]
+        problems, examples = order.batch(step), []
+        for group in collect_groups(ranks, problems, lambda: live.demonstrate(ranks.own(problems), ranks.own(seeds))):
+            [episode] = group.rollouts
+            if episode.correct is False:
+                leave_out(f"were not won within max_turns={recipe.max_turns}")
+            elif len(group.prompt) + len(episode.tokens) > context:
+                leave_out(f"do not fit the model's context of {context:,} tokens")
+            elif episode.correct:
+                examples.append(group)
+        return examples
+
+    return batch

@@ -1,0 +1,193 @@
+"""A session is one process's use of a run's folder, by `train` or `sft`: it checks a resume, fits and exports."""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Generic, TypeVar
+
+from stridewise.analysis.evaluation import Answered, Evaluation, Evaluator, summarise
+from stridewise.config.recipes import RunRecipe
+from stridewise.config.resolve import nested, recipe_values, resolve
+from stridewise.core.protocols import POLICY
+from stridewise.core.ranks import Ranks
+from stridewise.core.types import Metrics
+from stridewise.engine.cpu.memory import keeping_freed_memory
+from stridewise.methods.phrase_files import finder_for
+from stridewise.methods.phrases import Library
+from stridewise.runs import trackers
+from stridewise.runs.folder import RunFolder
+from stridewise.runs.manifest import FORMAT, claim, revision_key, versions
+from stridewise.session.export import export_checkpoint
+from stridewise.session.launch import ranks_of, refuse_differences, refuse_unshared
+from stridewise.session.resume import check_resume, hashed_inputs, refuse_other_inputs, values_of
+from stridewise.tasks.data.problems import ProblemSet
+from stridewise.tasks.graders.manager import RewardManager
+from stridewise.trainer.trainer import Trainer
+from stridewise.utils import console, files
+from stridewise.utils.errors import InputError
+from stridewise.utils.paths import PathLike
+
+if TYPE_CHECKING:
+    from stridewise.engine.model.source import ModelSource
+
+R = TypeVar("R", bound=RunRecipe)
+
+
+@dataclass(frozen=True)
+class Run:
+    """A finished run."""
+
+    folder: Path
+    model: Path
+    """`from_pretrained` loads this folder."""
+    steps: int
+    before: Evaluation | None
+    """This and `after` are on the held-out problems, if the run has any."""
+    after: Evaluation | None
+
+
+def run_recipe(
+    kind: type[R], recipe: PathLike | None, out: PathLike | None, *overrides: Mapping[str, Any]
+) -> tuple[R, RunFolder]:
+    """A recipe may name its own `out`, which is not one of the run's settings."""
+    values = recipe_values(recipe) if recipe else {}
+    named = values.pop("out", None)
+    settings = resolve(kind, values, *overrides, origin=recipe)
+    if not (out or named):
+        raise InputError('There is no folder for the run. Give --out, or put out = "..." in the recipe.')
+    trackers.require(settings.tracker)
+    return settings, RunFolder(Path(str(out or named)).expanduser())
+
+
+@contextmanager
+def open_session(folder: RunFolder, job: str, recipe: R) -> Iterator["Session[R]"]:
+    with ranks_of(recipe) as ranks, ranks.leading(lambda: claim(folder.path, RunFolder.MANIFEST)), ExitStack() as stack:
+        refuse_unshared(folder.path, ranks)
+        yield Session(folder, job, recipe, ranks, stack)
+
+
+class Session(Generic[R]):
+    def __init__(self, folder: RunFolder, job: str, recipe: R, ranks: Ranks, stack: ExitStack) -> None:
+        """What enters `stack` is closed when the session ends."""
+        self.folder, self._job, self._given, self.ranks, self.stack = folder, job, sorted(recipe.given), ranks, stack
+        self._inputs = hashed_inputs(recipe)
+        refuse_differences({name: v for name, v in values_of(recipe).items() if name not in self._inputs}, ranks)
+        self.recipe, self._before = ranks.lead(lambda: check_resume(folder, job, recipe))
+        self.reward_manager = stack.enter_context(RewardManager(self.recipe))
+
+    def pinned(self, model: str) -> str | None:
+        """Return the revision with which a model began, unless it has another name now. It holds a hub model still."""
+        setting = self._setting_of(model)
+        if not (self._before and setting):
+            return None
+        then = values_of(type(self.recipe).model_validate(self._before["settings"]))
+        return self._before.get(revision_key(model)) if then[setting] == values_of(self.recipe)[setting] else None
+
+    def fit(
+        self,
+        sources: Mapping[str, "ModelSource"],
+        hashes: Mapping[str, str | None],
+        build: Callable[[], Trainer],
+        held_out: ProblemSet | None,
+        library: Library,
+    ) -> Run:
+        """`hashes` has those of the inputs other than models. `build` loads the weights, if any work is left."""
+        folder, recipe, ranks = self.folder, self.recipe, self.ranks
+        hashes = {**hashes, "eval_data_hash": held_out.digest if held_out else None}
+        manifest = self._manifest(sources, hashes)
+        refuse_differences({key: manifest.get(key) for key in self._inputs.values()}, ranks)
+        if not ranks.lead(self._is_finished):
+            ranks.lead(lambda: self._begin(manifest))  # first, since `build` may write into the folder
+            self._train(sources, build, held_out, library)  # it frees the models, or the export would hold them twice
+            for name in reversed(list(sources)):  # the policy comes last, since its folder marks the run as finished
+                ranks.lead(partial(export_checkpoint, folder, sources[name], name, folder.exported(name)))
+        else:
+            ranks.lead(lambda: self._write_vocabularies(sources))
+        return (
+            ranks.lead(self._result) if recipe.eval_data else Run(folder.path, folder.model, recipe.steps, None, None)
+        )
+
+    def _train(
+        self,
+        sources: Mapping[str, "ModelSource"],
+        build: Callable[[], Trainer],
+        held_out: ProblemSet | None,
+        library: Library,
+    ) -> None:
+        try:
+            trainer = build()
+        except InputError:
+            if not (self.ranks.index or self._before):
+                self.folder.withdraw()
+            raise
+        self.ranks.lead(lambda: self._write_vocabularies(sources))
+        recipe, env, tokenizer = self.recipe, trainer.rollouts.env, trainer.rollouts.tokenizer
+        sampler, same_answer = trainer.actors[POLICY].sampler, self.reward_manager.same_answer
+        finder = finder_for(library, tokenizer)
+        evaluator = Evaluator(
+            sampler, env, tokenizer, same_answer, recipe.held_out_sampling, recipe.seed, finder, self.ranks
+        )
+        with keeping_freed_memory():
+            trainer.fit(self.folder, recipe, partial(self._evaluate, evaluator, held_out))
+
+    def _evaluate(self, evaluator: Evaluator, held_out: ProblemSet | None, step: int) -> Metrics:
+        assert held_out
+        console.note(f"Evaluating {len(held_out.problems):,} held-out problems at step {step}.")
+        answered = [problem for batch in evaluator.answer(held_out.problems) for problem in batch]
+        self.ranks.lead(lambda: files.write_lines(self.folder.evaluation(step), (p.stored() for p in answered)))
+        result = summarise(held_out.name, answered, evaluator.sampling, evaluator.seed)
+        figures = {name: getattr(result, name) for name in ("accuracy", "reward", "tokens", "cut_off")}
+        console.note("held-out  " + "  ".join(f"{name} {v:.3f}" for name, v in figures.items() if v is not None))
+        return {f"held_out/{name}": value for name, value in figures.items()}
+
+    def _write_vocabularies(self, sources: Mapping[str, "ModelSource"]) -> None:
+        """Only `train` stores rollouts, which need them."""
+        for name, source in sources.items():
+            if self._job == "train" and not (self._before and self.folder.vocabulary(name).is_file()):
+                self.folder.write_vocabulary(name, source.tokenizer.token_bytes)
+
+    def _is_finished(self) -> bool:
+        evaluated = not self.recipe.eval_data or self.folder.evaluation(self.recipe.steps).exists()
+        return bool(self._before and self.folder.model_step == self.recipe.steps and evaluated)
+
+    def _result(self) -> Run:
+        before, after = (stored_evaluation(self.folder, self.recipe, step) for step in (0, self.recipe.steps))
+        return Run(self.folder.path, self.folder.model, self.recipe.steps, before, after)
+
+    def _begin(self, manifest: Mapping[str, Any]) -> None:
+        folder = self.folder
+        if folder.model_step and not folder.saved_step:
+            raise InputError(f"{folder.path} has no checkpoint left. Train on from {folder.model} in another --out.")
+        if not self._before:
+            folder.evaluation(0).unlink(missing_ok=True)
+        files.write_json(folder.path / RunFolder.MANIFEST, manifest)
+
+    def _manifest(self, sources: Mapping[str, "ModelSource"], hashes: Mapping[str, str | None]) -> dict[str, Any]:
+        identity = {revision_key(name): source.revision for name, source in sources.items()} | dict(hashes)
+        if self._before:
+            refuse_other_inputs(self.folder.path, self.recipe, self._before, identity)
+        settings = values_of(self.recipe)
+        for name, source in sources.items():
+            if (setting := self._setting_of(name)) and settings[setting] and not source.commit:
+                settings[setting] = str(Path(source.name).resolve())  # so that `export` finds it from anywhere
+        return {
+            "format": FORMAT,
+            "job": self._job,
+            "created": self._before["created"] if self._before else datetime.now(UTC).isoformat(timespec="seconds"),
+            **dict.fromkeys(self._inputs.values()),
+            **identity,
+            "settings": nested(settings),
+            "given": self._given,
+            "versions": versions(),
+        }
+
+    def _setting_of(self, model: str) -> str | None:
+        return next((name for name, key in self._inputs.items() if key == revision_key(model)), None)
+
+
+def stored_evaluation(folder: RunFolder, recipe: RunRecipe, step: int) -> Evaluation:
+    answered = [Answered.restored(line) for line in files.read_lines(folder.evaluation(step))]
+    return summarise(recipe.eval_data or "", answered, recipe.held_out_sampling, recipe.seed)

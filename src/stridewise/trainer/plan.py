@@ -1,0 +1,80 @@
+"""A plan is what a method gives the trainer: the parts that each step uses, and the state that checkpoints keep."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Protocol
+
+import numpy as np
+
+from stridewise.core.loss import Loss
+from stridewise.core.protocols import POLICY, Credit, Guide, Stateful
+from stridewise.core.types import Floats, Group, Metrics, Rollout, rollouts_of
+from stridewise.trainer.context import StepContext
+from stridewise.utils.errors import InputError
+
+
+class Explorer(Protocol):
+    def explore(self, groups: Sequence[Group], context: StepContext) -> tuple[list[Group], Metrics]:
+        """Choose the groups to learn from, given those chosen so far. It may roll out more."""
+
+
+class Prober(Protocol):
+    def probe(self, groups: Sequence[Group], context: StepContext) -> tuple[list[Group], Metrics]:
+        """Add the columns that the credit needs fresh samples for, so that the credit stays a pure function."""
+
+
+@dataclass(frozen=True)
+class Phase:
+    """A phase holds the parts of one step."""
+
+    credit: Credit
+    loss: Loss
+    model: str = POLICY
+    """The actor with this name trains."""
+    explorers: tuple[Explorer, ...] = ()
+    prober: Prober | None = None
+    bonuses: tuple[Callable[[Rollout], float], ...] = ()
+    """Each is added to a rollout's reward."""
+    guide: Guide | None = None
+    group_size: int | None = None
+    """It overrides the run's group size. With 0, all groups come from the explorers."""
+    name: str | None = None
+    """A method with several phases names them in the metrics."""
+
+
+@dataclass(frozen=True)
+class Plan:
+    phase: Callable[[int], Phase]
+    """It gives the phase of each step, counting from 1."""
+    state: Mapping[str, Stateful] = field(default_factory=dict)
+
+    def changed(self, change: Callable[[Phase], Phase], **state: Stateful) -> "Plan":
+        """Return the plan with this change to every phase, and with more state."""
+        return Plan(lambda step: change(self.phase(step)), {**self.state, **state})
+
+
+def with_credit(groups: Sequence[Group], phase: Phase) -> tuple[list[Group], Metrics]:
+    """Add advantages and weights, which are 0 on context tokens and on unjudged responses."""
+    if phase.bonuses:
+        groups = [g.having(replace(r, bonus=sum(b(r) for b in phase.bonuses)) for r in g.rollouts) for g in groups]
+    assignment = phase.credit.assign(groups)
+    rollouts = list(rollouts_of(groups))
+    weights: Sequence[Floats | None] = assignment.weights or [None] * len(rollouts)
+    credited = (
+        replace(r, advantage=_checked(advantage, r), weight=None if weight is None else _checked(weight, r))
+        for r, advantage, weight in zip(rollouts, assignment.advantages, weights, strict=True)
+    )
+    return [group.having([next(credited) for _ in group.rollouts]) for group in groups], assignment.metrics
+
+
+def _checked(values: Floats, rollout: Rollout) -> Floats:
+    """This is the only place where the result of a credit is checked."""
+    if values.shape != rollout.tokens.shape:
+        raise InputError(
+            f"The credit gave {values.size} values for a response of {len(rollout.tokens)} tokens. "
+            "Give one number per response, or one per token."
+        )
+    values = np.where(rollout.mask & (rollout.reward is not None), values, 0.0)
+    if not np.isfinite(values).all():
+        raise InputError("The credit gave a NaN or an infinite value. Look for a division by zero in it.")
+    return values
