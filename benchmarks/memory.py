@@ -123,12 +123,12 @@ def measured(folder, case, ranks):
     gc.collect()
     cuda = torch.cuda.is_available()
     before = torch.cuda.memory_allocated() if cuda else resident("VmRSS")
-    model = ModelSettings(model=folder, dtype="bfloat16" if case.half else "float32")
+    settings = ModelSettings(model=folder, dtype="bfloat16" if case.half else "float32")
     own = LearnerSettings(lora=case.lora, gradient_checkpointing=case.checkpointing, micro_batch_tokens=case.tokens)
-    network = load_model(ModelSource(model), model, own)
-    network = sharded(network) if ranks.count > 1 else network
-    network.model.to(network.device)
-    learner = TorchLearner(network, own, 1.0, lambda: None, ranks=ranks)
+    model = load_model(ModelSource(settings), settings, own)
+    model = sharded(model) if ranks.count > 1 else model
+    model.module.to(model.device)
+    learner = TorchLearner(model, own, 1.0, lambda: None, ranks=ranks)
 
     def groups(count, length):
         tokens, ones, won = np.arange(length), np.ones(length), Verdict.of(Reason.RIGHT)

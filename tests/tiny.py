@@ -80,7 +80,7 @@ def network(folder, dtype="float32", device="cpu", **training):
 
     settings = ModelSettings(model=str(folder), dtype=dtype, device=device)
     loaded = load_model(ModelSource(settings), settings, LearnerSettings(**training))
-    loaded.model.to(device)
+    loaded.module.to(device)
     return loaded
 
 

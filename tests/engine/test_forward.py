@@ -34,9 +34,9 @@ def device(request):
 @pytest.fixture(scope="module", params=[*FAST, *PLAIN])
 def models(request, tmp_path_factory, device):
     folder = tiny.save_model(tmp_path_factory.mktemp("model"), request.param, **(FAST | PLAIN)[request.param])
-    network = tiny.network(folder, device=device)
-    assert network.fast == (request.param in FAST)
-    return network, tiny.plain_model(folder)
+    model = tiny.network(folder, device=device)
+    assert model.fast == (request.param in FAST)
+    return model, tiny.plain_model(folder)
 
 
 def test_every_fast_architecture_is_tested():
@@ -44,9 +44,9 @@ def test_every_fast_architecture_is_tested():
 
 
 def test_learner_gives_the_plain_logprobs_entropies_and_gradients(models):
-    network, plain = models
+    model, plain = models
     groups = tiny.random_groups(0, groups=2, size=3, longest=20)
-    logprobs, entropy = run_pass(network, groups, 0.7, lambda _, logprobs, entropy: (logprobs + 0.3 * entropy).sum())
+    logprobs, entropy = run_pass(model, groups, 0.7, lambda _, logprobs, entropy: (logprobs + 0.3 * entropy).sum())
 
     chosen, entropies = [], []
     for group in groups:
@@ -57,7 +57,7 @@ def test_learner_gives_the_plain_logprobs_entropies_and_gradients(models):
     (torch.cat(chosen) + 0.3 * torch.cat(entropies)).sum().backward()
     torch.testing.assert_close(logprobs.cpu(), torch.cat(chosen).detach(), atol=1e-5, rtol=0)
     torch.testing.assert_close(entropy.cpu(), torch.cat(entropies).detach(), atol=1e-5, rtol=0)
-    for ours, theirs in zip(network.model.parameters(), plain.parameters(), strict=True):
+    for ours, theirs in zip(model.module.parameters(), plain.parameters(), strict=True):
         torch.testing.assert_close(ours.grad.cpu(), theirs.grad, atol=2e-4, rtol=1e-4)
 
 
@@ -65,9 +65,9 @@ def test_learner_gives_the_plain_logprobs_entropies_and_gradients(models):
 def test_bfloat16_gives_nearly_the_gradient_of_float32(tmp_path, kind, device):
     folder, groups = tiny.save_model(tmp_path, kind, **FAST[kind]), tiny.random_groups(0, longest=20)
     results = []
-    for network in (tiny.network(folder), tiny.network(folder, "bfloat16", device)):
-        logprobs, _ = run_pass(network, groups, 1.0, lambda _, logprobs, __: logprobs.sum())
-        results.append((logprobs.cpu(), torch.cat([w.grad.flatten().cpu() for w in network.model.parameters()])))
+    for model in (tiny.network(folder), tiny.network(folder, "bfloat16", device)):
+        logprobs, _ = run_pass(model, groups, 1.0, lambda _, logprobs, __: logprobs.sum())
+        results.append((logprobs.cpu(), torch.cat([w.grad.flatten().cpu() for w in model.module.parameters()])))
     for exact, rounded in zip(*results, strict=True):
         assert (exact - rounded).norm() < 0.03 * exact.norm()
 
@@ -89,10 +89,10 @@ def test_a_bfloat16_sampler_gives_nearly_the_plain_logprobs(tmp_path, kind, devi
 
 
 def test_sampler_gives_the_plain_logprobs_and_entropies(models):
-    network, plain = models
+    model, plain = models
     prompts = [as_tokens(p) for p in ([1], [1, 7, 4, 11, 8, 8, 9, 3, 5], [1, 7, 3])]
     requests = [Request(p, 5, 14, 0.7, seed, frozenset({tiny.EOS})) for seed, p in enumerate(prompts)]
-    for prompt, samples in zip(prompts, sampler_for(network).sample(requests), strict=True):
+    for prompt, samples in zip(prompts, sampler_for(model).sample(requests), strict=True):
         for sample in samples:
             every = tiny.plain_logprobs(plain, prompt, sample.tokens, 0.7).detach().numpy()
             np.testing.assert_allclose(sample.logprobs, every[range(len(every)), sample.tokens], atol=2e-5)
@@ -125,11 +125,11 @@ def test_temperature_is_applied_once():
 def test_a_large_vocabulary_goes_in_chunks_and_no_logits_are_kept(tmp_path):
     vocabulary, length = 70_000, 1200
     folder = tiny.save_model(tmp_path, vocab_size=vocabulary, num_hidden_layers=1)
-    network, plain = tiny.network(folder), tiny.plain_model(folder)
+    model, plain = tiny.network(folder), tiny.plain_model(folder)
     group = tiny.group([tiny.rollout(np.random.default_rng(0).integers(3, vocabulary, length))])
     kept = []
     with torch.autograd.graph.saved_tensors_hooks(lambda t: kept.append(t.numel()) or t, lambda t: t):
-        logprobs, _ = run_pass(network, [group], 1.0, lambda _, logprobs, __: logprobs.sum() / length)
+        logprobs, _ = run_pass(model, [group], 1.0, lambda _, logprobs, __: logprobs.sum() / length)
     assert max(kept) < length * vocabulary
 
     expected = tiny.plain_logprobs(plain, group.prompt, group.rollouts[0].tokens)[
@@ -137,7 +137,7 @@ def test_a_large_vocabulary_goes_in_chunks_and_no_logits_are_kept(tmp_path):
     ]
     expected.mean().backward()
     torch.testing.assert_close(logprobs, expected.detach(), atol=1e-5, rtol=0)
-    for ours, theirs in zip(network.model.parameters(), plain.parameters(), strict=True):
+    for ours, theirs in zip(model.module.parameters(), plain.parameters(), strict=True):
         torch.testing.assert_close(ours.grad, theirs.grad, atol=1e-5, rtol=0)
 
 

@@ -26,21 +26,21 @@ def credited(groups):
 
 
 def actor(folder, temperature=1.0, dtype="float32", device="cpu", **settings):
-    network = tiny.network(folder, dtype, device, **settings)
-    return network, actor_for(network, LearnerSettings(**settings), temperature, None, needs_reference=True)
+    model = tiny.network(folder, dtype, device, **settings)
+    return model, actor_for(model, LearnerSettings(**settings), temperature, None, needs_reference=True)
 
 
-def nudge(model, size=0.02):
+def nudge(module, size=0.02):
     """Move the weights away from the reference."""
     torch.manual_seed(1)
     with torch.no_grad():
-        for weight in model.parameters():
+        for weight in module.parameters():
             if weight.requires_grad:
                 weight += size * torch.randn_like(weight)
 
 
-def gradient(model):
-    return torch.cat([w.grad.flatten() for w in model.parameters() if w.requires_grad])
+def gradient(module):
+    return torch.cat([w.grad.flatten() for w in module.parameters() if w.requires_grad])
 
 
 @pytest.mark.parametrize("lora", [0, 2])
@@ -53,9 +53,9 @@ def test_gradient_ignores_micro_batches_checkpointing_and_skipping(tiny_model, l
         {"micro_batch_tokens": 1},
         {"micro_batch_tokens": 30, "gradient_checkpointing": True},
     ):
-        network, pair = actor(tiny_model, lora=lora, **settings)
-        nudge(network.model)
-        results.append((pair.learner.accumulate(groups, LOSSES[loss]), gradient(network.model)))
+        model, pair = actor(tiny_model, lora=lora, **settings)
+        nudge(model.module)
+        results.append((pair.learner.accumulate(groups, LOSSES[loss]), gradient(model.module)))
     assert results[0][1].norm() > 0.01
     for metrics, other in results[1:]:
         torch.testing.assert_close(other, results[0][1], atol=1e-6, rtol=1e-5)
@@ -119,10 +119,10 @@ def test_gradient_equals_trls(tiny_model, tmp_path, monkeypatch, case):
     nudge(trainer.model)
     trainer.train()
 
-    network, pair = actor(tiny_model, 0.8, lr=3e-3, max_grad_norm=0)
-    nudge(network.model)
+    model, pair = actor(tiny_model, 0.8, lr=3e-3, max_grad_norm=0)
+    nudge(model.module)
     ours = []
-    hook = register_optimizer_step_pre_hook(lambda *_: ours.append(gradient(network.model)))
+    hook = register_optimizer_step_pre_hook(lambda *_: ours.append(gradient(model.module)))
     with hook:
         metrics = pair.learner.update(credited(groups), loss, 1)
     assert (metrics["clip_fraction"] > 0) == (case == "clipped")
@@ -158,20 +158,20 @@ def test_bfloat16_does_not_swallow_small_updates_across_a_resume(tmp_path):
     folder = tiny.save_model(tmp_path / "model", dtype="bfloat16")
     groups = credited(tiny.random_groups(0, groups=1))
     for steps in (range(1, 51), range(51, 101)):
-        network, pair = actor(folder, dtype="bfloat16", lr=1e-6)
+        model, pair = actor(folder, dtype="bfloat16", lr=1e-6)
         if steps[0] > 1:
             pair.learner.load(tmp_path)
         for step in steps:
             pair.learner.update(groups, Loss(), step)
         pair.learner.save(tmp_path)
-    moved = (network.model.model.norm.weight - 1).abs()
+    moved = (model.module.model.norm.weight - 1).abs()
     assert moved.median().item() == pytest.approx(1e-4, rel=0.1)
 
 
 def test_warm_up_and_clipping(tiny_model):
-    network, pair = actor(tiny_model, lr=1e-3, warmup_steps=4, max_grad_norm=0.01)
+    model, pair = actor(tiny_model, lr=1e-3, warmup_steps=4, max_grad_norm=0.01)
     norms = []
-    with register_optimizer_step_pre_hook(lambda *_: norms.append(gradient(network.model).norm())):
+    with register_optimizer_step_pre_hook(lambda *_: norms.append(gradient(model.module).norm())):
         steps = [pair.learner.update(credited(tiny.random_groups(0)), Loss(), step) for step in (1, 2, 4, 9)]
     assert [metrics["lr"] for metrics in steps] == pytest.approx([2.5e-4, 5e-4, 1e-3, 1e-3])
     assert all(metrics["grad_norm"] > 0.1 for metrics in steps)

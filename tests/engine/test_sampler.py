@@ -20,7 +20,7 @@ STOP = frozenset({tiny.EOS})
 
 
 @pytest.fixture(scope="module", params=tiny.devices())
-def network(request, tiny_model):
+def model(request, tiny_model):
     return tiny.network(tiny_model, device=request.param)
 
 
@@ -28,13 +28,13 @@ def ids(results):
     return [[sample.tokens.tolist() for sample in samples] for samples in results]
 
 
-def codec_of(folder, **settings):
+def tokenizer_of(folder, **settings):
     return ModelSource(ModelSettings(model=str(folder), **settings)).tokenizer
 
 
-def test_sequences_follow_the_exact_distribution(network, tiny_model):
+def test_sequences_follow_the_exact_distribution(model, tiny_model):
     plain, count = tiny.plain_model(tiny_model), 30_000
-    [samples] = sampler_for(network).sample([Request(PROMPT, count, 2, 0.8, 0, STOP)])
+    [samples] = sampler_for(model).sample([Request(PROMPT, count, 2, 0.8, 0, STOP)])
     seen = Counter(tuple(sample.tokens.tolist()) for sample in samples)
     exact = {}
     for pair in itertools.product(range(len(tiny.WORDS)), repeat=2):
@@ -46,42 +46,42 @@ def test_sequences_follow_the_exact_distribution(network, tiny_model):
     assert chisquare([seen[sequence] for sequence in exact], count * expected / expected.sum()).pvalue > 0.001
 
 
-def test_draws_depend_on_the_seed_and_not_on_batching(network):
+def test_draws_depend_on_the_seed_and_not_on_batching(model):
     requests = [Request(PROMPT[: 1 + seed % 4], 4, 6 + seed, 1.0, seed, STOP) for seed in range(7)]
-    together = ids(sampler_for(network).sample(requests))
-    assert together == [ids(sampler_for(network).sample([request]))[0] for request in requests]
-    assert together == ids(sampler_for(network, cache_gb=1e-5).sample(requests))  # a few rows at a time
+    together = ids(sampler_for(model).sample(requests))
+    assert together == [ids(sampler_for(model).sample([request]))[0] for request in requests]
+    assert together == ids(sampler_for(model, cache_gb=1e-5).sample(requests))  # a few rows at a time
     assert len({tuple(tokens) for tokens in together[0]}) > 1
-    assert together[0] != ids(sampler_for(network).sample([replace(requests[0], seed=99)]))[0]
+    assert together[0] != ids(sampler_for(model).sample([replace(requests[0], seed=99)]))[0]
 
 
-def test_too_little_memory_names_the_mend(network):
+def test_too_little_memory_names_the_mend(model):
     with pytest.raises(RunError, match=r"not enough memory to sample\. Lower cache_gb"):
-        sampler_for(network).sample([Request(PROMPT, 1, 2**50, 1.0, 0)])
+        sampler_for(model).sample([Request(PROMPT, 1, 2**50, 1.0, 0)])
 
 
 @pytest.mark.parametrize("bias", [False, True])
 def test_products_turned_around_for_few_rows_agree(tmp_path, bias):
     folder = tiny.save_model(tmp_path, intermediate_size=2048, mlp_bias=bias)
-    network, plain = tiny.network(folder), tiny.plain_model(folder)
-    sampler = sampler_for(network)
-    for model in (network.model, plain):  # after the sampler was made, which must hold no copy
+    model, plain = tiny.network(folder), tiny.plain_model(folder)
+    sampler = sampler_for(model)
+    for module in (model.module, plain):  # after the sampler was made, which must hold no copy
         torch.manual_seed(0)
-        for weight in model.parameters():
+        for weight in module.parameters():
             weight.data += 0.02 * torch.randn_like(weight)
     for sample in sampler.sample([Request(PROMPT, 20, 6, 1.0, 0)])[0]:
         expected = tiny.plain_logprobs(plain, PROMPT, sample.tokens)[range(6), sample.tokens]
         np.testing.assert_allclose(sample.logprobs, expected.detach(), atol=1e-4)
 
 
-def test_greedy_takes_the_likeliest_token(network, tiny_model):
-    [[sample]] = sampler_for(network).sample([Request(PROMPT, 1, 10, 0.0, 0)])
+def test_greedy_takes_the_likeliest_token(model, tiny_model):
+    [[sample]] = sampler_for(model).sample([Request(PROMPT, 1, 10, 0.0, 0)])
     likeliest = tiny.plain_logprobs(tiny.plain_model(tiny_model), PROMPT, sample.tokens).argmax(-1)
     assert sample.tokens.tolist() == likeliest.tolist()
 
 
-def test_any_stop_id_ends_a_response_even_at_the_limit(network):
-    [samples] = sampler_for(network).sample([Request(PROMPT, 300, 2, 1.0, 0, frozenset({2, 7}))])
+def test_any_stop_id_ends_a_response_even_at_the_limit(model):
+    [samples] = sampler_for(model).sample([Request(PROMPT, 300, 2, 1.0, 0, frozenset({2, 7}))])
     assert {(len(s.tokens), int(s.tokens[-1])) for s in samples if not s.cut_off} == {(1, 2), (1, 7), (2, 2), (2, 7)}
     assert all(len(s.tokens) == 2 and not {2, 7} & set(s.tokens.tolist()) for s in samples if s.cut_off)
 
@@ -95,8 +95,8 @@ def test_the_models_own_sampling_settings_are_ignored(tmp_path, kind):
 
 
 @pytest.mark.parametrize("keep", [True, False])
-def test_a_branch_from_a_parent_equals_plain_prompting(network, keep):
-    sampler = sampler_for(network)
+def test_a_branch_from_a_parent_equals_plain_prompting(model, keep):
+    sampler = sampler_for(model)
     [parents] = sampler.sample([Request(PROMPT, 4, 12, 1.0, 3, keep=keep)])
     wholes = [np.concatenate([PROMPT, parent.tokens]) for parent in parents]
     requests = [
@@ -104,7 +104,7 @@ def test_a_branch_from_a_parent_equals_plain_prompting(network, keep):
         for whole in wholes
         for cut in (2, 4, 9, len(whole))
     ]
-    branched, plain = sampler.sample(requests), sampler_for(network).sample([replace(r, parent=None) for r in requests])
+    branched, plain = sampler.sample(requests), sampler_for(model).sample([replace(r, parent=None) for r in requests])
     assert ids(branched) == ids(plain)
     for ours, theirs in zip(itertools.chain(*branched), itertools.chain(*plain), strict=True):
         np.testing.assert_allclose(ours.logprobs, theirs.logprobs, atol=1e-5)
@@ -114,7 +114,7 @@ def test_a_branch_from_a_parent_equals_plain_prompting(network, keep):
     "template", [None, "{{ bos_token }}{% for m in messages %} {{ m.content }} </s>{% endfor %} so"]
 )
 def test_a_prompt_has_one_bos(tmp_path, template):
-    tokenizer = codec_of(tiny.save_model(tmp_path, template=template))
+    tokenizer = tokenizer_of(tiny.save_model(tmp_path, template=template))
     prompt = tokenizer.render([Message("user", "say 1")]).tolist()
     assert prompt[:3] == [tiny.BOS, 7, 4]
     assert prompt.count(tiny.BOS) == 1
@@ -123,12 +123,12 @@ def test_a_prompt_has_one_bos(tmp_path, template):
 def test_stop_ids_come_from_the_config_and_the_template(tmp_path):
     template = "{% for m in messages %}{{ m.content }} <s> {% endfor %}{{ extra }}"
     folder = tiny.save_model(tmp_path, template=template, generation={"eos_token_id": [2, 7]})
-    tokenizer = codec_of(folder, chat_template_kwargs={"extra": "now"})
+    tokenizer = tokenizer_of(folder, chat_template_kwargs={"extra": "now"})
     assert tokenizer.stop_ids == {1, 2, 7}
     assert tokenizer.render([Message("user", "say")]).tolist() == [7, 1, 8]
 
 
-def test_turns_keep_their_ids_and_replies_are_masked(network, tiny_model):
+def test_turns_keep_their_ids_and_replies_are_masked(model, tiny_model):
     class Tool:
         def prompt(self, problem):
             return PROMPT[:3]
@@ -136,9 +136,9 @@ def test_turns_keep_their_ids_and_replies_are_masked(network, tiny_model):
         def respond(self, attempts):
             return [as_tokens([9] * 4) if len(a.rollout.tokens) == 2 else Verdict.of(Reason.RIGHT) for a in attempts]
 
-    tokenizer = codec_of(tiny_model)
+    tokenizer = tokenizer_of(tiny_model)
     tokenizer.stop_ids = frozenset()
-    [group] = roll_out([tiny.PROBLEM], [0], sampler_for(network), Tool(), tokenizer, Sampling(3, 2, 1.0))
+    [group] = roll_out([tiny.PROBLEM], [0], sampler_for(model), Tool(), tokenizer, Sampling(3, 2, 1.0))
     for r in group.rollouts:
         assert r.mask.tolist() == [1, 1, 0, 0, 0, 0, 1, 1]
         assert r.tokens[2:6].tolist() == [9] * 4

@@ -66,13 +66,13 @@ def test_sft_on_a_run_takes_no_critique_and_no_redirection(train, model, tmp_pat
 
 
 def test_two_adapters_share_one_base(tiny_model):
-    from stridewise.engine.sampler.decode_linear import served
+    from stridewise.engine.sampler.decode_linear import for_decoding
 
     first = tiny.network(tiny_model, dtype="bfloat16", lora=2)
     second = first.twin()
-    for (name, a), b in zip(first.model.named_parameters(), second.model.parameters(), strict=True):
+    for (name, a), b in zip(first.module.named_parameters(), second.module.parameters(), strict=True):
         assert (a is b) == ("lora" not in name)
-    one, other = (served(network).model.model.layers[0].mlp.up_proj for network in (first, second))
+    one, other = (for_decoding(network).module.model.layers[0].mlp.up_proj for network in (first, second))
     assert one.base_layer is other.base_layer
 
 

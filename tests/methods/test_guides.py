@@ -165,7 +165,7 @@ def test_the_learned_guide_at_power_one_gives_the_on_policy_gradient(tiny_model,
         )
         network = tiny.network(tiny_model)
         actor_for(network, LearnerSettings(), 1.0, None, False).learner.accumulate([group], Loss())
-        ours = -torch.cat([weight.grad.flatten() for weight in network.model.parameters()]) * OWN.sum()
+        ours = -torch.cat([weight.grad.flatten() for weight in network.module.parameters()]) * OWN.sum()
         return ((ours - exact).norm() / exact.norm()).item()
 
     assert error(EXACT) < 1e-3

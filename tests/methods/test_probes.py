@@ -33,7 +33,9 @@ def folder(request, tmp_path_factory):
 def probe(folder):
     """Rolls out one group and probes it. Returns the group, the forcer, and the tokens that the probes computed."""
     tokenizer, network, computed = ModelSource(ModelSettings(model=str(folder))).tokenizer, tiny.network(folder), []
-    network.model.get_input_embeddings().register_forward_pre_hook(lambda _, inputs: computed.append(inputs[0].numel()))
+    network.module.get_input_embeddings().register_forward_pre_hook(
+        lambda _, inputs: computed.append(inputs[0].numel())
+    )
 
     def run(keep=True, length=12, **settings):
         tokenizer.stop_ids = frozenset()

@@ -78,7 +78,7 @@ def test_truncated_weights_give_the_gradient_that_enumeration_does(tiny_model, c
     logprobs = tiny.plain_logprobs(model, prompt, as_tokens([0]))[0].double()
     pi = logprobs.detach().exp().numpy()
     (-(torch.from_numpy(np.minimum(pi, cap * mu) * gains) * logprobs).sum()).backward()
-    for ours, theirs in zip(network.model.parameters(), model.parameters(), strict=True):
+    for ours, theirs in zip(network.module.parameters(), model.parameters(), strict=True):
         torch.testing.assert_close(ours.grad, theirs.grad, atol=1e-6, rtol=1e-4)
     assert truncated == pytest.approx(mu[pi > cap * mu].sum())
     assert (truncated > 0) == (cap < 100)

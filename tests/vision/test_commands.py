@@ -53,7 +53,7 @@ def test_a_run_resumes_exactly_and_exports_its_policy_and_processor(vision_model
     group = Group(problem, source.tokenizer.render(problem.messages, problem.images), (tiny.rollout(tokens),))
     untrained = run_pass(network, [group], 1.0)[0]
     load_weights(max((whole.folder / "checkpoints").iterdir()) / "policy", network.trainable())
-    network = replace(network, vision=replace(network.vision, memory=None))
+    network = replace(network, vision=replace(network.vision, cache=None))
     exported = seeing.Plain(whole.model).chosen(problem, tokens).detach()
     torch.testing.assert_close(run_pass(network, [group], 1.0)[0], exported, atol=1e-4, rtol=0)
     assert (exported - untrained).abs().max() > 0.01

@@ -63,9 +63,9 @@ def groups_of(tokenizer):
     return [Group(p, tokenizer.render(p.messages, p.images), (response(0.0), response(1.0))) for p in PROBLEMS]
 
 
-def count_encodings(network):
+def count_encodings(model):
     seen = Counter()
-    network.model.get_encoder("image").register_forward_hook(lambda *_: seen.update(["tower"]))
+    model.module.get_encoder("image").register_forward_hook(lambda *_: seen.update(["tower"]))
     return seen
 
 
@@ -84,19 +84,19 @@ def test_every_family_is_tested():
     ],
 )
 def test_ids_logprobs_and_gradients_are_those_of_a_plain_pass(vision_models, kind, size, sizing):
-    network, tokenizer = loaded(vision_models[kind], size, freeze_vision=False, gradient_checkpointing=size == 24)
+    model, tokenizer = loaded(vision_models[kind], size, freeze_vision=False, gradient_checkpointing=size == 24)
     plain, groups = seeing.Plain(vision_models[kind], **sizing), groups_of(tokenizer)
-    assert network.fast
+    assert model.fast
     assert [g.prompt.tolist() for g in groups] == [plain.prompt(p)["input_ids"][0].tolist() for p in PROBLEMS]
 
-    logprobs, _ = run_pass(network, groups, 0.7, lambda _, logprobs, __: logprobs.sum())
+    logprobs, _ = run_pass(model, groups, 0.7, lambda _, logprobs, __: logprobs.sum())
     expected = torch.cat([plain.chosen(g.problem, r.tokens, 0.7) for g in groups for r in g.rollouts])
     expected.sum().backward()
     torch.testing.assert_close(logprobs, expected.detach(), atol=2e-5, rtol=0)
-    for ours, theirs in zip(network.model.parameters(), plain.model.parameters(), strict=True):
+    for ours, theirs in zip(model.module.parameters(), plain.model.parameters(), strict=True):
         torch.testing.assert_close(ours.grad, theirs.grad, atol=5e-4, rtol=1e-3)
 
-    results = sampler_for(network).sample([request_for(p, tokenizer) for p in PROBLEMS])
+    results = sampler_for(model).sample([request_for(p, tokenizer) for p in PROBLEMS])
     for p, samples in zip(PROBLEMS, results, strict=True):
         for sample in samples:
             every = plain.logprobs(p, sample.tokens, 0.7).detach().numpy()
@@ -115,8 +115,8 @@ def test_placeholders_are_counted_as_the_processor_does_for_any_shape(vision_mod
 
 
 def test_swapping_the_image_changes_the_logprobs_also_past_a_kept_parent(vision_model):
-    (network, tokenizer), plain = loaded(vision_model), plain_of(vision_model)
-    sampler, first = sampler_for(network), request_for(PROBLEMS[0], tokenizer, count=1, keep=True)
+    (model, tokenizer), plain = loaded(vision_model), plain_of(vision_model)
+    sampler, first = sampler_for(model), request_for(PROBLEMS[0], tokenizer, count=1, keep=True)
     [[parent]] = sampler.sample([first])
     whole, given = np.concatenate([first.prompt, parent.tokens]), as_tokens([4, 5, 6])
     probes = [
@@ -132,50 +132,50 @@ def test_swapping_the_image_changes_the_logprobs_also_past_a_kept_parent(vision_
 
 
 def test_a_frozen_tower_encodes_each_image_once_and_does_not_change(vision_model):
-    network, tokenizer = loaded(vision_model)
-    before = {name: weight.clone() for name, weight in network.model.named_parameters()}
-    seen, settings = count_encodings(network), LearnerSettings(lr=0.01, micro_batch_tokens=10)
-    actor = actor_for(network, settings, 0.7, None, needs_reference=True)
+    model, tokenizer = loaded(vision_model)
+    before = {name: weight.clone() for name, weight in model.module.named_parameters()}
+    seen, settings = count_encodings(model), LearnerSettings(lr=0.01, micro_batch_tokens=10)
+    actor = actor_for(model, settings, 0.7, None, needs_reference=True)
     for step in (1, 2):
         actor.sampler.sample([request_for(p, tokenizer) for p in PROBLEMS])
         actor.learner.update(groups_of(tokenizer), Loss(kl=0.1), step)
         actor.learner.publish()
     assert seen["tower"] == 4
-    still = {name for name, weight in network.model.named_parameters() if torch.equal(weight, before[name])}
+    still = {name for name, weight in model.module.named_parameters() if torch.equal(weight, before[name])}
     assert still == {name for name in before if any(part in name for part in ("vision_model", "connector", "visual"))}
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 @pytest.mark.parametrize("lora", [0, 2])
 def test_the_sampler_follows_a_tower_that_learns(vision_model, dtype, lora):
-    network, tokenizer = loaded(vision_model, dtype=dtype, freeze_vision=False, lora=lora)
-    actor = actor_for(network, LearnerSettings(lr=0.03), 0.7, None, needs_reference=False)
+    model, tokenizer = loaded(vision_model, dtype=dtype, freeze_vision=False, lora=lora)
+    actor = actor_for(model, LearnerSettings(lr=0.03), 0.7, None, needs_reference=False)
     request, image = request_for(PROBLEMS[0], tokenizer, count=1), list(PROBLEMS[0].images)
     actor.sampler.sample([request])
-    with network.autocast():
-        before = network.vision.features(network.model, image)
+    with model.autocast():
+        before = model.vision.features(model.module, image)
     actor.learner.update(groups_of(tokenizer), Loss(), 1)
     actor.learner.publish()
-    with network.autocast():
-        assert (network.vision.features(network.model, image) - before).abs().max() > 0.05
+    with model.autocast():
+        assert (model.vision.features(model.module, image) - before).abs().max() > 0.05
     [[sample]] = actor.sampler.sample([request])
-    learnt, _ = run_pass(network, [Group(PROBLEMS[0], request.prompt, (tiny.rollout(sample.tokens),))], 0.7)
+    learnt, _ = run_pass(model, [Group(PROBLEMS[0], request.prompt, (tiny.rollout(sample.tokens),))], 0.7)
     np.testing.assert_allclose(sample.logprobs, learnt, atol=2e-5 if dtype == "float32" else 0.03)
 
 
 def test_image_tokens_get_no_gradient_and_lie_in_no_ngram(vision_model):
-    network, tokenizer = loaded(vision_model)
+    model, tokenizer = loaded(vision_model)
     prompt, placeholder = (
         tokenizer.render(PROBLEMS[0].messages, PROBLEMS[0].images),
-        network.model.config.image_token_id,
+        model.module.config.image_token_id,
     )
     responses = [
         tiny.rollout(t, r, advantage=np.full(4, r - 0.5)) for t, r in (([4, 5, 6, 7], 1.0), ([7, 6, 5, 4], 0.0))
     ]
     group = Group(PROBLEMS[0], prompt, tuple(responses))
-    metrics = actor_for(network, LearnerSettings(), 1.0, None, False).learner.accumulate([group], Loss())
+    metrics = actor_for(model, LearnerSettings(), 1.0, None, False).learner.accumulate([group], Loss())
     assert metrics["trained_tokens"] == 8 and (prompt == placeholder).sum() >= 4
-    gradient = network.model.get_input_embeddings().weight.grad
+    gradient = model.module.get_input_embeddings().weight.grad
     assert not gradient[placeholder].any() and gradient[5].any()
     found = find_patterns(group, NgramSettings())
     assert sorted(found.patterns.tolist()) == [[4, 5, 6], [5, 6, 7], [6, 5, 4], [7, 6, 5]]
@@ -187,7 +187,7 @@ def test_a_large_image_is_not_computed_again_for_each_response():
 
 
 def test_the_memory_forgets_what_was_used_longest_ago(monkeypatch):
-    monkeypatch.setattr(vision, "MEMORY_BYTES", 8)
+    monkeypatch.setattr(vision, "CACHE_BYTES", 8)
     memory, encoded = vision.FeatureCache(), []
     for image in (b"a", b"b", b"a", b"c", b"a", b"b"):
         memory.recall(image, lambda image: encoded.append(image) or torch.zeros(1))

@@ -22,13 +22,13 @@ if TYPE_CHECKING:
     from stridewise.engine.vllm.service import Service
 
 
-def sampler_for(network: Model, cache_gb: float | None = None) -> FastSampler | PlainSampler:
-    return FastSampler(network, cache_gb) if network.fast else PlainSampler(network)
+def sampler_for(model: Model, cache_gb: float | None = None) -> FastSampler | PlainSampler:
+    return FastSampler(model, cache_gb) if model.fast else PlainSampler(model)
 
 
 @catch_oom("hold the model", "Train with --lora, on more ranks, or a smaller model.")
 def actor_for(
-    network: Model,
+    model: Model,
     settings: LearnerSettings,
     temperature: float,
     cache_gb: float | None,
@@ -40,49 +40,49 @@ def actor_for(
     """With a `service`, its servers sample all but what is `guided`."""
     shard = ranks.count > 1 and (not settings.lora if settings.shard is None else settings.shard)
     reference = None
-    if needs_reference and not network.adapter:
-        reference = _placed(network.copied(lambda tensor: _like(tensor, tensor.detach().clone(), False)), shard)
-    publisher = service.publisher(network) if service else None
-    unsharded = _for_sampling(network) if shard and (guided or not service) else None
-    network = _placed(network, shard)
+    if needs_reference and not model.adapter:
+        reference = _placed(model.copied(lambda tensor: _like(tensor, tensor.detach().clone(), False)), shard)
+    publisher = service.publisher(model) if service else None
+    unsharded = _for_sampling(model) if shard and (guided or not service) else None
+    model = _placed(model, shard)
 
     samplers: list[Sampler] = [service.sampler] if service else []
-    receivers: list[Callable[[], None]] = [lambda: publisher.publish(network)] if publisher else []
+    receivers: list[Callable[[], None]] = [lambda: publisher.publish(model)] if publisher else []
     if guided or not service:
-        own = sampler_for(_placed(unsharded, False) if unsharded else network, cache_gb)
+        own = sampler_for(_placed(unsharded, False) if unsharded else model, cache_gb)
         samplers.append(own)
-        receivers += [lambda: _copy_weights(network, unsharded), own.refresh] if unsharded else [own.refresh]
+        receivers += [lambda: _copy_weights(model, unsharded), own.refresh] if unsharded else [own.refresh]
 
     def publish() -> None:
         for receive in receivers:
             receive()
 
     correction = service.correction if service else None
-    learner = TorchLearner(network, settings, temperature, publish, reference, ranks, correction)
+    learner = TorchLearner(model, settings, temperature, publish, reference, ranks, correction)
     if service:
         service.begin(learner, temperature)
     return Actor(learner, _ByGuide(*samplers) if samplers[1:] else samplers[0])
 
 
-def _placed(network: Model, shard: bool) -> Model:
+def _placed(model: Model, shard: bool) -> Model:
     if shard:
         from stridewise.engine.learner.sharding import sharded
 
-        return sharded(network)
-    network.model.to(network.device)
-    return network
+        return sharded(model)
+    model.module.to(model.device)
+    return model
 
 
-def _for_sampling(network: Model) -> Model:
+def _for_sampling(model: Model) -> Model:
     """A copy for a sampler, which cannot wait for other ranks at each token. It has the precision of the products."""
 
     def converted(tensor: Tensor) -> Tensor:
         if not tensor.requires_grad:
             return tensor
-        dtype = tensor.dtype if tensor.ndim < 2 else network.dtype
+        dtype = tensor.dtype if tensor.ndim < 2 else model.dtype
         return _like(tensor, tensor.detach().to(dtype, copy=True), True)
 
-    return network.copied(converted)
+    return model.copied(converted)
 
 
 def _like(tensor: Tensor, values: Tensor, trained: bool) -> Tensor:

@@ -22,7 +22,7 @@ LONGEST_WAIT = timedelta(days=7)
 """A rank may sample or write for as long as it needs. It is its pulse that shows it to be alive."""
 BUCKET = 2**24
 """Numbers that are summed in one message."""
-_MEND = "Its own log may say why. The same command resumes from the last checkpoint."
+_ADVICE = "Its own log may say why. The same command resumes from the last checkpoint."
 
 
 class TorchRanks(Ranks):
@@ -56,7 +56,7 @@ def joined(device: str, patience: float) -> Iterator[Ranks]:
         except RuntimeError as error:
             if isinstance(error, RunError) or not (isinstance(error, dist.DistError) or "gloo" in str(error).lower()):
                 raise
-            raise RunError(f"Another rank has ended or cannot be reached. {_MEND} ({brief(error)})") from None
+            raise RunError(f"Another rank has ended or cannot be reached. {_ADVICE} ({brief(error)})") from None
         if ours:  # not after an error, when this could wait for a rank that is gone
             dist.destroy_process_group()
 
@@ -70,11 +70,11 @@ class Heartbeat:
     def __init__(self, ranks: Ranks, patience: float) -> None:
         world: Any = dist.group.WORLD
         self._store = world.get_group_store().clone()
-        self._keys, self._index = [f"stridewise-pulse-{rank}" for rank in range(ranks.count)], ranks.index
+        self._keys, self._index = [f"stridewise-heartbeat-{rank}" for rank in range(ranks.count)], ranks.index
         self._patience, self._pause, self._stopped = patience, patience / 30, Event()
         self._store.add(self._keys[ranks.index], 1)
         ranks.gather(None)
-        self._heard = [time.monotonic()] * ranks.count
+        self._last_seen = [time.monotonic()] * ranks.count
         self._threads = [Thread(target=work, daemon=True) for work in (self._beat, self._watch)]
         for thread in self._threads:
             thread.start()
@@ -91,15 +91,17 @@ class Heartbeat:
             with suppress(RuntimeError):
                 self._store.add(self._keys[self._index], 1)
                 counts, now = self._store.multi_get(self._keys), time.monotonic()
-                self._heard = [now if a != b else then for a, b, then in zip(counts, before, self._heard, strict=True)]
+                self._last_seen = [
+                    now if a != b else then for a, b, then in zip(counts, before, self._last_seen, strict=True)
+                ]
                 before = counts
 
     def _watch(self) -> None:
         while not self._stopped.wait(self._pause):
-            silent = [rank for rank, then in enumerate(self._heard) if time.monotonic() - then > self._patience]
+            silent = [rank for rank, then in enumerate(self._last_seen) if time.monotonic() - then > self._patience]
             if silent:
                 who = "The first machine" if self._index in silent else f"Rank {silent[0]}"
-                message = f"error: {who} has given no sign of life for patience_seconds={self._patience:g}. {_MEND}"
+                message = f"error: {who} has given no sign of life for patience_seconds={self._patience:g}. {_ADVICE}"
                 print(message, file=sys.stderr, flush=True)
                 os._exit(1)
 

@@ -32,11 +32,11 @@ def keeping_freed_memory() -> Iterator[None]:
 
 
 @contextmanager
-def catch_oom(activity: str, mend: str) -> Iterator[None]:
+def catch_oom(activity: str, fix: str) -> Iterator[None]:
     try:
         yield
     except (MemoryError, RuntimeError) as error:
         said = any(words in str(error) for words in ("out of memory", "can't allocate memory"))
         if isinstance(error, RunError) or not (said or isinstance(error, MemoryError)):
             raise
-        raise RunError(f"There is not enough memory to {activity}. {mend}") from None
+        raise RunError(f"There is not enough memory to {activity}. {fix}") from None

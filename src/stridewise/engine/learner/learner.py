@@ -17,7 +17,7 @@ from stridewise.engine.cpu.memory import catch_oom
 from stridewise.engine.learner import checkpoint as weights
 from stridewise.engine.learner.loss import token_losses
 from stridewise.engine.learner.optimizer import Optimizer
-from stridewise.engine.learner.partition import DUMMY_BATCH, deal, own_batches
+from stridewise.engine.learner.partition import DUMMY_BATCH, assign_ranks, own_batches
 from stridewise.engine.learner.passes import run_pass
 from stridewise.engine.model.model import Model
 from stridewise.engine.settings import LearnerSettings
@@ -38,7 +38,7 @@ class TruncatedIS:
 class TorchLearner:
     def __init__(
         self,
-        network: Model,
+        model: Model,
         settings: LearnerSettings,
         temperature: float,
         on_publish: Callable[[], None],
@@ -47,12 +47,12 @@ class TorchLearner:
         correction: TruncatedIS | None = None,
     ) -> None:
         """`reference` is the starting model, for a KL term. One with an adapter needs none."""
-        self._network, self._settings, self._temperature, self._on_publish = network, settings, temperature, on_publish
+        self._model, self._settings, self._temperature, self._on_publish = model, settings, temperature, on_publish
         self._reference, self._ranks, self._correction = reference, ranks, correction
-        self._budget = settings.micro_batch_tokens or (4096 if network.device.type == "cuda" else 1024)
-        if network.root and not network.fast:
+        self._budget = settings.micro_batch_tokens or (4096 if model.device.type == "cuda" else 1024)
+        if model.root and not model.fast:
             self._budget = 1  # the plain path makes a pass for each response, and ranks must make equally many
-        self._weights = network.trainable()
+        self._weights = model.trainable()
         self._optimizer = Optimizer(self._weights, settings, ranks)
 
     def score(self, groups: Sequence[Group]) -> list[Group]:
@@ -81,7 +81,7 @@ class TorchLearner:
         for _ in range(loss.updates):
             metrics = self.accumulate(groups, loss, old)
             if not rounds:
-                self._refuse_gap(metrics, step)
+                self._check_gap(metrics, step)
             rounds.append(metrics | {"grad_norm": self._optimizer.apply(step)})
         return {**rounds[0], "clip_fraction": rounds[-1]["clip_fraction"], "lr": lr}
 
@@ -101,7 +101,7 @@ class TorchLearner:
             return 1 / tokens if loss.mean == "token" else 1 / (len(judged) * rollout.length)
 
         own: Any = Counter()
-        for index, batch in enumerate(self._batches(trained, deal(trained, self._ranks))):
+        for index, batch in enumerate(self._batches(trained, assign_ranks(trained, self._ranks))):
             counts, before = batch is not DUMMY_BATCH, old[index] if index < len(old) else None
             logprobs = self._backward(
                 batch, loss, share if counts else lambda _: 0, before, own if counts else Counter()
@@ -134,15 +134,15 @@ class TorchLearner:
         self.publish()
 
     def _batches(self, groups: Sequence[Group], owners: Sequence[int]) -> list[list[Group]]:
-        return own_batches(groups, owners, self._ranks, self._budget, in_step=bool(self._network.root))
+        return own_batches(groups, owners, self._ranks, self._budget, equal_counts=bool(self._model.root))
 
     @catch_oom("score responses", "Lower micro_batch_tokens.")
     def _statistics(self, groups: Sequence[Group], temperature: float) -> list[tuple[Floats, Floats]]:
         """For each rollout, the log-probs and the entropies of the policy's tokens."""
-        owners, own = deal(groups, self._ranks), []
+        owners, own = assign_ranks(groups, self._ranks), []
         for batch in self._batches(groups, owners):
             ends = np.cumsum([rollout.length for rollout in rollouts_of(batch)])[:-1]
-            values = run_pass(self._network, batch, temperature)
+            values = run_pass(self._model, batch, temperature)
             logprobs, entropy = (np.split(each.cpu().numpy(), ends) for each in values)
             own += [] if batch is DUMMY_BATCH else list(zip(logprobs, entropy, strict=True))
         return self._ranks.collect(lambda: own, [o for g, o in zip(groups, owners, strict=True) for _ in g.rollouts])
@@ -170,11 +170,11 @@ class TorchLearner:
             sums.update(loss=total.item(), clipped=clipped.sum().item(), kl=kl.sum().item())
             return total
 
-        logprobs, _ = run_pass(self._network, batch, self._temperature, objective)
+        logprobs, _ = run_pass(self._model, batch, self._temperature, objective)
         sums.update(tokens=len(logprobs), nll=-logprobs.sum().item(), gap=(logprobs - sampled).abs().sum().item())
         return logprobs
 
-    def _refuse_gap(self, metrics: Metrics, step: int) -> None:
+    def _check_gap(self, metrics: Metrics, step: int) -> None:
         gap, count = float(metrics["logprob_gap"] or 0), int(metrics["trained_tokens"] or 1)
         if self._correction and gap * min(1, count / FEW_TOKENS) > self._correction.max_gap:
             raise RunError(
@@ -186,11 +186,11 @@ class TorchLearner:
     def _reference_logprobs(self, batch: Sequence[Group]) -> Tensor:
         if self._reference:
             return run_pass(self._reference, batch, self._temperature)[0]
-        with self._network.adapter.disable_adapter():
-            return run_pass(self._network, batch, self._temperature)[0]
+        with self._model.adapter.disable_adapter():
+            return run_pass(self._model, batch, self._temperature)[0]
 
     def _joined(self, arrays: Iterable[Floats]) -> Tensor:
-        return torch.from_numpy(np.concatenate(list(arrays), dtype=np.float32)).to(self._network.device)
+        return torch.from_numpy(np.concatenate(list(arrays), dtype=np.float32)).to(self._model.device)
 
 
 def _has_signal(rollout: Rollout) -> bool:

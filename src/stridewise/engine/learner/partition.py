@@ -19,7 +19,7 @@ DUMMY_BATCH = [
 """A micro-batch that counts for nothing."""
 
 
-def deal(groups: Sequence[Group], ranks: Ranks) -> list[int]:
+def assign_ranks(groups: Sequence[Group], ranks: Ranks) -> list[int]:
     """Each group's rank. The largest go first, each to the rank that has the fewest tokens so far."""
 
     def balanced() -> list[int]:
@@ -34,8 +34,8 @@ def deal(groups: Sequence[Group], ranks: Ranks) -> list[int]:
 
 
 def own_batches(
-    groups: Sequence[Group], owners: Sequence[int], ranks: Ranks, budget: int, in_step: bool
+    groups: Sequence[Group], owners: Sequence[int], ranks: Ranks, budget: int, equal_counts: bool
 ) -> list[list[Group]]:
     """This rank's micro-batches. Ranks that must stay `in_step` get equally many, made up with DUMMY_BATCH."""
     batches = list(micro_batches([g for g, owner in zip(groups, owners, strict=True) if owner == ranks.index], budget))
-    return batches + [DUMMY_BATCH] * (max(ranks.gather(len(batches))) - len(batches)) if in_step else batches
+    return batches + [DUMMY_BATCH] * (max(ranks.gather(len(batches))) - len(batches)) if equal_counts else batches

@@ -41,14 +41,14 @@ def micro_batches(groups: Sequence[Group], budget: int) -> Iterator[list[Group]]
 
 
 def run_pass(
-    network: Model, batch: Sequence[Group], temperature: float, objective: Objective | None = None
+    model: Model, batch: Sequence[Group], temperature: float, objective: Objective | None = None
 ) -> tuple[Tensor, Tensor]:
     """The log-probs and entropies of the policy's tokens, end to end. An objective's gradient is accumulated."""
-    targets = torch.from_numpy(np.concatenate([r.tokens[r.mask] for r in rollouts_of(batch)])).to(network.device)
-    logprobs, entropy = (torch.empty(len(targets), device=network.device) for _ in range(2))
+    targets = torch.from_numpy(np.concatenate([r.tokens[r.mask] for r in rollouts_of(batch)])).to(model.device)
+    logprobs, entropy = (torch.empty(len(targets), device=model.device) for _ in range(2))
     done = 0
-    with network.learning() if objective else torch.no_grad():
-        for logits in (_packed_logits if network.fast else _plain_logits)(network, batch):
+    with model.learning() if objective else torch.no_grad():
+        for logits in (_packed_logits if model.fast else _plain_logits)(model, batch):
             part = slice(done, done + len(logits))
             statistics = token_statistics(logits, targets[part], temperature)
             del logits
@@ -56,39 +56,41 @@ def run_pass(
                 objective(part, *statistics).backward()
             logprobs[part], entropy[part] = (values.detach() for values in statistics)
             done = part.stop
-    network.end_pass()
+    model.end_pass()
     return logprobs, entropy
 
 
-def _packed_logits(network: Model, batch: Sequence[Group]) -> Iterator[Tensor]:
+def _packed_logits(model: Model, batch: Sequence[Group]) -> Iterator[Tensor]:
     """Logits in chunks. Each chunk's backward pass stops at the hidden states; the body's runs once, at the end."""
     # A branch starts with the prompt's last token, so that its t-th hidden state predicts the response's t-th token.
-    trees = [(g.prompt[:-1], [np.concatenate([g.prompt[-1:], r.tokens[:-1]]) for r in g.rollouts]) for g in batch]
-    packing = Packing(trees, network.device)
-    places = np.concatenate([branch[r.mask] for branch, r in zip(packing.branches, rollouts_of(batch), strict=True)])
-    hidden = network.forward(partial(network.packed_hidden, packing, [group.problem.images for group in batch]))[0]
-    hidden = hidden.index_select(0, torch.from_numpy(places).to(network.device))
-    size = max(1, LOGITS_AT_ONCE // network.model.config.get_text_config().vocab_size)
+    groups = [(g.prompt[:-1], [np.concatenate([g.prompt[-1:], r.tokens[:-1]]) for r in g.rollouts]) for g in batch]
+    packing = Packing(groups, model.device)
+    places = np.concatenate(
+        [response[r.mask] for response, r in zip(packing.responses, rollouts_of(batch), strict=True)]
+    )
+    hidden = model.forward(partial(model.packed_hidden, packing, [group.problem.images for group in batch]))[0]
+    hidden = hidden.index_select(0, torch.from_numpy(places).to(model.device))
+    size = max(1, LOGITS_AT_ONCE // model.module.config.get_text_config().vocab_size)
     chunks = [chunk.detach().requires_grad_(hidden.requires_grad) for chunk in hidden.split(size)]
     for chunk in chunks:
-        yield _head(network, chunk)
+        yield _head(model, chunk)
     if hidden.requires_grad:
         hidden.backward(torch.cat([chunk.grad for chunk in chunks if chunk.grad is not None]))
 
 
-def _head(network: Model, hidden: Tensor) -> Tensor:
-    with network.autocast():
-        return network.head(hidden)
+def _head(model: Model, hidden: Tensor) -> Tensor:
+    with model.autocast():
+        return model.head(hidden)
 
 
-def _plain_logits(network: Model, batch: Sequence[Group]) -> Iterator[Tensor]:
+def _plain_logits(model: Model, batch: Sequence[Group]) -> Iterator[Tensor]:
     """One response at a time through the model's own forward pass."""
     for group in batch:
         for rollout in group.rollouts:
-            tokens = torch.from_numpy(np.concatenate([group.prompt, rollout.tokens[:-1]]))[None].to(network.device)
-            logits = network.forward(partial(_all_logits, network, tokens))[0, len(group.prompt) - 1 :]
-            yield logits[torch.from_numpy(rollout.mask).to(network.device)]
+            tokens = torch.from_numpy(np.concatenate([group.prompt, rollout.tokens[:-1]]))[None].to(model.device)
+            logits = model.forward(partial(_all_logits, model, tokens))[0, len(group.prompt) - 1 :]
+            yield logits[torch.from_numpy(rollout.mask).to(model.device)]
 
 
-def _all_logits(network: Model, tokens: Tensor) -> Tensor:
-    return network.model(input_ids=tokens, use_cache=False).logits
+def _all_logits(model: Model, tokens: Tensor) -> Tensor:
+    return model.module(input_ids=tokens, use_cache=False).logits

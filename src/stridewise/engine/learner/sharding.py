@@ -23,28 +23,28 @@ from stridewise.engine.model.vision import tower_modules
 class _Root(nn.Module):
     """FSDP gathers weights when a module is called, and a pass calls a model's parts in place of the model."""
 
-    def __init__(self, model: nn.Module) -> None:
+    def __init__(self, module: nn.Module) -> None:
         super().__init__()
-        self.model = model
+        self.module = module
 
     def forward(self, work: Callable[[], Tensor]) -> Tensor:
         return work()
 
 
-def sharded(network: Model) -> Model:
+def sharded(model: Model) -> Model:
     """In place, from a network that is still on the host, so that no device ever holds all of it."""
-    model, mesh = network.model, init_device_mesh(network.device.type, (dist.get_world_size(),))
-    tower = [module for _, module in tower_modules(model)] if network.vision else []
-    whole = {w for w in model.parameters() if w.ndim < 2 or (network.adapter and w.requires_grad)}
-    whole.update(weight for module in tower for weight in module.parameters())
-    body = model.get_decoder() if network.vision else model
-    layers = [module for module in body.modules() if isinstance(module, GradientCheckpointingLayer)]
-    products = MixedPrecisionPolicy(network.dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
-    units: list[Any] = [fully_shard(layer, mesh=mesh, mp_policy=products, ignored_params=whole) for layer in layers]
-    root: Any = fully_shard(_Root(model), mesh=mesh, reshard_after_forward=False, ignored_params=whole)
+    module, mesh = model.module, init_device_mesh(model.device.type, (dist.get_world_size(),))
+    tower = [part for _, part in tower_modules(module)] if model.vision else []
+    whole = {w for w in module.parameters() if w.ndim < 2 or (model.adapter and w.requires_grad)}
+    whole.update(weight for part in tower for weight in part.parameters())
+    body = module.get_decoder() if model.vision else module
+    layers = [part for part in body.modules() if isinstance(part, GradientCheckpointingLayer)]
+    precision = MixedPrecisionPolicy(model.dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
+    units: list[Any] = [fully_shard(layer, mesh=mesh, mp_policy=precision, ignored_params=whole) for layer in layers]
+    root: Any = fully_shard(_Root(module), mesh=mesh, reshard_after_forward=False, ignored_params=whole)
     for unit in (*units, root):  # each rank's loss is divided by the whole step's count already
         unit.set_gradient_divide_factor(1.0)
         unit.set_force_sum_reduction_for_comms(True)
         unit.set_reduce_scatter_unused_params(True, recurse=False)
-    model.to(network.device)
-    return replace(network, root=root)
+    module.to(model.device)
+    return replace(model, root=root)

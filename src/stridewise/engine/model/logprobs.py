@@ -44,13 +44,13 @@ class _TokenStatistics(torch.autograd.Function):
         gradient, size = logits.detach(), rows_at_once(logits)
         for start in range(0, len(logits), size):
             rows = slice(start, start + size)
-            pull = by_chosen[rows, None] / ctx.temperature
+            scaled = by_chosen[rows, None] / ctx.temperature
             if by_entropy is None:
-                part = (logits[rows].float() / ctx.temperature).softmax(dim=-1).mul_(-pull)
+                part = (logits[rows].float() / ctx.temperature).softmax(dim=-1).mul_(-scaled)
             else:
                 logprobs, probabilities, entropy = distribution(logits[rows], ctx.temperature)
                 part = -probabilities * (
-                    pull + by_entropy[rows, None] / ctx.temperature * (logprobs + entropy[:, None])
+                    scaled + by_entropy[rows, None] / ctx.temperature * (logprobs + entropy[:, None])
                 )
-            gradient[rows] = part.scatter_add_(1, targets[rows, None], pull)
+            gradient[rows] = part.scatter_add_(1, targets[rows, None], scaled)
         return gradient, None, None

@@ -25,7 +25,7 @@ from stridewise.utils.errors import InputError
 
 @dataclass(frozen=True)
 class Model:
-    model: Any
+    module: Any
     """The transformers model, with any LoRA layers inside it."""
     device: torch.device
     dtype: torch.dtype
@@ -56,7 +56,7 @@ class Model:
 
         Its children stay in evaluation mode, and so free of dropout.
         """
-        layers = _checkpointed(self.model)
+        layers = _checkpointed(self.module)
         for layer in layers:
             layer.training = True
         try:
@@ -68,7 +68,7 @@ class Model:
 
     def hidden(self, tokens: Tensor, positions: Tensor, layout: attention.AttentionLayout) -> Tensor:
         """The last hidden states on the fast path: [rows, tokens] to [rows, tokens, width]."""
-        return self._body(self.model.get_input_embeddings()(tokens).float(), positions, layout)
+        return self._body(self.module.get_input_embeddings()(tokens).float(), positions, layout)
 
     def packed_hidden(self, packing: Packing, images: Sequence[Images]) -> Tensor:
         """As `hidden`, with the images of each tree's stem in the places of their placeholders."""
@@ -76,27 +76,27 @@ class Model:
             return self.hidden(packing.tokens, packing.positions, packing)
         assert self.vision, "only a vision model's codec renders images"
         places, positions = [], packing.positions
-        for (stem, tree), shown in zip(packing.trees, images, strict=True):
-            places.append(tree.start + self.vision.places(stem, shown))
-            if (moved := self.vision.displacement(stem, shown)) is not None:
+        for (prompt, group), shown in zip(packing.groups, images, strict=True):
+            places.append(group.start + self.vision.places(prompt, shown))
+            if (moved := self.vision.displacement(prompt, shown)) is not None:
                 positions = positions if positions.ndim == 3 else positions.repeat(3, 1, 1)
-                whole = moved[:, np.arange(tree.stop - tree.start).clip(max=len(stem))]
-                positions[:, 0, tree] += torch.from_numpy(whole).to(self.device)
+                whole = moved[:, np.arange(group.stop - group.start).clip(max=len(prompt))]
+                positions[:, 0, group] += torch.from_numpy(whole).to(self.device)
         with self.autocast():
-            features = self.vision.features(self.model, list(chain(*images)))
-        embedded = self.model.get_input_embeddings()(packing.tokens).float()
+            features = self.vision.features(self.module, list(chain(*images)))
+        embedded = self.module.get_input_embeddings()(packing.tokens).float()
         embedded = embedded.index_copy(1, torch.from_numpy(np.concatenate(places)).to(self.device), features[None])
         return self._body(embedded, positions, packing)
 
     def _body(self, embedded: Tensor, positions: Tensor, layout: attention.AttentionLayout) -> Tensor:
-        body = self.model.get_decoder() if self.vision else self.model.base_model
+        body = self.module.get_decoder() if self.vision else self.module.base_model
         return body(inputs_embeds=embedded, position_ids=positions, use_cache=False, layout=layout).last_hidden_state
 
     def head(self, hidden: Tensor) -> Tensor:
-        return self.model.get_output_embeddings()(hidden)
+        return self.module.get_output_embeddings()(hidden)
 
     def trainable(self) -> dict[str, torch.nn.Parameter]:
-        return {name: weight for name, weight in self.model.named_parameters() if weight.requires_grad}
+        return {name: weight for name, weight in self.module.named_parameters() if weight.requires_grad}
 
     def twin(self) -> "Model":
         """A copy that trains on its own and shares all that is frozen: with LoRA, a second adapter on the same base."""
@@ -104,9 +104,9 @@ class Model:
 
     def copied(self, convert: Callable[[Tensor], Tensor]) -> "Model":
         """New modules, with what `convert` makes of each weight and buffer."""
-        converted = {id(tensor): convert(tensor) for tensor in chain(self.model.parameters(), self.model.buffers())}
-        model, adapter = copy.deepcopy((self.model, self.adapter), converted)
-        return replace(self, model=model, adapter=adapter)
+        converted = {id(tensor): convert(tensor) for tensor in chain(self.module.parameters(), self.module.buffers())}
+        module, adapter = copy.deepcopy((self.module, self.adapter), converted)
+        return replace(self, module=module, adapter=adapter)
 
 
 @catch_oom("load the model", "Choose a smaller one, or another device.")
@@ -128,53 +128,55 @@ def load_model(
     full = training is not None and not training.lora
     ours = {"text_config": attention.NAME} if source.image_processor else attention.NAME
     options = {} if fast_path_blocker else {"attn_implementation": ours}
-    model = source.load(torch.float32 if full else dtype, **options).requires_grad_(full)
-    for weight in model.parameters():
+    module = source.load(torch.float32 if full else dtype, **options).requires_grad_(full)
+    for weight in module.parameters():
         if weight.ndim == 1 and not fast_path_blocker:  # norms, which act on the float32 residual stream
             weight.data = weight.data.float()
     frozen = training is None or training.freeze_vision
-    adapter = choose_trained(model, training.lora, seed, bool(source.image_processor) and frozen) if training else None
-    model.to("cpu" if training else device).eval()  # no dropout: the learner must see the distribution that was sampled
+    adapter = choose_trained(module, training.lora, seed, bool(source.image_processor) and frozen) if training else None
+    module.to(
+        "cpu" if training else device
+    ).eval()  # no dropout: the learner must see the distribution that was sampled
     if training and training.gradient_checkpointing:
-        _checkpoint_layers(model)
+        _checkpoint_layers(module)
     vision = (
         VisionEncoder(source.image_processor, FeatureCache() if frozen else None) if source.image_processor else None
     )
-    return Model(model, device, dtype, fast=not fast_path_blocker, adapter=adapter, vision=vision)
+    return Model(module, device, dtype, fast=not fast_path_blocker, adapter=adapter, vision=vision)
 
 
-def choose_trained(model: Any, lora: int, seed: int, freeze_tower: bool) -> Any:
+def choose_trained(module: Any, lora: int, seed: int, freeze_tower: bool) -> Any:
     """Leave only what trains with a gradient. Returns the PEFT model, if `lora` asks for one."""
-    frozen = dict(tower_modules(model)) if freeze_tower else {}
-    for module in frozen.values():
-        module.requires_grad_(False)
-    return add_lora(model, lora, seed, list(frozen)) if lora else None
+    frozen = dict(tower_modules(module)) if freeze_tower else {}
+    for layer in frozen.values():
+        layer.requires_grad_(False)
+    return add_lora(module, lora, seed, list(frozen)) if lora else None
 
 
-def add_lora(model: Any, rank: int, seed: int, spared: Sequence[str] = ()) -> Any:
+def add_lora(module: Any, rank: int, seed: int, excluded: Sequence[str] = ()) -> Any:
     from peft import LoraConfig, get_peft_model
     from transformers.pytorch_utils import Conv1D
 
-    transposed = any(isinstance(module, Conv1D) for module in model.modules())
+    transposed = any(isinstance(layer, Conv1D) for layer in module.modules())
     config = LoraConfig(r=rank, lora_alpha=2 * rank, target_modules="all-linear", fan_in_fan_out=transposed)
-    if spared:
-        config.exclude_modules = rf"({'|'.join(spared)})\..*"
+    if excluded:
+        config.exclude_modules = rf"({'|'.join(excluded)})\..*"
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(derive(seed, "lora"))
-        return get_peft_model(model, config)
+        return get_peft_model(module, config)
 
 
-def _checkpoint_layers(model: Any) -> None:
-    if not model.supports_gradient_checkpointing:
-        raise InputError(f"{type(model).__name__} has no gradient checkpointing. Set gradient_checkpointing=false.")
-    (getattr(model, "activation_checkpointing_enable", None) or model.gradient_checkpointing_enable)()  # renamed
-    for layer in _checkpointed(model):
+def _checkpoint_layers(module: Any) -> None:
+    if not module.supports_gradient_checkpointing:
+        raise InputError(f"{type(module).__name__} has no gradient checkpointing. Set gradient_checkpointing=false.")
+    (getattr(module, "activation_checkpointing_enable", None) or module.gradient_checkpointing_enable)()  # renamed
+    for layer in _checkpointed(module):
         if isinstance(getattr(layer, "dropout", None), float):
             layer.dropout = 0.0
 
 
-def _checkpointed(model: Any) -> list[Any]:
-    return [m for m in model.modules() if isinstance(m, GradientCheckpointingLayer) and m.gradient_checkpointing]
+def _checkpointed(module: Any) -> list[Any]:
+    return [m for m in module.modules() if isinstance(m, GradientCheckpointingLayer) and m.gradient_checkpointing]
 
 
 def _device(name: str) -> torch.device:

@@ -13,31 +13,31 @@ from torch import Tensor
 from stridewise.core.types import Tokens
 from stridewise.engine.model.spans import Span, SpanAttention
 
-Tree = tuple[Tokens, Sequence[Tokens]]
+PackedGroup = tuple[Tokens, Sequence[Tokens]]
 """A stem and its branches."""
 
 
 class Packing:
     """The AttentionLayout of the learner, and of the sampler's prefill."""
 
-    def __init__(self, trees: Sequence[Tree], device: torch.device) -> None:
-        pieces, spans, branches, end = [], [], [], 0
-        self.trees: list[tuple[Tokens, slice]] = []
+    def __init__(self, groups: Sequence[PackedGroup], device: torch.device) -> None:
+        tokens, spans, responses, end = [], [], [], 0
+        self.groups: list[tuple[Tokens, slice]] = []
         """Each tree's stem, and all its places in the row."""
-        for stem, stem_branches in trees:
-            self.trees.append((stem, slice(end, end + len(stem) + sum(map(len, stem_branches)))))
-            shared = np.arange(end, end + len(stem))
-            pieces.append(stem)
-            spans.append(Span(shared, len(stem)))
-            end += len(stem)
-            for branch in stem_branches:
-                branches.append(np.arange(end, end + len(branch)))
-                pieces.append(branch)
-                spans.append(Span(np.concatenate([shared, branches[-1]]), len(branch)))
-                end += len(branch)
-        self.branches: list[Tokens] = branches
+        for prompt, own_responses in groups:
+            self.groups.append((prompt, slice(end, end + len(prompt) + sum(map(len, own_responses)))))
+            shared = np.arange(end, end + len(prompt))
+            tokens.append(prompt)
+            spans.append(Span(shared, len(prompt)))
+            end += len(prompt)
+            for response in own_responses:
+                responses.append(np.arange(end, end + len(response)))
+                tokens.append(response)
+                spans.append(Span(np.concatenate([shared, responses[-1]]), len(response)))
+                end += len(response)
+        self.responses: list[Tokens] = responses
         """Each branch's places in the row."""
-        self.tokens = torch.from_numpy(np.concatenate(pieces))[None].to(device)
+        self.tokens = torch.from_numpy(np.concatenate(tokens))[None].to(device)
         positions = np.concatenate([np.arange(len(span.keys) - span.own, len(span.keys)) for span in spans])
         self.positions = torch.from_numpy(positions)[None].to(device)
         self._attention = SpanAttention([span for span in spans if span.own], device)

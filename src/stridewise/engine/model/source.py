@@ -69,8 +69,8 @@ class ModelSource:
         for file in sorted(file for file in Path(self.name).iterdir() if file.suffix in (".safetensors", ".bin")):
             size = file.stat().st_size
             with file.open("rb") as stream:
-                for piece in range(256):  # evenly spread, so that a large model costs no more than a small one
-                    stream.seek(size * piece // 256)
+                for block in range(256):  # evenly spread, so that a large model costs no more than a small one
+                    stream.seek(size * block // 256)
                     digest.update(stream.read(16384))
         return f"sha256:{digest.hexdigest()}"
 

@@ -18,14 +18,16 @@ def token_bytes(tokenizer: Any, size: int) -> list[bytes]:
     options = {"clean_up_tokenization_spaces": False}
     skip = len(tokenizer.decode([anchor], **options))
     texts = tokenizer.batch_decode([[anchor, token] for token in range(known)], **options)
-    pieces = [
-        _spelt(tokenizer.convert_ids_to_tokens(token), text[skip:]) if "\ufffd" in text else text[skip:].encode()
+    decoded = [
+        _partial_bytes(tokenizer.convert_ids_to_tokens(token), text[skip:])
+        if "\ufffd" in text
+        else text[skip:].encode()
         for token, text in enumerate(texts)
     ]
-    return pieces + [b""] * (size - known)
+    return decoded + [b""] * (size - known)
 
 
-def _spelt(name: str, text: str) -> bytes:
+def _partial_bytes(name: str, text: str) -> bytes:
     if found := _BYTE_TOKEN.fullmatch(name):
         return bytes.fromhex(found[1])
     return bytes(_BYTE_OF[letter] for letter in name) if set(name) <= _BYTE_OF.keys() else text.encode()

@@ -44,7 +44,7 @@ class HfTokenizer:
     def render(self, messages: Sequence[Message], images: Sequence[bytes] = ()) -> Tokens:
         """Through the chat template; a model without one gets the contents as they are, a blank line apart."""
         if images:
-            return self.encode(self._illustrated(messages, images))
+            return self.encode(self._with_images(messages, images))
         if self.hf.chat_template:
             return self.encode(self._chat(messages, add_generation_prompt=True))  # a template writes its own BOS
         text = "\n\n".join(message.content for message in messages)
@@ -71,7 +71,7 @@ class HfTokenizer:
             ids.pop()
         return self.hf.decode(ids, clean_up_tokenization_spaces=False)
 
-    def _illustrated(self, messages: Sequence[Message], images: Sequence[bytes]) -> str:
+    def _with_images(self, messages: Sequence[Message], images: Sequence[bytes]) -> str:
         image_processor = self._image_processor
         if image_processor is None:
             raise InputError(
@@ -123,6 +123,6 @@ class HfTokenizer:
 
 
 def _parts(content: str) -> list[dict[str, str]]:
-    pieces = filter(None, re.split(f"({MARK})", content))
-    parts = [{"type": "image"} if piece == MARK else {"type": "text", "text": piece} for piece in pieces]
+    texts = filter(None, re.split(f"({MARK})", content))
+    parts = [{"type": "image"} if text == MARK else {"type": "text", "text": text} for text in texts]
     return parts or [{"type": "text", "text": ""}]

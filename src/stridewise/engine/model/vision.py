@@ -19,7 +19,7 @@ from stridewise.utils.errors import RunError
 
 Images = tuple[bytes, ...]
 
-MEMORY_BYTES = 2**29
+CACHE_BYTES = 2**29
 
 
 class FeatureCache:
@@ -34,7 +34,7 @@ class FeatureCache:
             self._features[image] = encode(image)
             self._bytes += self._features[image].nbytes
         self._features.move_to_end(image)
-        while self._bytes > MEMORY_BYTES and len(self._features) > 1:
+        while self._bytes > CACHE_BYTES and len(self._features) > 1:
             self._bytes -= self._features.popitem(last=False)[1].nbytes
         return self._features[image]
 
@@ -46,7 +46,7 @@ class FeatureCache:
 @dataclass(frozen=True)
 class VisionEncoder:
     image_processor: ImageProcessor
-    memory: FeatureCache | None
+    cache: FeatureCache | None
     """None while the tower learns, since its features then change and need a gradient."""
 
     def features(self, model: Any, images: Sequence[bytes]) -> Tensor:
@@ -57,7 +57,7 @@ class VisionEncoder:
             parts = model.base_model.get_image_features(*pixels, return_dict=True).pooler_output
             return torch.cat([part.flatten(0, -2) for part in parts]).float()
 
-        found = {i: self.memory.recall(i, encode) if self.memory else encode(i) for i in dict.fromkeys(images)}
+        found = {i: self.cache.recall(i, encode) if self.cache else encode(i) for i in dict.fromkeys(images)}
         return torch.cat([found[image] for image in images])
 
     def places(self, tokens: Tokens, images: Images) -> Tokens:

@@ -14,11 +14,11 @@ from transformers.pytorch_utils import Conv1D
 from stridewise.engine.model.model import Model
 from stridewise.engine.model.vision import tower_modules
 
-SIBLINGS = ("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj")
+FUSED = ("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj")
 """On the fast path, layers with these names have the same input."""
 
 
-class ServedLinear(nn.Module):
+class DecodeLinear(nn.Module):
     """Computes what autocast would, but casts its weights once per update and not once per token.
 
     On a CPU it also packs them into oneDNN's own layout, which nearly halves the time of a product with few rows.
@@ -42,10 +42,10 @@ class ServedLinear(nn.Module):
         return nn.functional.linear(x.to(torch.bfloat16), self._weight, self._bias)
 
 
-class Sibling(nn.Module):
+class FusedLinearSlice(nn.Module):
     """One of several layers with the same input. The first to be called makes the product for all."""
 
-    def __init__(self, whole: ServedLinear, index: int, waiting: dict[int, tuple[Tensor, Tensor]]) -> None:
+    def __init__(self, whole: DecodeLinear, index: int, waiting: dict[int, tuple[Tensor, Tensor]]) -> None:
         super().__init__()
         self.whole, self._index, self._waiting = whole, index, waiting
         self._sizes = [layer.out_features for layer in whole.layers]
@@ -81,48 +81,48 @@ def _can_pack() -> bool:
     return torch.backends.mkldnn.is_available() and bool(torch.ops.mkldnn._is_mkldnn_bf16_supported())
 
 
-def served(network: Model) -> Model:
-    exact = network.dtype == torch.float32
-    if exact and not (network.device.type == "cpu" and torch.backends.mkl.is_available()):
-        return network
-    shared = {id(tensor): tensor for tensor in chain(network.model.parameters(), network.model.buffers())}
-    model = copy.deepcopy(network.model, shared)
-    tower = tuple(f"{name}." for name, _ in tower_modules(model)) if network.vision else ()
-    for place, parent in list(model.named_modules()):
+def for_decoding(model: Model) -> Model:
+    exact = model.dtype == torch.float32
+    if exact and not (model.device.type == "cpu" and torch.backends.mkl.is_available()):
+        return model
+    shared = {id(tensor): tensor for tensor in chain(model.module.parameters(), model.module.buffers())}
+    module = copy.deepcopy(model.module, shared)
+    tower = tuple(f"{name}." for name, _ in tower_modules(module)) if model.vision else ()
+    for place, parent in list(module.named_modules()):
         if not exact and not f"{place}.".startswith(tower):
-            _join_siblings(parent)
+            _fuse_linears(parent)
         for name, layer in list(parent.named_children()):
             if type(layer) not in (nn.Linear, Conv1D) or f"{place}.{name}".startswith(tower):  # it does not decode
                 continue
             if not exact:
-                parent.add_module(name, _served_linear(layer))
+                parent.add_module(name, _decode_linear(layer))
             elif isinstance(layer, nn.Linear) and layer.weight.numel() >= 2**16:
                 parent.add_module(name, FewRowsLinear(layer))
-    return replace(network, model=model, adapter=None)
+    return replace(model, module=module, adapter=None)
 
 
-def _join_siblings(parent: nn.Module) -> None:
+def _fuse_linears(parent: nn.Module) -> None:
     """Only those that train, whose weights are copied in any case."""
-    for names in SIBLINGS:
+    for names in FUSED:
         layers = [getattr(parent, name, None) for name in names]
         if all(type(layer) is nn.Linear and layer.weight.requires_grad for layer in layers):
-            whole, waiting = ServedLinear(*layers), dict[int, tuple[Tensor, Tensor]]()
+            whole, waiting = DecodeLinear(*layers), dict[int, tuple[Tensor, Tensor]]()
             for index, name in enumerate(names):
-                parent.add_module(name, Sibling(whole, index, waiting))
+                parent.add_module(name, FusedLinearSlice(whole, index, waiting))
 
 
-_LAYERS: WeakValueDictionary[int, ServedLinear] = WeakValueDictionary()
+_LAYERS: WeakValueDictionary[int, DecodeLinear] = WeakValueDictionary()
 
 
-def _served_linear(layer: nn.Module) -> ServedLinear:
+def _decode_linear(layer: nn.Module) -> DecodeLinear:
     """One for each frozen weight, so that two adapters on one base share its packed copy."""
     if layer.weight.requires_grad:
-        return ServedLinear(layer)
-    return _LAYERS.get(id(layer.weight)) or _LAYERS.setdefault(id(layer.weight), ServedLinear(layer))
+        return DecodeLinear(layer)
+    return _LAYERS.get(id(layer.weight)) or _LAYERS.setdefault(id(layer.weight), DecodeLinear(layer))
 
 
-def refresh(network: Model) -> None:
+def refresh(model: Model) -> None:
     """Take up the weights as they are now."""
-    for module in network.model.modules():
-        if isinstance(module, ServedLinear) and any(weight.requires_grad for weight in module.parameters()):
-            module.refresh()
+    for layer in model.module.modules():
+        if isinstance(layer, DecodeLinear) and any(weight.requires_grad for weight in layer.parameters()):
+            layer.refresh()

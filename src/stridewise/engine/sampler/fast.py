@@ -18,32 +18,32 @@ from stridewise.engine.model.model import Model
 from stridewise.engine.model.vision import FeatureCache
 from stridewise.engine.sampler import decode_linear
 from stridewise.engine.sampler.kv_cache import DecodeCache, prefill
-from stridewise.engine.sampler.scheduler import LaneKey, Start, Wave, lane_key, plan_waves
-from stridewise.engine.sampler.token_sampling import Draws, scored
+from stridewise.engine.sampler.scheduler import DecodeBatch, PrefixKey, SplitRequest, prefix_key, schedule
+from stridewise.engine.sampler.token_sampling import TokenSampler, scored
 
 PREFILL_TOKENS = 2048
 """Prompts go through the model in batches of about this many tokens."""
 
 
 class FastSampler:
-    def __init__(self, network: Model, cache_gb: float | None) -> None:
-        self._network = decode_linear.served(network)
-        self._seen = FeatureCache()
+    def __init__(self, model: Model, cache_gb: float | None) -> None:
+        self._model = decode_linear.for_decoding(model)
+        self._features = FeatureCache()
         """The features of a tower that learns hold until the next update. A frozen one has a memory already."""
-        if network.vision and not network.vision.memory:
-            self._network = replace(self._network, vision=replace(network.vision, memory=self._seen))
-        on_cuda = network.device.type == "cuda"
-        default = torch.cuda.get_device_properties(network.device).total_memory / 4 if on_cuda else 2 * 2**30
+        if model.vision and not model.vision.cache:
+            self._model = replace(self._model, vision=replace(model.vision, cache=self._features))
+        on_cuda = model.device.type == "cuda"
+        default = torch.cuda.get_device_properties(model.device).total_memory / 4 if on_cuda else 2 * 2**30
         self._bytes = cache_gb * 2**30 if cache_gb else default
-        self._kept: dict[LaneKey, Tensor] = {}
+        self._prefix_cache: dict[PrefixKey, Tensor] = {}
         """Lanes of ended continuations, oldest first. They get as much memory again as a wave."""
         self._kept_tokens = 0
 
     def refresh(self) -> None:
         """The weights have changed."""
-        decode_linear.refresh(self._network)
-        self._kept, self._kept_tokens = {}, 0
-        self._seen.clear()
+        decode_linear.refresh(self._model)
+        self._prefix_cache, self._kept_tokens = {}, 0
+        self._features.clear()
 
     @torch.inference_mode()
     @catch_oom("sample", "Lower cache_gb or --max-new-tokens.")
@@ -56,65 +56,68 @@ class FastSampler:
         return [[next(streams[kind]) for _ in range(r.count)] for r, kind in zip(requests, kinds, strict=True)]
 
     def _run(self, alike: Sequence[Request]) -> Iterator[Sample]:
-        for wave in plan_waves([self._rooted(request) for request in alike], self._capacity):
-            yield from self._decode(wave) if alike[0].given is None else self._score(wave)
+        for batch in schedule([self._with_usable_parent(request) for request in alike], self._capacity):
+            yield from self._decode(batch) if alike[0].given is None else self._score(batch)
 
-    def _rooted(self, request: Request) -> Request:
+    def _with_usable_parent(self, request: Request) -> Request:
         """Only a lane can hold images, so a parent is of no use unless it agrees with the prompt past them."""
-        vision = self._network.vision
+        vision = self._model.vision
         if not (vision and request.images) or request.parent is None:
             return request
         end = vision.places(request.prompt, request.images)[-1] + 2
         return request if np.array_equal(request.parent[:end], request.prompt[:end]) else replace(request, parent=None)
 
-    def _shift(self, start: Start) -> int:
-        vision = self._network.vision
-        moved = vision.displacement(start.lane, start.request.images) if vision else None
+    def _shift(self, start: SplitRequest) -> int:
+        vision = self._model.vision
+        moved = vision.displacement(start.prefix, start.request.images) if vision else None
         return 0 if moved is None else int(moved[0, -1])
 
-    def _score(self, wave: Wave) -> list[Sample]:
+    def _score(self, batch: DecodeBatch) -> list[Sample]:
         """One pass over the suffixes, which end in the given tokens."""
-        cache, feed = self._open([start for start, _ in wave], most_rows=len(wave), more_tokens=0)
-        hidden, requests = cache.forward(self._network, feed), [start.request for start, _ in wave]
+        cache, feed = self._open([start for start, _ in batch], most_rows=len(batch), more_tokens=0)
+        hidden, requests = cache.forward(self._model, feed), [start.request for start, _ in batch]
         ends = [states[-len(r.given) :] for states, r in zip(hidden, requests, strict=True) if r.given is not None]
         samples: list[Sample] = []
         for start in range(0, len(ends), 64):
-            logits = self._network.head(torch.cat(ends[start : start + 64])).split(
+            logits = self._model.head(torch.cat(ends[start : start + 64])).split(
                 [len(end) for end in ends[start : start + 64]]
             )
             samples += map(scored, logits, requests[start : start + 64])
         return samples
 
-    def _decode(self, wave: Wave) -> list[Sample]:
-        first_rows = {start: row for row, start in enumerate(dict.fromkeys(start for start, _ in wave))}
+    def _decode(self, batch: DecodeBatch) -> list[Sample]:
+        first_rows = {start: row for row, start in enumerate(dict.fromkeys(start for start, _ in batch))}
         longest = max(start.request.max_new_tokens for start in first_rows)
-        cache, feed = self._open(list(first_rows), most_rows=len(wave), more_tokens=longest)
-        draws, rows = Draws([member for _, member in wave]), as_tokens([first_rows[start] for start, _ in wave])
+        cache, feed = self._open(list(first_rows), most_rows=len(batch), more_tokens=longest)
+        sampler, rows = (
+            TokenSampler([continuation for _, continuation in batch]),
+            as_tokens([first_rows[start] for start, _ in batch]),
+        )
         while True:
-            members, hidden = draws.live, cache.forward(self._network, feed)[:, -1]
-            tokens, going = draws.advance(hidden, partial(self._logits, hidden), rows)
-            for member, row in zip(members[~going].tolist(), rows[~going].tolist(), strict=True):
-                if (request := wave[member][0].request).keep:
-                    whole = np.concatenate([request.prompt, draws.samples[member].tokens[:-1]])
-                    self._keep(lane_key(whole, request.images), cache.sequence(row))
+            continuations, hidden = sampler.live, cache.forward(self._model, feed)[:, -1]
+            tokens, going = sampler.advance(hidden, partial(self._logits, hidden), rows)
+            for continuation, row in zip(continuations[~going].tolist(), rows[~going].tolist(), strict=True):
+                if (request := batch[continuation][0].request).keep:
+                    whole = np.concatenate([request.prompt, sampler.samples[continuation].tokens[:-1]])
+                    self._keep(prefix_key(whole, request.images), cache.sequence(row))
             if not going.any():
-                return [draws.samples[member] for member in range(len(wave))]
+                return [sampler.samples[continuation] for continuation in range(len(batch))]
             # A child is a row and the token drawn in it: members who drew the same one stay together.
             children, child_of = np.unique(rows[going] << 32 | tokens[going], return_inverse=True)
-            child_rows = cache.branch(children >> 32)
+            child_rows = cache.fork(children >> 32)
             rows, feed = child_rows[child_of], (children & 0xFFFFFFFF)[np.argsort(child_rows), None]
 
     def _logits(self, hidden: Tensor, rows: slice) -> Tensor:
-        return self._network.head(hidden[rows])
+        return self._model.head(hidden[rows])
 
-    def _open(self, starts: Sequence[Start], most_rows: int, more_tokens: int) -> tuple[DecodeCache, Tokens]:
+    def _open(self, starts: Sequence[SplitRequest], most_rows: int, more_tokens: int) -> tuple[DecodeCache, Tokens]:
         """A cache with a row for each start, and the suffixes to feed it."""
-        lanes = {start.key: start.lane for start in starts}
-        numbers = {key: number for number, key in enumerate(lanes)}
+        prefixes = {start.key: start.prefix for start in starts}
+        numbers = {key: number for number, key in enumerate(prefixes)}
         width = max(len(start.suffix) for start in starts)
         padding = as_tokens([width - len(start.suffix) for start in starts])
         cache = DecodeCache(
-            self._lanes(lanes),
+            self._prefixes(prefixes),
             as_tokens([numbers[start.key] for start in starts]),
             as_tokens([start.cut for start in starts]),
             padding,
@@ -124,28 +127,28 @@ class FastSampler:
         )
         return cache, np.stack([np.pad(start.suffix, (pad, 0)) for start, pad in zip(starts, padding, strict=True)])
 
-    def _lanes(self, wanted: dict[LaneKey, Tokens]) -> list[Tensor]:
-        found = {key: self._kept[key] for key in wanted if key in self._kept}
+    def _prefixes(self, wanted: dict[PrefixKey, Tokens]) -> list[Tensor]:
+        found = {key: self._prefix_cache[key] for key in wanted if key in self._prefix_cache}
         found[b"", ()] = self._one_token[:, :, :, :0]
         missing = [key for key in wanted if key not in found]
         batches = np.cumsum([len(wanted[key]) for key in missing]) // PREFILL_TOKENS
         for batch in np.unique(batches):
             keys = [missing[place] for place in np.flatnonzero(batches == batch)]
-            filled = prefill(self._network, [wanted[key] for key in keys], [images for _, images in keys])
+            filled = prefill(self._model, [wanted[key] for key in keys], [images for _, images in keys])
             found.update(zip(keys, filled, strict=True))
         return [found[key] for key in wanted]
 
-    def _keep(self, key: LaneKey, lane: Tensor) -> None:
-        if key not in self._kept:
-            self._kept[key] = lane
-            self._kept_tokens += lane.shape[3]
+    def _keep(self, key: PrefixKey, prefix: Tensor) -> None:
+        if key not in self._prefix_cache:
+            self._prefix_cache[key] = prefix
+            self._kept_tokens += prefix.shape[3]
         while self._kept_tokens > self._capacity:
-            self._kept_tokens -= self._kept.pop(next(iter(self._kept))).shape[3]
+            self._kept_tokens -= self._prefix_cache.pop(next(iter(self._prefix_cache))).shape[3]
 
     @cached_property
     def _one_token(self) -> Tensor:
         """Shows the shape of this model's cache."""
-        return prefill(self._network, [as_tokens([0])])[0]
+        return prefill(self._model, [as_tokens([0])])[0]
 
     @property
     def _capacity(self) -> int:

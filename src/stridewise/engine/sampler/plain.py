@@ -11,13 +11,13 @@ from transformers import GenerationConfig
 from stridewise.core.types import Request, Sample, Tokens
 from stridewise.engine.cpu.memory import catch_oom
 from stridewise.engine.model.model import Model
-from stridewise.engine.sampler.token_sampling import Draws, Member, scored
+from stridewise.engine.sampler.token_sampling import Continuation, TokenSampler, scored
 
 
 class PlainSampler:
-    def __init__(self, network: Model) -> None:
-        self._network = network
-        network.model.generation_config = GenerationConfig()  # the model's own would add penalties and forced tokens
+    def __init__(self, model: Model) -> None:
+        self._model = model
+        model.module.generation_config = GenerationConfig()  # the model's own would add penalties and forced tokens
 
     def refresh(self) -> None:
         """It samples from the learner's own modules, so there is nothing to take up."""
@@ -28,15 +28,15 @@ class PlainSampler:
 
     @torch.no_grad()
     def _score(self, request: Request, given: Tokens) -> Sample:
-        tokens = torch.from_numpy(np.concatenate([request.prompt, given[:-1]]))[None].to(self._network.device)
-        with self._network.autocast():
-            logits = self._network.model(input_ids=tokens, use_cache=False).logits[0, -len(given) :]
+        tokens = torch.from_numpy(np.concatenate([request.prompt, given[:-1]]))[None].to(self._model.device)
+        with self._model.autocast():
+            logits = self._model.module(input_ids=tokens, use_cache=False).logits[0, -len(given) :]
         return scored(logits, request)
 
     @torch.no_grad()
     def _continue(self, request: Request) -> list[Sample]:
-        device = self._network.device
-        draws = Draws([Member(request, index) for index in range(request.count)])
+        device = self._model.device
+        sampler = TokenSampler([Continuation(request, index) for index in range(request.count)])
 
         hidden: list[Tensor] = []
 
@@ -45,23 +45,25 @@ class PlainSampler:
 
         def choose(_tokens: Tensor, logits: Tensor) -> Tensor:
             """Scores that leave greedy decoding no choice but our draw."""
-            live, chosen = draws.live, np.zeros(request.count, np.int64)
+            live, chosen = sampler.live, np.zeros(request.count, np.int64)
             if len(live):
                 with torch.autocast(device.type, enabled=False):
-                    chosen[live], _ = draws.advance(hidden.pop()[:, -1] if hidden else logits, logits.__getitem__, live)
+                    chosen[live], _ = sampler.advance(
+                        hidden.pop()[:, -1] if hidden else logits, logits.__getitem__, live
+                    )
             return torch.zeros_like(logits).scatter_(1, torch.from_numpy(chosen)[:, None].to(device), 1.0)
 
         def all_ended(tokens: Tensor, _scores: Any, **_: Any) -> Tensor:
-            return torch.full((len(tokens),), not len(draws.live), device=device)
+            return torch.full((len(tokens),), not len(sampler.live), device=device)
 
         prompts = torch.from_numpy(request.prompt).to(device).repeat(request.count, 1)
-        head = self._network.model.get_output_embeddings()
-        with self._network.autocast(), head.register_forward_pre_hook(note_hidden):
-            self._network.model.generate(
+        head = self._model.module.get_output_embeddings()
+        with self._model.autocast(), head.register_forward_pre_hook(note_hidden):
+            self._model.module.generate(
                 prompts,
                 attention_mask=torch.ones_like(prompts),
                 max_new_tokens=request.max_new_tokens,
                 logits_processor=[choose],
                 stopping_criteria=[all_ended],
             )
-        return [draws.samples[member] for member in range(request.count)]
+        return [sampler.samples[continuation] for continuation in range(request.count)]

@@ -7,33 +7,33 @@ import numpy as np
 
 from stridewise.core.types import Request, Tokens, common_length
 from stridewise.engine.model.vision import Images
-from stridewise.engine.sampler.token_sampling import Member
+from stridewise.engine.sampler.token_sampling import Continuation
 
-LaneKey = tuple[bytes, Images]
+PrefixKey = tuple[bytes, Images]
 """Tokens alone do not name a lane: all images of one size have the same placeholders."""
 
 
-def lane_key(tokens: Tokens, images: Images) -> LaneKey:
+def prefix_key(tokens: Tokens, images: Images) -> PrefixKey:
     return tokens.tobytes(), images
 
 
 @dataclass(frozen=True, eq=False)
-class Start:
+class SplitRequest:
     """How a request begins: it sees the first `cut` tokens of a lane, and then feeds in its own suffix."""
 
     request: Request
-    lane: Tokens
+    prefix: Tokens
     cut: int
 
     @classmethod
-    def of(cls, request: Request) -> "Start":
+    def of(cls, request: Request) -> "SplitRequest":
         # A sequence's last token has not been through the model, so no lane holds it.
-        lane = (request.prompt if request.parent is None else request.parent)[:-1]
-        return cls(request, lane, common_length(lane, request.prompt[:-1]))
+        prefix = (request.prompt if request.parent is None else request.parent)[:-1]
+        return cls(request, prefix, common_length(prefix, request.prompt[:-1]))
 
     @property
-    def key(self) -> LaneKey:
-        return lane_key(self.lane, self.request.images)
+    def key(self) -> PrefixKey:
+        return prefix_key(self.prefix, self.request.images)
 
     @property
     def suffix(self) -> Tokens:
@@ -41,23 +41,25 @@ class Start:
         return own if given is None else np.concatenate([own, given[:-1]])
 
 
-Wave = list[tuple[Start, Member]]
+DecodeBatch = list[tuple[SplitRequest, Continuation]]
 
 
-def plan_waves(requests: Sequence[Request], capacity: int) -> Iterator[Wave]:
+def schedule(requests: Sequence[Request], capacity: int) -> Iterator[DecodeBatch]:
     """In order, as many as fit into a cache of `capacity` tokens, and always at least one."""
-    wave: Wave = []
-    lanes: set[LaneKey] = set()
+    batch: DecodeBatch = []
+    prefixes: set[PrefixKey] = set()
     longest = np.zeros(3, np.int64)  # lane, suffix, continuation
-    for start in map(Start.of, requests):
-        lane, sizes = start.key, np.array([len(start.lane), len(start.suffix), start.request.max_new_tokens])
+    for start in map(SplitRequest.of, requests):
+        prefix, sizes = start.key, np.array([len(start.prefix), len(start.suffix), start.request.max_new_tokens])
         for index in range(start.request.count):
             longest = np.maximum(longest, sizes)
-            need = (len(lanes) + (lane not in lanes)) * longest[0] + (len(wave) + 1) * (longest[1] + longest[2])
-            if wave and need > capacity:
-                yield wave
-                wave, lanes, longest = [], set(), sizes
-            wave.append((start, Member(start.request, index)))
-            lanes.add(lane)
-    if wave:
-        yield wave
+            need = (len(prefixes) + (prefix not in prefixes)) * longest[0] + (len(batch) + 1) * (
+                longest[1] + longest[2]
+            )
+            if batch and need > capacity:
+                yield batch
+                batch, prefixes, longest = [], set(), sizes
+            batch.append((start, Continuation(start.request, index)))
+            prefixes.add(prefix)
+    if batch:
+        yield batch

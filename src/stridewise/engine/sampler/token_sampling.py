@@ -15,7 +15,7 @@ from stridewise.utils.errors import RunError
 
 
 @dataclass(frozen=True, eq=False)
-class Member:
+class Continuation:
     """One of a request's continuations. Its random numbers are its own, whatever it is batched with."""
 
     request: Request
@@ -38,25 +38,25 @@ def scored(logits: Tensor, request: Request) -> Sample:
     return Sample(request.given, logprobs.cpu().numpy(), entropy.cpu().numpy(), cut_off=False)
 
 
-class Draws:
+class TokenSampler:
     """Continuations that advance together, one token a turn. They all have the same guide, or none."""
 
-    def __init__(self, members: Sequence[Member]) -> None:
-        self._requests = [member.request for member in members]
+    def __init__(self, continuations: Sequence[Continuation]) -> None:
+        self._requests = [continuation.request for continuation in continuations]
         self._limits = np.array([request.max_new_tokens for request in self._requests])
         self._temperatures = np.array([request.temperature for request in self._requests], np.float32)
-        shape = len(members), int(self._limits.max())
+        shape = len(continuations), int(self._limits.max())
         self._uniforms = np.stack(
-            [np.random.default_rng([m.request.seed, m.index]).random(shape[1], np.float32) for m in members]
+            [np.random.default_rng([m.request.seed, m.index]).random(shape[1], np.float32) for m in continuations]
         )
         self._tokens = np.zeros(shape, np.int64)
         self._logprobs, self._entropy, self._logratios = (np.zeros(shape, np.float32) for _ in range(3))
         guide = self._requests[0].guide
         self._steering = (
-            guide.begin([derive(m.request.seed, m.index) for m in members], self._limits) if guide else None
+            guide.begin([derive(m.request.seed, m.index) for m in continuations], self._limits) if guide else None
         )
-        self._turn = 0
-        self.live = np.arange(len(members))
+        self._length = 0
+        self.live = np.arange(len(continuations))
         self.samples: dict[int, Sample] = {}
 
     def advance(self, hidden: Tensor, logits_of: Callable[[slice], Tensor], rows: Tokens) -> tuple[Tokens, Mask]:
@@ -64,10 +64,10 @@ class Draws:
 
         Returns the tokens, and which of the members go on.
         """
-        live, turn, device = self.live, self._turn, hidden.device
+        live, position, device = self.live, self._length, hidden.device
         places = places_within(rows)
         uniforms = np.zeros((len(hidden), places.max() + 1), np.float32)
-        uniforms[rows, places] = self._uniforms[live, turn]
+        uniforms[rows, places] = self._uniforms[live, position]
         temperatures = np.ones((len(hidden), 1), np.float32)
         temperatures[rows, 0] = self._temperatures[live]
         all_uniforms, all_temperatures = (torch.from_numpy(values).to(device) for values in (uniforms, temperatures))
@@ -81,37 +81,39 @@ class Draws:
             size = rows_at_once(logits)
             for offset, part in zip(range(start, start + len(logits), size), logits.split(size), strict=True):
                 chosen = slice(offset, offset + len(part))
-                steered = _Steered.among(logit_bias, rows - offset, places, len(part)) if logit_bias else None
+                guided_rows = _GuidedRows.among(logit_bias, rows - offset, places, len(part)) if logit_bias else None
                 drawn.append(
-                    _draw(part, all_temperatures[chosen], all_uniforms[chosen], not temperatures.all(), steered)
+                    _sample_tokens(
+                        part, all_temperatures[chosen], all_uniforms[chosen], not temperatures.all(), guided_rows
+                    )
                 )
         tokens, logprobs, entropy, logratios = (torch.cat(parts).cpu().numpy() for parts in zip(*drawn, strict=True))
         if np.isnan(entropy).any():
             raise RunError("The model's output is not finite. If training made it so, try a lower --lr.")
-        self._tokens[live, turn], self._logprobs[live, turn] = tokens[rows, places], logprobs[rows, places]
-        self._entropy[live, turn], self._logratios[live, turn] = entropy[rows], logratios[rows, places]
+        self._tokens[live, position], self._logprobs[live, position] = tokens[rows, places], logprobs[rows, places]
+        self._entropy[live, position], self._logratios[live, position] = entropy[rows], logratios[rows, places]
         if self._steering:
-            self._steering.advance(live, self._tokens[live, turn])
+            self._steering.advance(live, self._tokens[live, position])
 
-        self._turn += 1
-        going = np.array([self._goes_on(member) for member in live.tolist()])
+        self._length += 1
+        going = np.array([self._goes_on(continuation) for continuation in live.tolist()])
         self.live = live[going]
-        return self._tokens[live, turn], going
+        return self._tokens[live, position], going
 
-    def _goes_on(self, member: int) -> bool:
-        request, tokens = self._requests[member], self._tokens[member, : self._turn]
+    def _goes_on(self, continuation: int) -> bool:
+        request, tokens = self._requests[continuation], self._tokens[continuation, : self._length]
         stopped = int(tokens[-1]) in request.stop_ids or (request.until is not None and request.until(tokens))
-        if not stopped and self._turn < request.max_new_tokens:
+        if not stopped and self._length < request.max_new_tokens:
             return True
         kept = self._logprobs, self._entropy, self._logratios
-        logprobs, entropy, logratios = (values[member, : self._turn].copy() for values in kept)
-        guidance = self._steering.finish(member, logratios) if self._steering else None
-        self.samples[member] = Sample(tokens.copy(), logprobs, entropy, not stopped, guidance)
+        logprobs, entropy, logratios = (values[continuation, : self._length].copy() for values in kept)
+        guidance = self._steering.finish(continuation, logratios) if self._steering else None
+        self.samples[continuation] = Sample(tokens.copy(), logprobs, entropy, not stopped, guidance)
         return False
 
 
 @dataclass(frozen=True, eq=False)
-class _Steered:
+class _GuidedRows:
     """The draws among some rows that a guide reshapes."""
 
     rows: Tensor
@@ -120,15 +122,15 @@ class _Steered:
     """[draws, vocabulary]"""
 
     @classmethod
-    def among(cls, logit_bias: LogitBias, rows: Tokens, places: Tokens, count: int) -> "_Steered":
+    def among(cls, logit_bias: LogitBias, rows: Tokens, places: Tokens, count: int) -> "_GuidedRows":
         inside = np.flatnonzero((rows[logit_bias.places] >= 0) & (rows[logit_bias.places] < count))
         which = np.stack([inside, rows[logit_bias.places[inside]], places[logit_bias.places[inside]]])
         own, its_rows, its_places = torch.from_numpy(which).to(logit_bias.values.device)
         return cls(its_rows, its_places, logit_bias.values[own].gather(1, logit_bias.kinds.expand(len(own), -1)))
 
 
-def _draw(
-    logits: Tensor, temperatures: Tensor, uniforms: Tensor, any_greedy: bool, steered: _Steered | None
+def _sample_tokens(
+    logits: Tensor, temperatures: Tensor, uniforms: Tensor, any_greedy: bool, guided_rows: _GuidedRows | None
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """Tokens, their log-probs, each row's entropy, and the tokens' log π - log μ.
 
@@ -138,12 +140,12 @@ def _draw(
     tokens, logratios = _invert(probabilities.cumsum_(dim=-1), uniforms), torch.zeros_like(uniforms)
     if any_greedy:
         tokens = torch.where(temperatures > 0, tokens, logprobs.argmax(dim=-1, keepdim=True))
-    if steered:
-        where = steered.rows, steered.places
-        guided = steered.bias.add_(logprobs[steered.rows]).softmax(dim=-1)
+    if guided_rows:
+        where = guided_rows.rows, guided_rows.places
+        guided = guided_rows.bias.add_(logprobs[guided_rows.rows]).softmax(dim=-1)
         picks = _invert(guided.cumsum(dim=-1), uniforms[where][:, None])
         tokens[where] = picks[:, 0]
-        logratios[where] = logprobs[steered.rows, picks[:, 0]] - guided.gather(1, picks)[:, 0].log()
+        logratios[where] = logprobs[guided_rows.rows, picks[:, 0]] - guided.gather(1, picks)[:, 0].log()
     return tokens, logprobs.gather(1, tokens), entropy, logratios
 
 

@@ -55,13 +55,13 @@ class ServerSampler:
 
     def use(self, weights: Weights) -> None:
         self._weights = weights
-        self._homes: dict[int, Server] = {}
+        self._cached_on: dict[int, Server] = {}
         """By the hash of a prompt and its continuation, the server whose prefix cache has them."""
 
     def sample(self, requests: Sequence[Request]) -> list[list[Sample]]:
         assert not any(request.guide for request in requests), "a guide needs the logits"
-        homes = [None if r.parent is None else self._homes.get(hash(r.parent.tobytes())) for r in requests]
-        chosen = [home or self._servers[next(self._turns) % len(self._servers)] for home in homes]
+        cached = [None if r.parent is None else self._cached_on.get(hash(r.parent.tobytes())) for r in requests]
+        chosen = [server or self._servers[next(self._turns) % len(self._servers)] for server in cached]
         calls: list[Callable[[], list[Sample]]] = [
             partial(self.draw if request.given is None else self._score, server, request)
             for server, request in zip(chosen, requests, strict=True)
@@ -69,7 +69,7 @@ class ServerSampler:
         results = run_calls(self._servers, calls, self._at_once)
         for server, request, samples in zip(chosen, requests, results, strict=True):
             if request.keep and self._servers[1:]:
-                self._homes |= {hash(np.concatenate([request.prompt, s.tokens]).tobytes()): server for s in samples}
+                self._cached_on |= {hash(np.concatenate([request.prompt, s.tokens]).tobytes()): server for s in samples}
         return results
 
     def draw(self, server: Server, request: Request) -> list[Sample]:

@@ -19,7 +19,7 @@ from stridewise.engine.vllm.sampler import ServerSampler
 from stridewise.engine.vllm.weight_sync import Publisher, WeightSync, base_card
 from stridewise.utils.errors import InputError
 
-TRIAL = "What is 17 × 23? Say so in words, 日本語 too."
+TEST_PROMPT = "What is 17 × 23? Say so in words, 日本語 too."
 
 
 class Service:
@@ -36,36 +36,36 @@ class Service:
         self._servers, self._source, self._ranks = servers, source, ranks
         self.correction = TruncatedIS(settings.gap_cap, settings.max_gap)
         self.sampler = ServerSampler(servers, source, settings.requests, ranks.index, ranks.lead(token_hex))
-        self._outbox = WeightSync(servers, folder, f"stridewise-{derive(str(folder.resolve())):x}-", lora)
-        with _at_the_start():
+        self._weight_sync = WeightSync(servers, folder, f"stridewise-{derive(str(folder.resolve())):x}-", lora)
+        with _as_input_error():
             self.context: int = min(min(own) for own in ranks.each(lambda: self._on_all(self._check)))
             """The most tokens that all the servers take."""
 
     @contextmanager
     def borrowed(self) -> Iterator[None]:
         """The servers begin and end with their own weights, whatever a killed run left in them."""
-        with _at_the_start():
-            self._ranks.lead(self._outbox.reset)
+        with _as_input_error():
+            self._ranks.lead(self._weight_sync.reset)
         try:
             yield
         finally:
             if not self._ranks.index:
-                self._outbox.close()
+                self._weight_sync.close()
 
-    def publisher(self, network: Model) -> Publisher:
-        return Publisher(network, self._outbox, self._ranks, self.sampler.use)
+    def publisher(self, model: Model) -> Publisher:
+        return Publisher(model, self._weight_sync, self._ranks, self.sampler.use)
 
     def begin(self, learner: TorchLearner, temperature: float) -> None:
         """`learner` has the starting weights. Sending them shows, before any work, that new ones will arrive."""
-        self._refuse_other_weights(learner, temperature)
-        with _at_the_start():
+        self._check_weights(learner, temperature)
+        with _as_input_error():
             learner.publish()
 
-    def _refuse_other_weights(self, learner: TorchLearner, temperature: float) -> None:
+    def _check_weights(self, learner: TorchLearner, temperature: float) -> None:
         """Names prove nothing, so log-probs are compared."""
         for tried in [1.0] if temperature == 1 else [1.0, 2.0]:  # the hottest that vLLM takes, where it shows most
-            with _at_the_start():
-                trials = self._ranks.lead(partial(self._on_all, partial(self._trial, tried)))
+            with _as_input_error():
+                trials = self._ranks.lead(partial(self._on_all, partial(self._test_group, tried)))
             for server, group in zip(self._servers, trials, strict=True):
                 if (found := learner.gap([group], tried)) <= self.correction.max_gap:
                     continue
@@ -79,8 +79,8 @@ class Service:
                     f"by {found:.2f} a token. Start it with that model, unquantised."
                 )
 
-    def _trial(self, temperature: float, server: Server) -> Group:
-        prompt = self._source.tokenizer.render([Message("user", TRIAL)])
+    def _test_group(self, temperature: float, server: Server) -> Group:
+        prompt = self._source.tokenizer.render([Message("user", TEST_PROMPT)])
         samples = self.sampler.draw(server, Request(prompt, 4, 16, temperature, seed=0))
         return Group(Problem("", (), ""), prompt, tuple(map(Rollout.of, samples)))
 
@@ -88,7 +88,7 @@ class Service:
         """Returns its context."""
         card, tokenizer = base_card(server), self._source.tokenizer
         size = len(tokenizer.hf)
-        text = f"{TRIAL} {tokenizer.decode(as_tokens(range(0, size, max(1, size // 64))))}"
+        text = f"{TEST_PROMPT} {tokenizer.decode(as_tokens(range(0, size, max(1, size // 64))))}"
         answer = server.call("/tokenize", {"prompt": text, "add_special_tokens": False})
         if not isinstance(answer, dict) or answer.get("tokens") != tokenizer.encode(text).tolist():
             raise InputError(
@@ -102,7 +102,7 @@ class Service:
 
 
 @contextmanager
-def _at_the_start() -> Iterator[None]:
+def _as_input_error() -> Iterator[None]:
     try:
         yield
     except ServerError as error:

@@ -27,27 +27,27 @@ from stridewise.engine.vllm.sampler import Weights
 
 class Publisher:
     def __init__(
-        self, network: Model, outbox: "WeightSync", ranks: Ranks, on_published: Callable[[Weights], None]
+        self, model: Model, weight_sync: "WeightSync", ranks: Ranks, on_published: Callable[[Weights], None]
     ) -> None:
         """`network` is not sharded yet. Its form is kept, to write the weights by the names of its own files."""
-        self._form = network.copied(_hollow)
-        self._outbox, self._ranks, self._on_published = outbox, ranks, on_published
+        self._skeleton = model.copied(_on_meta)
+        self._weight_sync, self._ranks, self._on_published = weight_sync, ranks, on_published
 
-    def publish(self, network: Model) -> None:
-        adapter, tensors = network.adapter, {}
+    def publish(self, model: Model) -> None:
+        adapter, tensors = model.adapter, {}
         by_weight: dict[int, Tensor] = {}  # tied weights stay one tensor
-        for name, weight in (network.trainable() if adapter else network.model.state_dict(keep_vars=True)).items():
+        for name, weight in (model.trainable() if adapter else model.module.state_dict(keep_vars=True)).items():
             if id(weight) not in by_weight:
                 whole = gathered(weight)
-                dtype = network.dtype if whole.is_floating_point() and not adapter else whole.dtype
+                dtype = model.dtype if whole.is_floating_point() and not adapter else whole.dtype
                 by_weight[id(weight)] = whole.to("meta" if self._ranks.index else "cpu", dtype).contiguous()
             tensors[name] = by_weight[id(weight)]
         write = partial(self._write_adapter if adapter else self._write_model, tensors)
-        self._on_published(self._ranks.lead(lambda: self._outbox.send(write)))
+        self._on_published(self._ranks.lead(lambda: self._weight_sync.send(write)))
 
     def _write_adapter(self, tensors: dict[str, Tensor], folder: Path) -> None:
         """As PEFT does, which would ask for the sharded weights too."""
-        config = copy.copy(self._form.adapter.active_peft_config)
+        config = copy.copy(self._skeleton.adapter.active_peft_config)
         config.target_modules = {name.partition(".lora_")[0].rpartition(".")[2] for name in tensors}
         config.save_pretrained(folder)
         named = {f"base_model.model.{name.replace('.default.', '.')}": tensor for name, tensor in tensors.items()}
@@ -55,10 +55,10 @@ class Publisher:
 
     def _write_model(self, tensors: dict[str, Tensor], folder: Path) -> None:
         with no_progress_bars():
-            self._form.model.save_pretrained(folder, state_dict=tensors)
+            self._skeleton.module.save_pretrained(folder, state_dict=tensors)
 
 
-def _hollow(tensor: Tensor) -> Tensor:
+def _on_meta(tensor: Tensor) -> Tensor:
     empty = torch.empty_like(tensor, device="meta")
     return nn.Parameter(empty, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else empty
 
@@ -99,7 +99,7 @@ class WeightSync:
 
     def _replace(self, name: str, folder: Path, server: Server) -> None:
         body = {"lora_name": name, "lora_path": str(folder), "load_inplace": True}  # so that a retry does no harm
-        _switched_on(server, "/v1/load_lora_adapter", body, "--enable-lora and VLLM_ALLOW_RUNTIME_LORA_UPDATING=1")
+        _call_optional(server, "/v1/load_lora_adapter", body, "--enable-lora and VLLM_ALLOW_RUNTIME_LORA_UPDATING=1")
         self._unload(server, kept=name)
 
     def _unload(self, server: Server, kept: str | None) -> None:
@@ -124,12 +124,12 @@ def base_card(server: Server) -> dict[str, Any]:
 
 def _reload(server: Server, path: str) -> None:
     body = {"method": "reload_weights", "kwargs": {"weights_path": path}}
-    _switched_on(server, "/collective_rpc", body, "VLLM_SERVER_DEV_MODE=1")
+    _call_optional(server, "/collective_rpc", body, "VLLM_SERVER_DEV_MODE=1")
     for cache in ("prefix", "mm", "encoder"):  # else an image that it has seen before crashes the server
         server.call(f"/reset_{cache}_cache", {})
 
 
-def _switched_on(server: Server, path: str, body: dict[str, Any], switches: str) -> None:
+def _call_optional(server: Server, path: str, body: dict[str, Any], switches: str) -> None:
     try:
         server.call(path, body)
     except ServerError as error:
