@@ -18,9 +18,12 @@ from stridewise.methods.feedback.spec import Feedback
 from stridewise.methods.grpo import EntropyControl, GrpoCredit
 from stridewise.methods.het import HetCredit
 from stridewise.methods.losses import LossSettings, build_loss
+from stridewise.methods.maxrl import MaxRl
 from stridewise.methods.ngram.spec import ShapeNgram, StrideNgram
+from stridewise.methods.raft import Raft
 from stridewise.methods.shape.credit import MrtCredit, ShapeCredit
 from stridewise.methods.spec import CreditMethod, Extension, Method, Needs, Resources
+from stridewise.methods.vineppo import VinePpo
 from stridewise.trainer.plan import Phase, Plan
 from stridewise.utils.errors import suggest
 
@@ -36,6 +39,9 @@ METHODS: tuple[Any, ...] = (
     MrtCredit,
     CtrlR,
     Feedback,
+    Raft,
+    MaxRl,
+    VinePpo,
 )
 """Extensions are applied in this order."""
 DEFAULT = "grpo"

@@ -1,0 +1,75 @@
+"""VinePPO (arXiv 2410.01679) gives each step of a response the change that it makes in the Monte Carlo value.
+
+V(s) = the mean reward of K whole continuations from the step's start s
+A    = V(the next step's start) - V(s)        after the last step, V is the response's own reward
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+
+import numpy as np
+from pydantic import Field
+
+from stridewise.core.columns import Column, read_cuts, read_numbers
+from stridewise.core.settings import Settings
+from stridewise.core.types import Assignment, Floats, Group, Metrics, Rollout, Tokens, rollouts_of
+from stridewise.methods.spec import CreditMethod, Needs, Resources
+from stridewise.methods.values import continuation_rewards, known_mean, step_cuts, token_text
+from stridewise.trainer.context import StepContext
+from stridewise.trainer.metrics import mean
+from stridewise.trainer.plan import Plan
+
+_SAMPLED = "Only rollouts of vineppo have Monte Carlo values."
+STARTS: Column[Tokens] = Column("step_starts", [int], partial(read_cuts, "step_starts"), _SAMPLED)
+VALUES: Column[Floats] = Column(
+    "values", [float], lambda value, r: read_numbers("values", value, len(STARTS.of(r)), "step"), _SAMPLED
+)
+
+
+class VineSettings(Settings):
+    continuations: int = Field(9, ge=1)
+    """K, the number of continuations from the start of each step."""
+    max_steps: int = Field(16, ge=1)
+    """A step is a line or a sentence. In a response with more than this many, neighbours are joined."""
+
+
+@dataclass(unsafe_hash=True)
+class VinePpo(CreditMethod):
+    vineppo: VineSettings
+
+    name = "vineppo"
+    presets = {name: {"credit": name}}
+    columns = (STARTS, VALUES)
+
+    @property
+    def needs(self) -> Needs:
+        return Needs(one_turn="its continuations can only work on a question with one answer", branching=True)
+
+    def build(self, plan: Plan, resources: Resources | None) -> Plan:
+        return plan.changed(lambda phase: replace(phase, prober=self))
+
+    def probe(self, groups: Sequence[Group], context: StepContext) -> tuple[list[Group], Metrics]:
+        text_of, judged = token_text(context.tokenizer), [r for r in rollouts_of(groups) if r.reward is not None]
+        starts = {r: step_cuts([text_of(t) for t in r.tokens.tolist()], self.vineppo.max_steps) for r in judged}
+        rewards = continuation_rewards(groups, starts, self.vineppo.continuations, context, "value")
+
+        def with_values(rollout: Rollout) -> Rollout:
+            """Where no continuation could be judged, the value is the next one, so that the step gets no credit."""
+            values = np.array([*known_mean(rewards[rollout]), rollout.reward])
+            for step in reversed(range(len(values) - 1)):
+                values[step] = values[step + 1] if np.isnan(values[step]) else values[step]
+            return VALUES.put(STARTS.put(rollout, starts[rollout]), values[:-1])
+
+        groups = [group.having(with_values(r) if r in starts else r for r in group.rollouts) for group in groups]
+        return groups, {"segments": mean(map(len, starts.values()))}
+
+    def assign(self, groups: Sequence[Group]) -> Assignment:
+        return Assignment([_advantages(rollout) for rollout in rollouts_of(groups)])
+
+
+def _advantages(rollout: Rollout) -> Floats:
+    if rollout.reward is None or not len(rollout.tokens):
+        return np.zeros(len(rollout.tokens))
+    lengths = np.diff(STARTS.of(rollout), append=len(rollout.tokens))
+    return np.repeat(np.diff(VALUES.of(rollout), append=rollout.reward), lengths)
