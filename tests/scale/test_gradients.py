@@ -43,7 +43,7 @@ def runs(request, tmp_path_factory, tiny_model, tiny_data):
         "critic": warmed_up(folder),
         "tied": tiny.save_model(folder / "tied", "gpt2", n_inner=48),
         "plain": tiny.save_model(folder / "plain", "gpt_neox"),
-        "world": f"{request.config.rootpath}/tests/envs/worlds.py:Say",
+        "world": f"{request.config.rootpath}/tests/tasks/envs/worlds.py:Say",
         "seeing": seeing.save_model(folder / "seeing", "idefics3"),
         "pictures": seeing.save_problems(folder),
     }

@@ -225,7 +225,7 @@ def test_sft_imitates_an_expert_and_then_a_runs_wins(tiny_model, worlds, tmp_pat
     ("command", "data", "flags", "message"),
     [
         ("train", "{}:Say", ["--method", "shape"], "its forced answers"),
-        ("train", "{}:Say", ["--reward", "grader=2"], "a world gives its own rewards"),
+        ("train", "{}:Say", ["--reward", "grader=2"], "an environment gives its own rewards"),
         ("train", "{}", [], "worlds.py:Class"),
         ("train", "{}:Absent", [], "Absent"),
         ("train", "{}:Stepless", [], "no method 'step'"),
