@@ -72,9 +72,7 @@ class GraderProbe:
 
 
 def refuse_unprobeable(problems: Sequence[Problem], reward_manager: RewardManager, grader: str | None) -> None:
-    advice = (
-        "so no answer can be forced in the middle of a response. Use a method with no probes, such as stride-ngram."
-    )
+    advice = "so no answer can be forced in the middle of a response. Choose a method that forces none."
     for problem in problems:
         if cue_for(problem, grader) is None:
             raise InputError(f"{problem.id} is answered by a program, {advice}")
