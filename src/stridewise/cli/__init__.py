@@ -1,1 +1,1 @@
-"""The command line: one thin file per command."""
+"""The command line, with one thin file per command."""

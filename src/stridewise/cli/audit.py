@@ -1,4 +1,6 @@
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Annotated, Any
+
+from typer import Option
 
 import stridewise
 from stridewise.cli import options as o
@@ -7,33 +9,19 @@ from stridewise.commands.options import AuditOptions
 
 if TYPE_CHECKING:
     from stridewise.analysis.agreement import Estimate
-    from stridewise.commands.audit import Audit
+
+_Methods = Annotated[list[str] | None, Option("--method", metavar="NAME[,KEY=VALUE]", help="Repeatable.")]
 
 
-@o.taking(
-    *AuditOptions.__annotations__,
-    methods=o.flag(
-        list[str], "Repeatable; stride-ngram, shape, mrt and het by default.", "--method", metavar="NAME[,KEY=VALUE]"
-    ),
-)
-def audit(recipe: o.Recipe = None, as_json: o.Json = False, **flags: Any) -> None:
+@o.taking(*AuditOptions.__annotations__, recipe="AuditRecipe")
+def audit(recipe: o.Recipe = None, methods: _Methods = None, as_json: o.Json = False, **flags: Any) -> None:
     """Measure how well each method's credit agrees with the true advantage of each step."""
-    result = stridewise.audit(recipe, **o.keywords(flags))
+    result = stridewise.audit(recipe, **o.keywords(flags | {"methods": methods}))
     if as_json:
         print_json(result)
-    else:
-        _print(result)
-
-
-def _print(result: "Audit") -> None:
-    def shown(found: "Estimate | None", form: str) -> str:
-        return estimate(found.value, found.interval, form) if found else ""
-
-    rows = [
-        [name, shown(found, ".2f"), shown(result.over_control.get(name), "+.2f")]
-        for name, found in result.agreement.items()
-    ]
-    print_table([["credit", "agreement", "over the control"], *rows, ["ceiling", shown(result.ceiling, ".2f"), ""]])
+        return
+    rows = [[name, _cell(own), _cell(result.over_control.get(name), "+.2f")] for name, own in result.agreement.items()]
+    print_table([["credit", "agreement", "over the control"], *rows, ["ceiling", _cell(result.ceiling), ""]])
     print(
         f"Correlation with the true advantage inside responses, with 95% intervals: {result.steps:,} steps of "
         f"{result.responses:,} responses to {result.problems:,} problems, {result.sampled_tokens:,} tokens sampled.\n"
@@ -41,7 +29,10 @@ def _print(result: "Audit") -> None:
     )
     if entropy := result.entropy:
         print(
-            f"Mean entropy is {entropy.right:.2f} in right responses and {entropy.wrong:.2f} in wrong ones. "
-            f"They overlap by {entropy.token_overlap:.0%} over tokens "
-            f"and by {entropy.response_overlap:.0%} over responses."
+            f"Mean entropy is {entropy.right:.2f} in right responses and {entropy.wrong:.2f} in wrong ones. They "
+            f"overlap by {entropy.token_overlap:.0%} over tokens and by {entropy.response_overlap:.0%} over responses."
         )
+
+
+def _cell(found: "Estimate | None", form: str = ".2f") -> str:
+    return estimate(found.value, found.interval, form) if found else ""

@@ -1,4 +1,6 @@
-from typing import TYPE_CHECKING, Any
+from typing import Annotated, Any
+
+from typer import Option
 
 import stridewise
 from stridewise.cli import options as o
@@ -7,14 +9,13 @@ from stridewise.commands.options import TrainOptions
 from stridewise.utils import console
 from stridewise.utils.errors import InputError
 
-if TYPE_CHECKING:
-    from stridewise.commands.check import CheckReport
+_Out = Annotated[str | None, Option(help="This is ignored, so that any train command can be checked.")]
 
 
-@o.taking(*TrainOptions.__annotations__, "out", out=o.flag(str, "Ignored, so that any command of train will do."))
-def check(recipe: o.Recipe = None, as_json: o.Json = False, **flags: Any) -> None:
+@o.taking(*TrainOptions.__annotations__)
+def check(recipe: o.Recipe = None, out: _Out = None, as_json: o.Json = False, **flags: Any) -> None:
     """Find faults in data and reward before any training. With --model, try one step too."""
-    report = stridewise.check(recipe, **o.keywords(flags | {"out": None}))
+    report = stridewise.check(recipe, **o.keywords(flags))
     if as_json:
         print_json(report)
     else:
@@ -22,11 +23,11 @@ def check(recipe: o.Recipe = None, as_json: o.Json = False, **flags: Any) -> Non
     for warning in report.warnings:
         console.warn(warning)
     if not report.ok:
-        mend = " Mend the records, or leave them out with --set skip_bad_rows=true." if report.problems else ""
-        raise InputError(f"Training would refuse this data. {report.faults[0]}{mend}")
+        fix = " Fix the records, or leave them out with --set skip_bad_rows=true." if report.problems else ""
+        raise InputError(f"Training would refuse this data. {report.faults[0]}{fix}")
 
 
-def _print_report(report: "CheckReport") -> None:
+def _print_report(report: "stridewise.CheckReport") -> None:
     counts = {
         "unreadable rows": report.unreadable,
         "ungradable answers": report.ungradable,

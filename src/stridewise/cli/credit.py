@@ -7,14 +7,14 @@ from stridewise.cli import options as o
 from stridewise.cli.output import print_json
 
 
-@o.taking("method", "max_new_tokens", max_new_tokens=o.flag(int, "The length limit under which they were sampled."))
+@o.taking("method", "max_new_tokens", recipe="ReplayRecipe", method="The method to replay. A run's own is the default.")
 def credit(
     source: Annotated[str, Argument(metavar="FILE", help="A run, or rollouts from any trainer.")],
     as_json: Annotated[bool, Option("--json", help="The output is JSON Lines with or without this.")] = False,
     **flags: Any,
 ) -> None:
-    """Replay a credit over stored rollouts, with no model: a JSON line for each."""
+    """Replay a credit over stored rollouts, with no model, and print a JSON line for each."""
     for one in stridewise.credit(source, **o.keywords(flags)):
         weight = {} if one.weight is None else {"weight": one.weight.tolist()}
-        advantage = one.advantage + 0.0  # which makes -0.0 plain
+        advantage = one.advantage + 0.0  # Adding zero turns -0.0 into 0.0.
         print_json({"group": one.group, "advantage": advantage.tolist(), **weight})

@@ -4,20 +4,15 @@ from typer import Argument, Option
 
 import stridewise
 from stridewise.cli import options as o
-from stridewise.cli.output import print_json
-from stridewise.utils.console import printable
+from stridewise.cli.output import print_path
 
 
 def export(
     run: Annotated[str, Argument(metavar="RUN", help="A run folder, finished or not.")],
     out: Annotated[str, Argument(metavar="DIR", help="A new folder.")],
     dtype: Annotated[Literal["float32", "bfloat16"], Option(help="bfloat16 rounds small updates away.")] = "float32",
-    model: Annotated[Literal["policy", "verifier"], Option(help="Which, of a run that trains two.")] = "policy",
+    model: Annotated[Literal["policy", "verifier"], Option(help="The model, if the run trains two.")] = "policy",
     as_json: o.Json = False,
 ) -> None:
     """Write a run's latest weights as a Hugging Face folder, with any adapter merged in."""
-    folder = stridewise.export(run, out, dtype=dtype, model=model)
-    if as_json:
-        print_json({"model": folder})
-    else:
-        print(printable(f"The model is in {folder}"))
+    print_path("model", stridewise.export(run, out, dtype=dtype, model=model), as_json)

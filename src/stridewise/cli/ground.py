@@ -4,14 +4,13 @@ from typer import Argument, Option
 
 import stridewise
 from stridewise.cli import options as o
-from stridewise.cli.output import print_evaluations, print_json
-from stridewise.utils.console import printable
+from stridewise.cli.output import print_evaluations, print_json, print_path
 
 
 def ground(
     out: Annotated[str, Argument(metavar="DIR", help="The folder to write.")],
-    chain: Annotated[tuple[int, int], Option(metavar="FEWEST MOST", help="Steps in a problem, from 3 to 12.")] = (3, 6),
-    seed: Annotated[int, Option(help="Every random draw derives from it.")] = 0,
+    chain: Annotated[tuple[int, int], Option(metavar="FEWEST MOST", help="A problem's steps, from 3 to 12.")] = (3, 6),
+    seed: Annotated[int, Option(help="Every random draw derives from this seed.")] = 0,
     variant: Annotated[
         Literal["plain", "rare", "feedback"],
         Option(help="rare has problems that need a rare phrase; feedback has a verifier too."),
@@ -24,4 +23,4 @@ def ground(
         print_json(result)
     else:
         print_evaluations([(result.data, result)], "data")
-        print(printable(f"The ground is in {out}"))
+        print_path("ground", out)

@@ -3,51 +3,27 @@
 import io
 import os
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from functools import wraps
+from importlib import import_module
 from typing import Annotated, Any
 
 import typer
 
-from stridewise.cli.audit import audit
-from stridewise.cli.check import check
-from stridewise.cli.compare import compare
-from stridewise.cli.credit import credit
-from stridewise.cli.evaluate import evaluate
-from stridewise.cli.export import export
-from stridewise.cli.grade import grade
-from stridewise.cli.ground import ground
-from stridewise.cli.report import report
-from stridewise.cli.sft import sft
-from stridewise.cli.study import study
-from stridewise.cli.train import train
-from stridewise.cli.verify import verify
+from stridewise.cli.options import add_flags
 from stridewise.utils import console
 from stridewise.utils.errors import InputError, RunError
 
-COMMANDS: dict[str, Callable[..., None]] = {
-    "train": train,
-    "eval": evaluate,
-    "ground": ground,
-    "sft": sft,
-    "study": study,
-    "compare": compare,
-    "report": report,
-    "check": check,
-    "grade": grade,
-    "credit": credit,
-    "audit": audit,
-    "verify": verify,
-    "export": export,
-}
+COMMANDS = "train eval ground sft study compare report check grade credit audit verify export".split()  # noqa: SIM905
+"""Each is the function of that name in the module of that name, except that `eval` is spelt `evaluate`."""
 
 
-def _reporting(command: Callable[..., None]) -> Callable[..., None]:
+def _with_exit_codes(command: Callable[..., None]) -> Callable[..., None]:
     @wraps(command)
     def run(**arguments: Any) -> None:
         try:
             command(**arguments)
-        except BrokenPipeError:  # the reader has what it wanted, as with `| head`
+        except BrokenPipeError:  # The reader has what it wanted, as with `| head`.
             os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         except (InputError, RunError, OSError) as error:
             console.note(f"error: {error}")
@@ -72,20 +48,20 @@ def _options(
     """Train language models to reason, and see which tokens got the credit."""
 
 
-def application() -> Any:
-    app = typer.Typer(
-        callback=_options,
-        no_args_is_help=True,
-        add_completion=False,
-        rich_markup_mode=None,
-        pretty_exceptions_enable=False,
-    )
-    for name, command in COMMANDS.items():
-        app.command(name, short_help=(command.__doc__ or "").partition(". ")[0])(_reporting(command))
+def application(runnable: Container[str] = COMMANDS) -> Any:
+    """Build the command line. Commands that are not `runnable` are only listed, since flags are slow to build."""
+    app = typer.Typer(no_args_is_help=True, add_completion=False, rich_markup_mode=None, pretty_exceptions_enable=False)
+    app.callback()(_options)
+    for name in COMMANDS:
+        module = "evaluate" if name == "eval" else name
+        command = _with_exit_codes(getattr(import_module(f"stridewise.cli.{module}"), module))
+        register = app.command(name, short_help=(command.__doc__ or "").partition(". ")[0])
+        register(add_flags(command) if name in runnable else lambda: None)
     return typer.main.get_command(app)
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")  # a model's text must not crash a terminal that lacks UTF-8
-    application()(arguments, prog_name="stridewise")
+        sys.stdout.reconfigure(errors="backslashreplace")  # A model's text must not crash a terminal that lacks UTF-8.
+    words = [word for word in (sys.argv[1:] if arguments is None else arguments) if not word.startswith("-")]
+    application(runnable=words[:1])(arguments, prog_name="stridewise")

@@ -1,8 +1,8 @@
-"""The flags that commands share. One that is not given is None, and leaves its setting to the recipe or the default."""
+"""The flags that commands share. A setting's flag takes its type and help from the setting's field."""
 
 import inspect
 from collections.abc import Callable, Mapping
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any, TypeVar, get_args, get_origin
 
 from typer import Argument, Option
 
@@ -10,71 +10,43 @@ from stridewise.utils.errors import InputError
 
 Command = TypeVar("Command", bound=Callable[..., None])
 
-
-def flag(kind: Any, text: str, *names: str, metavar: str | None = None) -> Any:
-    return Annotated[kind | None, Option(*names, help=text, metavar=metavar)]
-
-
-FLAGS = {
-    "model": flag(str, "A Hugging Face id or folder."),
-    "data": flag(str, "A file, a folder, a hub id, a benchmark's name, a generated task or a world."),
-    "method": flag(
-        str,
-        "grpo (the default), dapo, het, stride-ngram, shape, mrt, ctrl-r, ctrl-r-learned, stride-feedback, tango, "
-        "or FILE.py:FUNCTION.",
-    ),
-    "out": flag(str, "The folder to write; the same command again resumes it."),
-    "steps": flag(int, "The last step."),
-    "prompts": flag(int, "Problems in a step."),
-    "group_size": flag(int, "Responses to each problem."),
-    "samples": flag(int, "Responses to each problem."),
-    "limit": flag(int, "Take only the first problems of each set."),
-    "continuations": flag(int, "From each end of a step, for each of two estimates."),
-    "max_new_tokens": flag(int, "The length limit of a response."),
-    "temperature": flag(float, "Of sampling; 1 by default."),
-    "lr": flag(float, "The learning rate."),
-    "seed": flag(int, "Every random draw derives from it."),
-    "lora": flag(int, "Train a LoRA adapter, not all weights.", metavar="RANK"),
-    "eval_data": flag(str, "Held-out problems."),
-    "system_prompt": flag(str, "Goes before every problem."),
-    "save_every": flag(int, "Steps between checkpoints."),
-    "keep_uniform": flag(bool, "Skip no group for having no advantage.", "--keep-uniform"),
-    "teach": flag(str, "From worked solutions: steps (the <step> format), critiques (for a verifier) or both."),
-    "benchmark": flag(str, "Read the data as this benchmark, with its prompt and grader."),
-    "question_column": flag(str, "The column of the questions."),
-    "answer_column": flag(str, "The column of the gold answers."),
-    "grader": flag(str, "math, choice, text, table, code, code-input or code-output."),
-    "strict": flag(bool, "Take marked answers only.", "--strict"),
-    "reward": flag(list[str], "In place of the grader; repeatable.", metavar="FILE.py:FUNCTION[=WEIGHT]"),
-    "patterns": flag(list[str], "A built-in pattern, a TOML library or a stride-ngram run; repeatable."),
-    "verifier": flag(str, "The verifier's model: a Hugging Face id or folder."),
-    "retries": flag(int, "How often the verifier may send a response back."),
-    "sampler": flag(list[str], "A vLLM server to sample on; repeatable.", metavar="URL"),
-    "assignments": flag(list[str], "Any other setting; repeatable.", "--set", metavar="KEY=VALUE"),
-}
 Recipe = Annotated[str | None, Argument(metavar="RECIPE.toml", help="Settings in TOML; flags override them.")]
 Markdown = Annotated[bool, Option("--markdown", help="Print the result as Markdown.")]
 Json = Annotated[bool, Option("--json", help="Print the result as JSON.")]
+Out = Annotated[str | None, Option(help="The folder to write. The same command again resumes it.")]
+_Set = Annotated[list[str] | None, Option("--set", metavar="KEY=VALUE", help="Any other setting. Repeatable.")]
+
+_METAVARS = {"lora": "RANK", "reward": "FILE.py:FUNCTION[=WEIGHT]", "sampler": "URL"}
+_LISTED_FIRST = ("model", "data", "method")
 
 
-def taking(*names: str, **own: Any) -> Callable[[Command], Command]:
-    """Give a command these flags and --set, which reach it in its `**flags`. `own` ones take the place of ours."""
-    flags = {name: FLAGS[name] for name in sorted({*names, "assignments"}, key=list(FLAGS).index)} | own
+def taking(*names: str, recipe: str = "TrainRecipe", **wording: str) -> Callable[[Command], Command]:
+    """Declare that a command's `**flags` are --set and the named settings of a class in `config.recipes`.
 
-    def give(command: Command) -> Command:
+    `wording` replaces a setting's description. Nothing is imported until `add_flags`, so that the main --help is quick.
+    """
+
+    def declare(command: Command) -> Command:
+        vars(command)["flags"] = lambda: _flags(names, recipe, wording)
+        return command
+
+    return declare
+
+
+def add_flags(command: Command) -> Command:
+    """Replace `**flags` in the signature that Typer reads. A flag that is not given is None, and sets nothing."""
+    if "flags" in vars(command):
         *stated, _ = inspect.signature(command).parameters.values()
-        kind = inspect.Parameter.POSITIONAL_OR_KEYWORD
+        kind, flags = inspect.Parameter.POSITIONAL_OR_KEYWORD, vars(command)["flags"]()
         added = [inspect.Parameter(name, kind, default=None, annotation=hint) for name, hint in flags.items()]
         parameters = sorted([*added, *stated], key=lambda p: p.default is not p.empty)
         vars(command)["__signature__"] = inspect.Signature(parameters)
         command.__annotations__ = {p.name: p.annotation for p in parameters}
-        return command
-
-    return give
+    return command
 
 
 def keywords(flags: Mapping[str, Any]) -> dict[str, Any]:
-    """A command's flags as the arguments of its Python call: `assignments` (--set) becomes `settings`."""
+    """Convert a command's flags to the arguments of its Python call: `assignments` (--set) becomes `settings`."""
     given = {name: value for name, value in flags.items() if value not in (None, [])}
     settings = {}
     for assignment in given.pop("assignments", []):
@@ -83,3 +55,27 @@ def keywords(flags: Mapping[str, Any]) -> dict[str, Any]:
             raise InputError(f"--set {assignment} has no value. Write it as --set {assignment}=VALUE.")
         settings[key.strip()] = value
     return {**given, "settings": settings}
+
+
+def _flags(names: tuple[str, ...], recipe: str, wording: Mapping[str, str]) -> dict[str, Any]:
+    from stridewise.config import recipes
+    from stridewise.config.resolve import fields_of
+
+    dotted = dict(fields_of(getattr(recipes, recipe)))
+    fields = {key.rpartition(".")[2]: field for key, field in dotted.items()} | dotted  # --verifier is in a table
+    flags: dict[str, Any] = {}
+    for name in sorted(names, key=lambda name: name not in _LISTED_FIRST):
+        field, kind = fields[name], _flag_type(fields[name].annotation)
+        default = "" if field.is_required() or not field.default else f" Default: {field.default}."
+        text = wording.get(name, f"{field.description}{default}") + (" Repeatable." if kind == list[str] else "")
+        option = Option(f"--{name.replace('_', '-')}", help=text, metavar=_METAVARS.get(name))
+        flags[name] = Annotated[kind | None, option]
+    return flags | {"assignments": _Set}
+
+
+def _flag_type(annotation: Any) -> Any:
+    """Return the type that Typer parses. Pydantic checks choices and ranges later, as it does for a recipe."""
+    kinds = (annotation, *get_args(annotation))
+    if any(get_origin(kind) is tuple for kind in kinds):
+        return list[str]
+    return next((kind for kind in (bool, int, float) if kind in kinds), str)

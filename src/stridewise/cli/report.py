@@ -6,30 +6,23 @@ from typer import Argument, Option
 
 import stridewise
 from stridewise.cli import options as o
-from stridewise.cli.output import print_json
-from stridewise.utils.console import printable
+from stridewise.cli.output import print_path
 from stridewise.utils.errors import InputError
 
 
 def report(
     folder: Annotated[str, Argument(metavar="RUN", help="A run or a study, finished or not.")],
     out: Annotated[str | None, Option(metavar="FILE.html", help="The page; RUN/report.html by default.")] = None,
-    step: Annotated[
-        list[str] | None, Option(metavar="N[-M]", help="Show the rollouts of this step or range only; repeatable.")
-    ] = None,
+    step: Annotated[list[str] | None, Option(metavar="N[-M]", help="Show only these steps. Repeatable.")] = None,
     problem: Annotated[
-        list[str] | None,
-        Option(metavar="TEXT", help="Show only problems with this text in their id or question; repeatable."),
+        list[str] | None, Option(metavar="TEXT", help="Show only problems whose id or question has this. Repeatable.")
     ] = None,
     as_json: o.Json = False,
 ) -> None:
     """Write one HTML page that shows what a run learned, and which tokens got the credit."""
     ranges = [_range(part) for text in step or [] for part in text.split(",")]
     page = stridewise.report(folder, out=out, steps=chain(*ranges), problems=problem or [])
-    if as_json:
-        print_json({"report": page})
-    else:
-        print(printable(f"The report is in {page}"))
+    print_path("report", page, as_json)
 
 
 def _range(text: str) -> range:

@@ -8,11 +8,11 @@ from stridewise.commands.options import SftOptions
 
 @o.taking(
     *SftOptions.__annotations__,
-    "out",
-    data=o.flag(str, "Prompts with responses, or a run whose right rollouts to imitate."),
-    prompts=o.flag(int, "Records in a step."),
-    answer_column=o.flag(str, "The column of the responses."),
+    recipe="SftRecipe",
+    data="Prompts with responses, or a run whose right rollouts to imitate.",
+    prompts="The number of records in a step.",
+    answer_column="The column of the responses.",
 )
-def sft(recipe: o.Recipe = None, as_json: o.Json = False, **flags: Any) -> None:
-    """Warm a model up on worked responses. The same command again resumes."""
-    print_run(stridewise.sft(recipe, **o.keywords(flags)), as_json)
+def sft(recipe: o.Recipe = None, out: o.Out = None, as_json: o.Json = False, **flags: Any) -> None:
+    """Fine-tune a model on worked responses, as a warm-up. The same command again resumes."""
+    print_run(stridewise.sft(recipe, out=out, **o.keywords(flags)), as_json)

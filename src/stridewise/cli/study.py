@@ -9,15 +9,16 @@ from stridewise.cli.verdicts import print_comparison
 from stridewise.utils.errors import RunError
 
 
-@o.taking("out")
+@o.taking()
 def study(
     file: Annotated[str, Argument(metavar="STUDY.toml", help="The arms, the seeds and their settings.")],
+    out: o.Out = None,
     markdown: o.Markdown = False,
     as_json: o.Json = False,
     **flags: Any,
 ) -> None:
     """Train every arm with every seed, side by side, and compare the arms. The same command again resumes."""
-    result = stridewise.study(file, **o.keywords(flags))
+    result = stridewise.study(file, out=out, **o.keywords(flags))
     if as_json:
         print_json(result)
     else:

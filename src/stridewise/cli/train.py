@@ -6,7 +6,7 @@ from stridewise.cli.output import print_run
 from stridewise.commands.options import TrainOptions
 
 
-@o.taking(*TrainOptions.__annotations__, "out")
-def train(recipe: o.Recipe = None, as_json: o.Json = False, **flags: Any) -> None:
+@o.taking(*TrainOptions.__annotations__)
+def train(recipe: o.Recipe = None, out: o.Out = None, as_json: o.Json = False, **flags: Any) -> None:
     """Train a model by reinforcement learning. The same command again resumes."""
-    print_run(stridewise.train(recipe, **o.keywords(flags)), as_json)
+    print_run(stridewise.train(recipe, out=out, **o.keywords(flags)), as_json)

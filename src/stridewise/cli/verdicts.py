@@ -1,4 +1,4 @@
-"""A comparison as tables, for the terminal or in Markdown."""
+"""Print a comparison as tables, for the terminal or in Markdown."""
 
 import re
 from collections.abc import Sequence
@@ -14,9 +14,8 @@ if TYPE_CHECKING:
 
 def print_comparison(comparison: "Comparison", markdown: bool) -> None:
     basis = f"against {comparison.baseline}, on {comparison.problems:,} problems"
-    views = [
-        (f"At {comparison.step:,} steps, {basis}" if comparison.step else f"Compared {basis}", comparison.equal_steps)
-    ]
+    title = f"At {comparison.step:,} steps, {basis}" if comparison.step else f"Compared {basis}"
+    views = [(title, comparison.equal_steps)]
     if comparison.equal_tokens:
         views.append((f"At {comparison.sampled_tokens:,} sampled tokens", comparison.equal_tokens))
     for title, standings in views:
@@ -28,10 +27,8 @@ def print_comparison(comparison: "Comparison", markdown: bool) -> None:
             print(printable(f"{title}:"))
             print_table(rows)
         print()
-    for note in [
-        "Differences are paired by problem, with 95% intervals; ± is the spread over seeds.",
-        *comparison.notes,
-    ]:
+    print("Differences are paired by problem, with 95% intervals; ± is the spread over seeds.")
+    for note in comparison.notes:
         print(_escaped(note) if markdown else printable(note))
 
 
@@ -39,11 +36,11 @@ def _rows(standings: Sequence["Standing"], k: int) -> list[list[str]]:
     used = dict.fromkeys(name for s in standings for name, share in s.pattern_use.items() if share >= 0.001)
     rows = []
     for s in standings:
+        spread = "" if s.accuracy_sd is None else f" ± {100 * s.accuracy_sd:.1f}"
         row = {
             "arm": s.arm,
             "seeds": str(s.seeds),
-            "accuracy %": f"{100 * s.accuracy:.1f}"
-            + ("" if s.accuracy_sd is None else f" ± {100 * s.accuracy_sd:.1f}"),
+            "accuracy %": f"{100 * s.accuracy:.1f}{spread}",
             "difference": _difference(s.accuracy_difference, 100),
             "verdict": _verdict(s.accuracy_difference),
             "tokens": f"{s.tokens:.1f}",
