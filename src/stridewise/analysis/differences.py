@@ -20,7 +20,7 @@ from scipy.special import stdtrit
 from stridewise.core.types import Floats
 
 Verdict = Literal["better", "worse", "cannot tell"]
-MOST_SEEDS = 1000
+MAX_SEEDS = 1000
 
 
 @dataclass(frozen=True)
@@ -81,7 +81,7 @@ def _shows(size: float, variance: float, freedom: float, level: float) -> bool:
 
 def _seeds_needed(size: float, spread: float, by_problem: float, level: float, seeds: int) -> int | None:
     """Where the problems alone are too few, the count assumes that there will be enough of them."""
-    counts = range(seeds + 1, MOST_SEEDS + 1)
+    counts = range(seeds + 1, MAX_SEEDS + 1)
     for floor in (by_problem, 0.0):
         place = bisect_left(counts, True, key=partial(_enough, size, spread, floor, level))
         if place < len(counts):

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from itertools import islice
 from typing import TYPE_CHECKING, Unpack
 
-from stridewise.analysis.faults import Seen
+from stridewise.analysis.duplicates import ProblemIndex
 from stridewise.commands.options import MoreSettings, TrainOptions
 from stridewise.config.recipes import TrainRecipe
 from stridewise.config.resolve import recipe_values, resolve
@@ -114,7 +114,7 @@ class _Survey:
 
     def report(self) -> CheckReport:
         recipe, counts = self._recipe, self._counts
-        seen, graders = Seen(), Counter[str]()
+        seen, graders = ProblemIndex(), Counter[str]()
         draw = random.Random(recipe.seed).random
         for number, problem in enumerate(self._usable(recipe.data, held_out=False)):
             if problem.images or not number:
@@ -189,7 +189,7 @@ class _Survey:
         if self._counts[kind] <= FAULTS_SHOWN:
             self._faults.append(fault)
 
-    def _warnings(self, seen: Seen, overlap: int) -> Iterator[str]:
+    def _warnings(self, seen: ProblemIndex, overlap: int) -> Iterator[str]:
         yield from self._recipe.warnings()
         if seen.duplicates:
             yield f"{seen.duplicates:,} problems repeat an earlier one, and will be drawn more often."

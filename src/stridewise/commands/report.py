@@ -11,8 +11,8 @@ from stridewise.analysis.report.curves import GENERATOR, phase_of
 from stridewise.analysis.report.ngrams import Ngrams
 from stridewise.analysis.report.page import render
 from stridewise.analysis.report.run import History, RunPage, describe_training, paired_change
-from stridewise.analysis.report.sample import Shelf, draw_sample, explain
-from stridewise.analysis.report.stored import read_pieces
+from stridewise.analysis.report.sample import RolloutReader, draw_sample, explain
+from stridewise.analysis.report.stored import read_vocabulary
 from stridewise.analysis.report.study import StudyPage, study_page
 from stridewise.commands.compare import compare
 from stridewise.config.resolve import flatten
@@ -23,7 +23,7 @@ from stridewise.utils import files
 from stridewise.utils.errors import InputError
 from stridewise.utils.paths import PathLike
 
-MOST_EVALUATIONS = 25
+MAX_EVALUATIONS = 25
 """Of a run with more, only every so many are read."""
 
 
@@ -66,10 +66,10 @@ def _run(run: RunFolder, steps: Iterable[int], problems: Sequence[str]) -> RunPa
     manifest, stored = run.manifest(), {step: run.rollouts(step) for step in run.steps("rollouts")}
     asked = _stored_steps(run, steps)
     history = _history(run)
-    pieces = cache(lambda model: read_pieces(run.vocabulary(model)))
+    vocabulary = cache(lambda model: read_vocabulary(run.vocabulary(model)))
     phases = {line["step"]: phase_of(line) for line in history.metrics}
-    ngrams = Ngrams(files.read_lines(run.patterns), pieces("policy"))
-    sample = draw_sample(Shelf(stored, phases, pieces, run.images, ngrams), asked or list(stored), problems)
+    ngrams = Ngrams(files.read_lines(run.patterns), vocabulary("policy"))
+    sample = draw_sample(RolloutReader(stored, phases, vocabulary, run.images, ngrams), asked or list(stored), problems)
     if problems and not sample.groups:
         raise InputError(
             f"No problem in {'those steps of ' * bool(asked)}{run.path} matches {' or '.join(map(repr, problems))}. "
@@ -133,7 +133,7 @@ def _history(run: RunFolder, needed: int = 0) -> History:
     settings, steps = run.manifest()["settings"], run.steps("evals")
     held_out = held_out_sampling(settings)
     sampling = Sampling(held_out["samples"], held_out["max_new_tokens"], held_out["temperature"])
-    read = {*steps[:: math.ceil(len(steps) / MOST_EVALUATIONS) or 1], *steps[-1:], needed}
+    read = {*steps[:: math.ceil(len(steps) / MAX_EVALUATIONS) or 1], *steps[-1:], needed}
     evaluations = {
         step: summarise(settings["eval_data"] or "", answered, sampling, settings["seed"])
         for step in steps

@@ -8,7 +8,7 @@ from statistics import fmean
 from typing import Any
 
 from stridewise.analysis.comparison import Comparison
-from stridewise.analysis.faults import count_overlap
+from stridewise.analysis.duplicates import count_overlap
 from stridewise.commands.compare import compare
 from stridewise.commands.options import MoreSettings
 from stridewise.config.recipes import TrainRecipe

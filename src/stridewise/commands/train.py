@@ -3,7 +3,7 @@
 import json
 from typing import Unpack
 
-from stridewise.analysis.faults import count_duplicates, count_overlap
+from stridewise.analysis.duplicates import count_duplicates, count_overlap
 from stridewise.commands.options import MoreSettings, TrainOptions
 from stridewise.config.recipes import TrainRecipe
 from stridewise.core.protocols import POLICY, VERIFIER

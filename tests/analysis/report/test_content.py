@@ -11,8 +11,8 @@ from analysis.report import made
 import stridewise
 from stridewise.analysis.report import groups, sample
 from stridewise.analysis.report.curves import metric_curves
-from stridewise.analysis.report.spelling import spell, spell_prompt
-from stridewise.analysis.report.symptoms import find_symptoms
+from stridewise.analysis.report.diagnostics import diagnose
+from stridewise.analysis.report.token_text import decode_prompt, decode_tokens
 
 
 def shown(folder, **options):
@@ -20,15 +20,15 @@ def shown(folder, **options):
 
 
 def test_a_character_goes_whole_to_the_token_that_completes_it():
-    pieces = [b"a\xe2", b"\x82", b"\xacb", b"!"]
-    assert spell([0, 1, 2], pieces) == ["a", "", "€b"]
-    assert spell([0, 3], pieces) == ["a", "\\xe2!"]
-    assert spell([3, 0, 1], pieces) == ["!", "a", "\\xe2\\x82"]
-    assert spell([9], pieces) == ["[token 9]"]
+    vocabulary = [b"a\xe2", b"\x82", b"\xacb", b"!"]
+    assert decode_tokens([0, 1, 2], vocabulary) == ["a", "", "€b"]
+    assert decode_tokens([0, 3], vocabulary) == ["a", "\\xe2!"]
+    assert decode_tokens([3, 0, 1], vocabulary) == ["!", "a", "\\xe2\\x82"]
+    assert decode_tokens([9], vocabulary) == ["[token 9]"]
 
 
 def test_a_prompt_collapses_only_long_runs():
-    assert spell_prompt([0] * 64 + [1] * 3, [b"<image>", b"0"]) == "[<image> × 64]000"
+    assert decode_prompt([0] * 64 + [1] * 3, [b"<image>", b"0"]) == "[<image> × 64]000"
 
 
 def test_the_verdict_is_that_of_compare(tmp_path):
@@ -64,9 +64,9 @@ def test_plain_grpo_leaves_out_the_bonus_and_the_unjudged(tmp_path):
 )
 def test_warnings_come_from_the_generator_alone(late, title):
     early = [made.metrics(step) for step in range(1, 11)]
-    assert find_symptoms(early) == []
-    assert [s.title for s in find_symptoms(early + [made.metrics(11, **late)] * 5)] == [title]
-    assert find_symptoms(early + [made.metrics(11, phase="verifier", **late)] * 5) == []
+    assert diagnose(early) == []
+    assert [s.title for s in diagnose(early + [made.metrics(11, **late)] * 5)] == [title]
+    assert diagnose(early + [made.metrics(11, phase="verifier", **late)] * 5) == []
 
 
 def test_curves_keep_phases_apart_and_average_long_runs():
@@ -79,7 +79,7 @@ def test_a_sample_spreads_over_the_run_and_says_so(tmp_path, monkeypatch):
     lines = [made.metrics(step, phase="verifier" if step == 7 else None) for step in range(1, 42)]
     folder = made.run(tmp_path, [made.plain_step()] * 41, lines)
     assert shown(folder)["sample_note"] == "This page holds all 164 responses of the run."
-    monkeypatch.setattr(sample, "ROOM", 8000)
+    monkeypatch.setattr(sample, "MAX_BYTES", 8000)
     page = shown(folder)
     assert [group["id"] for group in page["sample"]["groups"]] == ["1-1", "7-1", "11-1", "21-1", "31-1", "41-1"]
     assert "12 responses, from 6 of the run's 41 steps" in page["sample_note"]
@@ -91,12 +91,12 @@ def test_the_redirections_of_a_solution_are_sampled_together(tmp_path, monkeypat
         return made.group([made.row("a", True), made.row("b", False)], review=made.review(case=case, anchor=number))
 
     folder = made.run(tmp_path, [[anchor("x", 1), anchor("y", 1), anchor("x", 2), anchor("y", 2)]])
-    monkeypatch.setattr(sample, "ROOM", 4000)
+    monkeypatch.setattr(sample, "MAX_BYTES", 4000)
     assert [group["id"] for group in shown(folder)["sample"]["groups"]] == ["1-0", "1-2"]
 
 
 def test_a_huge_group_keeps_both_sides(tmp_path, monkeypatch):
-    monkeypatch.setattr(groups, "MOST_TOKENS", 4)
+    monkeypatch.setattr(groups, "MAX_TOKENS", 4)
     rows = [made.row("a b", right) for right in (False, False, False, True)]
     page = shown(made.run(tmp_path, [[made.group(rows)]]))
     assert [(r["number"], r["grpo"]) for r in page["sample"]["groups"][0]["responses"]] == [

@@ -46,7 +46,7 @@ def test_the_overview_gives_the_verdict_warnings_and_curves(visit, everything):
     page = visit(everything)
     expect(page.locator(".headline")).to_have_text("Held-out accuracy rose from 10.0% to 75.0%")
     expect(page.locator(".tile").first).to_contain_text("53.1% to 88.8%")
-    expect(page.locator(".symptoms")).to_contain_text("Many responses were cut off")
+    expect(page.locator(".diagnostics")).to_contain_text("Many responses were cut off")
     assert drawn_charts(page) == 10
     page.get_by_text("See the curve").click()
     expect(page.locator(".wide figcaption b")).to_have_text("cut_off")

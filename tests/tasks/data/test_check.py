@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from stridewise.analysis.faults import count_duplicates, count_overlap
+from stridewise.analysis.duplicates import count_duplicates, count_overlap
 from stridewise.commands.check import check
 from stridewise.utils.errors import InputError
 

@@ -13,7 +13,7 @@ from PIL import Image
 from scipy import ndimage
 from vision.seeing import encoded, noise
 
-from stridewise.analysis.faults import count_duplicates, count_overlap
+from stridewise.analysis.duplicates import count_duplicates, count_overlap
 from stridewise.tasks.data import images, problems
 from stridewise.tasks.data.problems import DataSettings, load_problems
 from stridewise.tasks.synthetic import shapes

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from stridewise.analysis.report.ngrams import Ngrams
-from stridewise.analysis.report.spelling import Pieces, spell, spell_prompt
+from stridewise.analysis.report.token_text import Vocabulary, decode_prompt, decode_tokens
 from stridewise.core.types import Floats
 from stridewise.methods.grpo import GrpoSettings, group_advantages
 
@@ -17,7 +17,7 @@ Row = Mapping[str, Any]
 PerToken = Floats | float | None
 """One number stands for the same at every token."""
 
-MOST_TOKENS = 150_000
+MAX_TOKENS = 150_000
 """A larger group is shown in part."""
 
 
@@ -67,10 +67,12 @@ class ShownGroup:
     responses: Sequence[ShownResponse]
 
 
-def show_group(step: int, rows: Sequence[Row], pieces_of: Callable[[str], Pieces | None], ngrams: Ngrams) -> ShownGroup:
+def show_group(
+    step: int, rows: Sequence[Row], vocabulary_of: Callable[[str], Vocabulary | None], ngrams: Ngrams
+) -> ShownGroup:
     first = rows[0]
     model = first.get("model") or "policy"
-    pieces = pieces_of(model)
+    vocabulary = vocabulary_of(model)
     rewards = np.array([np.nan if row["reward"] is None else row["reward"] - row["bonus"] for row in rows])
     grpo = group_advantages(rewards, GrpoSettings()).tolist()
     return ShownGroup(
@@ -80,10 +82,10 @@ def show_group(step: int, rows: Sequence[Row], pieces_of: Callable[[str], Pieces
         problem=first["problem"],
         question=first["question"],
         answer=first["answer"],
-        prompt=spell_prompt(first["prompt"], pieces) if pieces else None,
+        prompt=decode_prompt(first["prompt"], vocabulary) if vocabulary else None,
         images=first.get("images") or [],
         size=len(rows),
-        responses=[_response(rows[place], place + 1, grpo[place], pieces, ngrams) for place in _fitting(rows)],
+        responses=[_response(rows[place], place + 1, grpo[place], vocabulary, ngrams) for place in _fitting(rows)],
     )
 
 
@@ -92,17 +94,17 @@ def _fitting(rows: Sequence[Row]) -> list[int]:
     sides = ([place for place, row in enumerate(rows) if bool(row["correct"]) == side] for side in (True, False))
     places = [place for place in chain(*zip_longest(*sides)) if place is not None]
     totals = np.cumsum([len(rows[place]["tokens"]) for place in places])
-    return sorted(places[: max(1, int(np.count_nonzero(totals <= MOST_TOKENS)))])
+    return sorted(places[: max(1, int(np.count_nonzero(totals <= MAX_TOKENS)))])
 
 
-def _response(row: Row, number: int, grpo: float, pieces: Pieces | None, ngrams: Ngrams) -> ShownResponse:
+def _response(row: Row, number: int, grpo: float, vocabulary: Vocabulary | None, ngrams: Ngrams) -> ShownResponse:
     mask, ratios = np.array(row["mask"], bool), row.get("guide_logratio")
     edges = [0, *(np.flatnonzero(np.diff(mask)) + 1).tolist(), len(mask)] if len(mask) else []
     return ShownResponse(
         number=number,
         length=int(mask.sum()),
-        tokens=spell(row["tokens"], pieces) if pieces else None,
-        text=None if pieces else row["text"],
+        tokens=decode_tokens(row["tokens"], vocabulary) if vocabulary else None,
+        text=None if vocabulary else row["text"],
         turns=[(start, stop, bool(mask[start])) for start, stop in pairwise(edges)],
         correct=row["correct"],
         reason=row["reason"],

@@ -4,18 +4,20 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from stridewise.analysis.report.spelling import Pieces, spell
+from stridewise.analysis.report.token_text import Vocabulary, decode_tokens
 from stridewise.methods.ngram.table import Pattern
 
 EACH_END = 40
 
 
 class Ngrams:
-    def __init__(self, table: Sequence[Mapping[str, Any]], pieces: Pieces | None) -> None:
+    def __init__(self, table: Sequence[Mapping[str, Any]], vocabulary: Vocabulary | None) -> None:
         patterns = [Pattern(**{**line, "tokens": tuple(line["tokens"])}) for line in table]
         rankings = sorted(patterns, key=lambda p: p.salient_score), sorted(patterns, key=lambda p: p.score)
         ends = dict.fromkeys(p for ranking in rankings for p in (*ranking[:EACH_END], *ranking[-EACH_END:]))
-        self.patterns = [replace(p, text="".join(spell(p.tokens, pieces))) if pieces else p for p in ends]
+        self.patterns = [
+            replace(p, text="".join(decode_tokens(p.tokens, vocabulary))) if vocabulary else p for p in ends
+        ]
         self._numbers = {pattern.tokens: number for number, pattern in enumerate(self.patterns)}
 
     def find(self, tokens: Sequence[int], mask: Sequence[bool]) -> list[tuple[int, int]]:

@@ -7,12 +7,12 @@ from typing import Any, Literal
 from stridewise.analysis.comparison import Point, Standing, Trace, compare_arms
 from stridewise.analysis.evaluation import Answered, Evaluation
 from stridewise.analysis.report.curves import Curve, Line, known, metric_curves, steps_per_point
+from stridewise.analysis.report.diagnostics import Diagnostic, diagnose
 from stridewise.analysis.report.sample import ShownRollouts
-from stridewise.analysis.report.symptoms import Symptom, find_symptoms
 from stridewise.methods.ngram.table import Pattern
 from stridewise.utils.errors import InputError
 
-MOST_POINTS = 1000
+MAX_POINTS = 1000
 
 
 @dataclass(frozen=True)
@@ -36,7 +36,7 @@ class Training:
     seconds: float
     sampled_tokens: float
     evaluations: Mapping[int, Evaluation]
-    symptoms: Sequence[Symptom]
+    diagnostics: Sequence[Diagnostic]
     steps_per_point: int
     curves: Mapping[str, Mapping[str, Curve]]
 
@@ -59,13 +59,13 @@ class RunPage:
 
 
 def describe_training(history: History) -> Training:
-    width = steps_per_point(history.step, MOST_POINTS)
+    width = steps_per_point(history.step, MAX_POINTS)
     return Training(
         step=history.step,
         seconds=history.spent("seconds", history.step),
         sampled_tokens=history.spent("sampled_tokens", history.step),
         evaluations=history.evaluations,
-        symptoms=find_symptoms(history.metrics),
+        diagnostics=diagnose(history.metrics),
         steps_per_point=width,
         curves=metric_curves([history.metrics], width),
     )

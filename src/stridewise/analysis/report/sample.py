@@ -11,10 +11,10 @@ from stridewise.analysis.report.curves import GENERATOR
 from stridewise.analysis.report.groups import Row, ShownGroup, show_group
 from stridewise.analysis.report.ngrams import Ngrams
 from stridewise.analysis.report.page import encode
-from stridewise.analysis.report.spelling import Pieces
 from stridewise.analysis.report.stored import data_uri, read_table
+from stridewise.analysis.report.token_text import Vocabulary
 
-ROOM = 16_000_000
+MAX_BYTES = 16_000_000
 """Bytes of rollouts and images in a page."""
 STEPS = 20
 """The room is shared among so many steps, and more follow while some is left."""
@@ -23,12 +23,12 @@ _OUTLINE = ("group", "problem", "question", "reward", "review.case")
 
 
 @dataclass(frozen=True)
-class Shelf:
+class RolloutReader:
     """Where a run's rollouts lie, and what it takes to read them."""
 
     steps: Mapping[int, Path]
     phases: Mapping[int, str]
-    pieces: Callable[[str], Pieces | None]
+    vocabulary: Callable[[str], Vocabulary | None]
     images: Path
     ngrams: Ngrams
 
@@ -42,18 +42,18 @@ class ShownRollouts:
     """Nothing that was asked for is left out."""
 
 
-def draw_sample(shelf: Shelf, steps: Sequence[int], problems: Sequence[str]) -> ShownRollouts:
+def draw_sample(reader: RolloutReader, steps: Sequence[int], problems: Sequence[str]) -> ShownRollouts:
     groups: list[ShownGroup] = []
     images: dict[str, str] = {}
     wanted = _matcher(problems)
     if problems:
-        steps = [step for step in steps if any(map(wanted, read_table(shelf.steps[step], _OUTLINE).to_pylist()))]
-    left, whole = ROOM, True
-    for step in _by_priority(steps, shelf.phases):
-        share = ROOM / min(STEPS, len(steps))
-        for bundle in _bundles(shelf, step, wanted):
+        steps = [step for step in steps if any(map(wanted, read_table(reader.steps[step], _OUTLINE).to_pylist()))]
+    left, whole = MAX_BYTES, True
+    for step in _by_priority(steps, reader.phases):
+        share = MAX_BYTES / min(STEPS, len(steps))
+        for bundle in _bundles(reader, step, wanted):
             names = {name for group in bundle for name in group.images} - images.keys()
-            found = {name: uri for name in sorted(names) if (uri := data_uri(shelf.images, name))}
+            found = {name: uri for name in sorted(names) if (uri := data_uri(reader.images, name))}
             size = len(encode([bundle, found]).encode())
             if size > left:
                 return ShownRollouts(_in_order(groups), images, whole=False)
@@ -106,9 +106,9 @@ def _halving(steps: Sequence[int]) -> Iterator[int]:
             gaps += [(low, middle), (middle, high)]
 
 
-def _bundles(shelf: Shelf, step: int, wanted: Callable[[Row], bool]) -> Iterator[list[ShownGroup]]:
+def _bundles(reader: RolloutReader, step: int, wanted: Callable[[Row], bool]) -> Iterator[list[ShownGroup]]:
     """Groups that are shown together or not at all: one alone, or all that branch from one solution."""
-    outline = read_table(shelf.steps[step], _OUTLINE).to_pylist()
+    outline = read_table(reader.steps[step], _OUTLINE).to_pylist()
     groups: dict[str, list[int]] = defaultdict(list)
     for place, row in enumerate(outline):
         if wanted(row):
@@ -121,9 +121,9 @@ def _bundles(shelf: Shelf, step: int, wanted: Callable[[Row], bool]) -> Iterator
     def uniform(bundle: Iterable[Sequence[int]]) -> bool:
         return all(len({outline[place]["reward"] for place in places} - {None}) < 2 for places in bundle)
 
-    table = read_table(shelf.steps[step])
+    table = read_table(reader.steps[step])
     for bundle in sorted(bundles.values(), key=uniform):
-        yield [show_group(step, table.take(places).to_pylist(), shelf.pieces, shelf.ngrams) for places in bundle]
+        yield [show_group(step, table.take(places).to_pylist(), reader.vocabulary, reader.ngrams) for places in bundle]
 
 
 def _matcher(problems: Sequence[str]) -> Callable[[Row], bool]:

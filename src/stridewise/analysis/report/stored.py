@@ -7,7 +7,7 @@ from pathlib import Path
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from stridewise.analysis.report.spelling import Pieces
+from stridewise.analysis.report.token_text import Vocabulary
 from stridewise.utils.errors import InputError, brief
 
 LARGEST_IMAGE = 500_000
@@ -26,7 +26,7 @@ def read_table(file: Path, columns: Sequence[str] | None = None) -> pa.Table:
         ) from None
 
 
-def read_pieces(file: Path) -> Pieces | None:
+def read_vocabulary(file: Path) -> Vocabulary | None:
     return read_table(file)["piece"].to_pylist() if file.is_file() else None
 
 

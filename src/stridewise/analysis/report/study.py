@@ -10,10 +10,10 @@ from stridewise.analysis.comparison import Comparison
 from stridewise.analysis.estimates import Interval, mean_interval
 from stridewise.analysis.evaluation import Evaluation
 from stridewise.analysis.report.curves import Curve, across, metric_curves, steps_per_point
+from stridewise.analysis.report.diagnostics import Diagnostic, diagnose
 from stridewise.analysis.report.run import History
-from stridewise.analysis.report.symptoms import Symptom, find_symptoms
 
-MOST_POINTS = 25
+MAX_POINTS = 25
 """Of an arm's training curve. The noise of single steps would hide the arms behind each other."""
 
 
@@ -55,7 +55,7 @@ class StudyPage:
     comparison: Comparison | None
     notes: Sequence[str]
     arms: Sequence[Arm]
-    symptoms: Sequence[Symptom]
+    diagnostics: Sequence[Diagnostic]
     steps_per_point: int
     kind: Literal["study"] = "study"
 
@@ -64,7 +64,7 @@ def study_page(
     name: str, seeds: int, arms: Mapping[str, Sequence[History]], comparison: Comparison | None, notes: Sequence[str]
 ) -> StudyPage:
     runs = [run for histories in arms.values() for run in histories]
-    width = steps_per_point(max((run.step for run in runs), default=0), MOST_POINTS)
+    width = steps_per_point(max((run.step for run in runs), default=0), MAX_POINTS)
     return StudyPage(
         name=name,
         seeds=seeds,
@@ -72,7 +72,7 @@ def study_page(
         comparison=comparison,
         notes=notes,
         arms=[_arm(arm, histories, comparison, width) for arm, histories in arms.items()],
-        symptoms=_symptoms(arms),
+        diagnostics=_diagnostics(arms),
         steps_per_point=width,
     )
 
@@ -118,16 +118,16 @@ def _estimate(seeds: Sequence[float | None], over_problems: Interval | None) -> 
     return ShownEstimate(fmean(values), mean_interval(values) if len(seeds) > 1 else over_problems) if values else None
 
 
-def _symptoms(arms: Mapping[str, Sequence[History]]) -> list[Symptom]:
-    """Each symptom once, with the runs that have it."""
-    first: dict[str, Symptom] = {}
+def _diagnostics(arms: Mapping[str, Sequence[History]]) -> list[Diagnostic]:
+    """Each diagnostic once, with the runs that have it."""
+    first: dict[str, Diagnostic] = {}
     counts: dict[str, dict[str, int]] = defaultdict(lambda: defaultdict(int))
     for arm, runs in arms.items():
-        for symptom in (symptom for run in runs for symptom in find_symptoms(run.metrics)):
-            first.setdefault(symptom.title, symptom)
-            counts[symptom.title][arm] += 1
-    symptoms = []
-    for title, symptom in first.items():
+        for diagnostic in (diagnostic for run in runs for diagnostic in diagnose(run.metrics)):
+            first.setdefault(diagnostic.title, diagnostic)
+            counts[diagnostic.title][arm] += 1
+    diagnostics = []
+    for title, diagnostic in first.items():
         where = ", ".join(f"{arm} ({count} of {len(arms[arm])})" for arm, count in counts[title].items())
-        symptoms.append(replace(symptom, finding=f"Seen in runs of {where}. For example: {symptom.finding}"))
-    return symptoms
+        diagnostics.append(replace(diagnostic, finding=f"Seen in runs of {where}. For example: {diagnostic.finding}"))
+    return diagnostics

@@ -22,7 +22,7 @@ const METHOD_CURVES = [
 
 function overview() {
   const { training, sample } = content;
-  return [verdict(), symptomList(training.symptoms, training.step), curves(), anyMetric(),
+  return [verdict(), diagnosticList(training.diagnostics, training.step), curves(), anyMetric(),
     sample.groups.length > 0 && section("Rollouts", content.sample_note)];
 }
 
@@ -33,8 +33,8 @@ function verdict() {
   const [step, after] = evaluations.findLast(([at]) => at > 0) ?? [];
   const any = after ?? before;
   if (!any) {
-    const mend = content.settings.eval_data ? "Its first evaluation has not ended." : "Train with --eval-data for a verdict.";
-    return el("section", null, el("h2.headline", null, "This run has no held-out evaluation"), el("p.note", null, mend));
+    const fix = content.settings.eval_data ? "Its first evaluation has not ended." : "Train with --eval-data for a verdict.";
+    return el("section", null, el("h2.headline", null, "This run has no held-out evaluation"), el("p.note", null, fix));
   }
   const scored = any.accuracy == null;
   const [name, format] = scored ? ["reward", figure] : ["accuracy", percent];
@@ -72,8 +72,8 @@ function tile(title, before, after, step, format, difference, formatChange, unit
       el("b", null, formatChange(difference.mean), unit), ` (${interval(difference.interval, formatChange)})`));
 }
 
-function symptomList(symptoms, steps) {
-  if (!symptoms.length) {
+function diagnosticList(diagnostics, steps) {
+  if (!diagnostics.length) {
     const watched = content.job !== "sft" && steps > 0;
     return watched && el("p.card.calm", null, el("b", null, "No warnings. "),
       "Entropy, cut-off responses, groups with no signal, the grader and the log-prob gap are all within bounds.");
@@ -85,7 +85,7 @@ function symptomList(symptoms, steps) {
     menu.focus();
     menu.scrollIntoView();
   };
-  return section("Warnings", null, el("ul.symptoms", null, symptoms.map(({ title, finding, advice, metric }) =>
+  return section("Warnings", null, el("ul.diagnostics", null, diagnostics.map(({ title, finding, advice, metric }) =>
     el("li.card", null, el("b", null, `${title}. `), `${finding} ${advice} `,
       el("button.plain", { type: "button", onclick: () => reveal(metric) }, "See the curve")))));
 }

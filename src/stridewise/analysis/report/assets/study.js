@@ -6,14 +6,14 @@ const formatGain = (value) => (content.scored ? signed(value, 3) : signed(100 * 
 const armName = (name) => el("span.arm", null, swatch(look(content.arms.findIndex((arm) => arm.name === name))), name);
 
 function studyOverview() {
-  const { comparison, notes, symptoms } = content;
+  const { comparison, notes, diagnostics } = content;
   return [
     el("section", null,
       el("h2.headline", null, comparison ? studyHeadline(comparison) : "The arms cannot be compared yet"),
       el("p.note", null, "On held-out problems. Intervals are 95%, over seeds; for an arm with one seed, over problems."),
       levels(),
       el("ul.note", null, notes.map((note) => el("li", null, note)))),
-    symptomList(symptoms, content.arms.some((arm) => arm.curves.reward) ? 1 : 0),
+    diagnosticList(diagnostics, content.arms.some((arm) => arm.curves.reward) ? 1 : 0),
     comparison && differences(`Paired differences at ${count(comparison.step, "step")}`, comparison.equal_steps),
     comparison?.equal_tokens.length > 0 &&
       differences(`Paired differences at ${count(comparison.sampled_tokens, "sampled token")}`, comparison.equal_tokens),
@@ -27,7 +27,7 @@ function studyHeadline({ baseline, equal_steps: [, ...others] }) {
     return arms.length ? [`${new Intl.ListFormat("en").format(arms)} ${arms.length > 1 ? "are" : "is"} ${word} than ${baseline}`] : [];
   });
   const unseeded = others.some((standing) => standing.accuracy_difference.over === "problems");
-  return `At equal steps${unseeded ? " and on one seed" : ""}, ${found.join("; ") || `no arm can be told from ${baseline}`}`;
+  return `At equal steps${unseeded ? " and on one seed" : ""}, ${found.join("; ") || `no arm can be distinguished from ${baseline}`}`;
 }
 
 function levels() {
@@ -48,7 +48,7 @@ function differences(title, [baseline, ...others]) {
   const cell = (found, format) => (found ? withInterval(found.mean, found.interval, format) : DASH);
   const passes = k > 1 && baseline.pass_at_k != null;
   const unit = content.scored ? "" : ", points";
-  return section(title, `Each arm less ${baseline.arm}, on ${count(problems, "problem")}.`, table(
+  return section(title, `Each arm minus ${baseline.arm}, on ${count(problems, "problem")}.`, table(
     ["Arm", `Δ ${scoreName()}${unit}`, "Interval around no change", "Verdict", "Δ tokens", ...(passes ? [`Δ pass@${k}${unit}`] : []), "Training time"],
     others.map((standing) => [
       armName(standing.arm),

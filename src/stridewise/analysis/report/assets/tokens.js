@@ -123,7 +123,7 @@ function responseText(response, paint) {
   const turns = response.turns.map(([start, stop, chosen]) => {
     const spans = tokenSpans(response, start, stop, chosen, paint);
     return response.turns.length === 1 ? spans
-      : el(chosen ? "div.turn" : "div.turn.world", null, el("span.speaker", null, chosen ? "policy" : "world"), el("div", null, spans));
+      : el(chosen ? "div.turn" : "div.turn.environment", null, el("span.speaker", null, chosen ? "policy" : "environment"), el("div", null, spans));
   });
   return inspectable(el("div.text", { role: "group", "aria-label": `The tokens of response ${response.number}` }, turns));
 }

@@ -20,7 +20,7 @@ def _fingerprint(problem: Problem) -> int:
     return hash((_STEP_BY_STEP.sub("", text) if "step by step" in text else text, problem.images))
 
 
-class Seen:
+class ProblemIndex:
     """The problems so far, at two numbers each, so that a large set need not be held."""
 
     def __init__(self, problems: Iterable[Problem] = ()) -> None:
@@ -48,10 +48,10 @@ class Seen:
 
 def count_duplicates(problems: Iterable[Problem]) -> int:
     """How many repeat an earlier one's question."""
-    return Seen(problems).duplicates
+    return ProblemIndex(problems).duplicates
 
 
 def count_overlap(train: Iterable[Problem], held_out: Iterable[Problem]) -> int:
     """How many held-out problems are asked in training too."""
-    seen = Seen(train)
+    seen = ProblemIndex(train)
     return sum(problem in seen for problem in held_out)

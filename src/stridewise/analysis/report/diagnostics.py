@@ -14,7 +14,7 @@ NOTABLE_GAP, LARGE_GAP = 1e-3, 0.1
 
 
 @dataclass(frozen=True)
-class Symptom:
+class Diagnostic:
     title: str
     finding: str
     advice: str
@@ -41,20 +41,20 @@ def trend(lines: Sequence[Line], key: str) -> Trend | None:
     return Trend(fmean(values[:count]), fmean(values[-count:]), count) if values else None
 
 
-def find_symptoms(lines: Sequence[Line]) -> list[Symptom]:
+def diagnose(lines: Sequence[Line]) -> list[Diagnostic]:
     return [*_of_sampling(lines), *_of_grading(lines), *_of_gap(lines)]
 
 
-def _of_sampling(lines: Sequence[Line]) -> Iterator[Symptom]:
+def _of_sampling(lines: Sequence[Line]) -> Iterator[Diagnostic]:
     if (entropy := trend(lines, "entropy")) and entropy.late < COLLAPSED * entropy.early:
-        yield Symptom(
+        yield Diagnostic(
             "Entropy collapsed",
             f"It fell from {entropy.early:.2g} to {entropy.late:.2g} nats a token, so the model explores little.",
             "Unless it has learned the task, lower --lr, or raise --temperature or loss.clip_high.",
             "entropy",
         )
     if (cut := trend(lines, "cut_off")) and cut.late > MANY_CUT_OFF:
-        yield Symptom(
+        yield Diagnostic(
             "Many responses were cut off",
             f"{cut.late:.0%} reached the length limit in {cut.lately}, and most such responses count as wrong.",
             "Raise --max-new-tokens, or ask for brevity with --system-prompt.",
@@ -63,7 +63,7 @@ def _of_sampling(lines: Sequence[Line]) -> Iterator[Symptom]:
     if (uniform := trend(lines, "uniform_groups")) and uniform.late > MANY_UNIFORM:
         accuracy = trend(lines, "accuracy")
         problems = "other" if accuracy is None else "harder" if accuracy.late > 0.5 else "easier"
-        yield Symptom(
+        yield Diagnostic(
             "Many groups gave no signal",
             f"In {uniform.late:.0%} of the groups of {uniform.lately}, every response earned the same reward.",
             f"Use {problems} problems, or raise --group-size.",
@@ -71,16 +71,16 @@ def _of_sampling(lines: Sequence[Line]) -> Iterator[Symptom]:
         )
 
 
-def _of_grading(lines: Sequence[Line]) -> Iterator[Symptom]:
+def _of_grading(lines: Sequence[Line]) -> Iterator[Diagnostic]:
     if count := int(sum(_values(lines, "time_outs"))):
-        yield Symptom(
+        yield Diagnostic(
             "The grader timed out",
             f"It gave up on {_responses(count)}, which earned nothing even if right.",
             "Read them under the outcome 'time-out', and raise grading_seconds if they are sound.",
             "time_outs",
         )
     if count := int(sum(_values(lines, "missing_rewards"))):
-        yield Symptom(
+        yield Diagnostic(
             "Some responses got no reward",
             f"The grader or reward function failed on {_responses(count)}, which training left out.",
             "Run `stridewise check` with the same data and reward.",
@@ -88,12 +88,12 @@ def _of_grading(lines: Sequence[Line]) -> Iterator[Symptom]:
         )
 
 
-def _of_gap(lines: Sequence[Line]) -> Iterator[Symptom]:
+def _of_gap(lines: Sequence[Line]) -> Iterator[Diagnostic]:
     if not (gap := trend(lines, "logprob_gap")):
         return
     growing = gap.late > max(2 * gap.early, NOTABLE_GAP)
     if growing or gap.late > LARGE_GAP:
-        yield Symptom(
+        yield Diagnostic(
             f"The log-prob gap is {'growing' if growing else 'large'}",
             f"The sampler and the learner differed by {gap.early:.2g} nats a token at first, and by {gap.late:.2g} in "
             f"{gap.lately}. The update assumes that they agree.",

@@ -4,13 +4,13 @@ import codecs
 from collections.abc import Sequence
 from itertools import groupby
 
-Pieces = Sequence[bytes]
+Vocabulary = Sequence[bytes]
 
 LONG_RUN = 8
 """So many equal tokens in a prompt are an image's placeholders."""
 
 
-def spell(ids: Sequence[int], pieces: Pieces) -> list[str]:
+def decode_tokens(ids: Sequence[int], vocabulary: Vocabulary) -> list[str]:
     """A string for each token.
 
     A character that spans tokens goes whole to the one that completes it, which may leave the others empty. Bytes that
@@ -18,14 +18,14 @@ def spell(ids: Sequence[int], pieces: Pieces) -> list[str]:
     """
     decoder, last = codecs.getincrementaldecoder("utf-8")("backslashreplace"), len(ids) - 1
     return [
-        decoder.decode(pieces[token] if 0 <= token < len(pieces) else b"[token %d]" % token, place == last)
+        decoder.decode(vocabulary[token] if 0 <= token < len(vocabulary) else b"[token %d]" % token, place == last)
         for place, token in enumerate(ids)
     ]
 
 
-def spell_prompt(ids: Sequence[int], pieces: Pieces) -> str:
+def decode_prompt(ids: Sequence[int], vocabulary: Vocabulary) -> str:
     parts = []
-    for _, run in groupby(zip(ids, spell(ids, pieces), strict=True), key=lambda pair: pair[0]):
+    for _, run in groupby(zip(ids, decode_tokens(ids, vocabulary), strict=True), key=lambda pair: pair[0]):
         texts = [text for _, text in run]
         parts.append(f"[{texts[-1]} × {len(texts):,}]" if len(texts) >= LONG_RUN else "".join(texts))
     return "".join(parts)
