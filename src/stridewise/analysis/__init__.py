@@ -1,1 +1,1 @@
-"""Measurement: evaluation and its statistics."""
+"""Evaluation, its statistics, the audit and the report."""

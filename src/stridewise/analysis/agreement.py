@@ -1,7 +1,7 @@
-"""How well two ways of crediting steps agree inside responses.
+"""Measure how well two ways of crediting steps agree inside responses.
 
-Both are centred within each response, so that telling right responses from wrong ones counts for nothing, and then
-correlated over all steps. Intervals come from resampling whole problems.
+Both are centred within each response, so that distinguishing right responses from wrong ones counts for nothing, and
+then correlated over all steps. Intervals come from resampling whole problems.
 """
 
 from collections.abc import Sequence
@@ -27,7 +27,7 @@ def step_means(per_token: Floats, cuts: Tokens) -> Floats:
 
 
 def correlations(first: Sequence[Floats], second: Sequence[Floats], problems: Sequence[int]) -> Floats:
-    """The correlation, followed by those of the resamples, which are the same in every call with these problems.
+    """Return the correlation and then those of the bootstrap resamples, which depend only on `problems`.
 
     The arguments have an entry for each response. A credit that never varies inside a response gets 0.
     """
@@ -43,13 +43,13 @@ def correlations(first: Sequence[Floats], second: Sequence[Floats], problems: Se
 
 
 def estimate(values: Floats) -> Estimate:
-    """From `correlations`, or from a difference of two."""
+    """Summarise the output of `correlations`, or the difference of two such outputs."""
     low, high = np.percentile(values[1:], [2.5, 97.5])
     return Estimate(float(values[0]), (float(low), float(high)))
 
 
 def overlap(first: Floats, second: Floats) -> float:
-    """1 less the largest gap between the two distribution functions: at 1, no threshold tells the samples apart."""
+    """Return 1 minus the Kolmogorov-Smirnov statistic. At 1, no threshold separates the two samples."""
     points = np.concatenate([first, second])
     below = (np.searchsorted(np.sort(sample), points, side="right") / len(sample) for sample in (first, second))
     return float(1 - np.abs(np.subtract(*below)).max())

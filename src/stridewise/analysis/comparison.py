@@ -1,4 +1,4 @@
-"""Arms against a baseline, at equal steps and at equal sampled tokens."""
+"""Compare arms with a baseline, at equal steps and at equal sampled tokens."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -13,7 +13,7 @@ from stridewise.core.types import Floats
 from stridewise.utils.errors import InputError
 
 NEAR = 0.25
-"""A run is read between two evaluations only if one of them lies within this share of the token budget."""
+"""A run is interpolated between two evaluations only if one of them lies within this share of the token budget."""
 
 
 @dataclass(frozen=True)
@@ -32,20 +32,20 @@ class Trace:
 
     name: str
     sampling: Mapping[str, Any]
-    """Settings that must agree for scores to be comparable."""
+    """These settings must agree for scores to be comparable."""
     points: Sequence[Point]
 
 
 @dataclass(frozen=True)
 class Standing:
-    """An arm's means over seeds and, but for the baseline, its differences from the baseline."""
+    """An arm's means over seeds and, unless it is the baseline, its differences from the baseline."""
 
     arm: str
     seeds: int
     accuracy: float
-    """The mean reward, under a reward function that does not say right or wrong."""
+    """This is the mean reward under a reward function that does not say right or wrong."""
     accuracy_sd: float | None
-    """Over seeds."""
+    """The standard deviation is over seeds."""
     tokens: float
     pass_at_k: float | None
     sampled_tokens: float
@@ -54,7 +54,7 @@ class Standing:
     tokens_difference: Difference | None
     pass_at_k_difference: Difference | None
     pattern_use: Mapping[str, float] = field(default_factory=dict)
-    """For each pattern that was counted, the share of held-out responses that hold it."""
+    """This gives the share of held-out responses that contain each pattern that was counted."""
 
 
 @dataclass(frozen=True)
@@ -62,49 +62,46 @@ class Comparison:
     baseline: str
     problems: int
     k: int
-    """Responses to each problem, and the k of pass@k."""
+    """This is the number of responses to each problem, and the k of pass@k."""
     step: int
     equal_steps: Sequence[Standing]
     """The baseline comes first."""
     sampled_tokens: int | None
     equal_tokens: Sequence[Standing]
-    """Empty where the runs cannot be read at equal tokens."""
+    """This is empty if the runs cannot be interpolated to equal tokens."""
     notes: Sequence[str]
 
 
-Reading = Sequence[tuple[float, Point]]
+Mixture = Sequence[tuple[float, Point]]
 """A weighted mean of evaluations."""
 
 
 def held_out_sampling(settings: Mapping[str, Any]) -> dict[str, Any]:
-    """How a run or an evaluation samples and judges its held-out problems."""
+    """Return the settings with which a run or an evaluation samples and judges its held-out problems."""
     temperature = settings.get("eval_temperature")
-    judged_by_grader = not settings["reward"] or any(
-        spec.partition("=")[0].strip() == "grader" for spec in settings["reward"]
-    )
+    rewards = settings["reward"]
+    judged_by_grader = not rewards or any(spec.partition("=")[0].strip() == "grader" for spec in rewards)
     return {
         "temperature": settings["temperature"] if temperature is None else temperature,
         "max_new_tokens": settings.get("eval_max_new_tokens") or settings["max_new_tokens"],
         "samples": settings.get("eval_samples") or settings["samples"],
         "grader": settings["grader"],
         "strict": settings["strict"],
-        "reward": None if judged_by_grader else [Path(spec).name for spec in settings["reward"]],
+        "reward": None if judged_by_grader else [Path(spec).name for spec in rewards],
     }
 
 
 def compare_arms(arms: Mapping[str, Sequence[Trace]]) -> Comparison:
     traces = [trace for seeds in arms.values() for trace in seeds]
-    problems = _refuse_unlike(traces)
+    problems = _check_comparable(traces)
     notes = []
     trained = [trace for trace in traces if len(trace.points) > 1 or trace.points[0].step]
     step = max(set.intersection(*({point.step for point in t.points} for t in trained)), default=0) if trained else 0
     if trained and not step:
-        raise InputError(
-            "These runs share no evaluated step after the start. Train them equally far, or set eval_every."
-        )
+        raise InputError("These runs share no evaluated step after 0. Train them equally far, or set eval_every.")
     if any(trace.points[-1].step > step for trace in trained):
         notes.append(f"Some runs went past step {step}, the last at which all were evaluated.")
-    views: list[Mapping[str, Reading]] = [
+    views: list[Mapping[str, Mixture]] = [
         {t.name: [(1.0, next((p for p in t.points if p.step == step), t.points[0]))] for t in traces}
     ]
 
@@ -123,19 +120,15 @@ def compare_arms(arms: Mapping[str, Sequence[Trace]]) -> Comparison:
         )
     if comparisons > 1:
         notes.append(f"Intervals are 95% for all {comparisons} comparisons of a measure at once (Bonferroni).")
-    by_tokens = standings[1] if budget else []
-    return Comparison(
-        next(iter(arms)), len(problems), len(problems[0].responses), step, standings[0], budget, by_tokens, notes
-    )
+    k, by_tokens = len(problems[0].responses), standings[1] if budget else []
+    return Comparison(next(iter(arms)), len(problems), k, step, standings[0], budget, by_tokens, notes)
 
 
-def _refuse_unlike(traces: Sequence[Trace]) -> Sequence[Answered]:
+def _check_comparable(traces: Sequence[Trace]) -> Sequence[Answered]:
     first = traces[0]
-    problems = first.points[-1].answered()
+    problems, wanted = first.points[-1].answered(), first.sampling
     for trace in traces[1:]:
-        if unlike := [
-            f"{k} is {first.sampling[k]!r} against {v!r}" for k, v in trace.sampling.items() if v != first.sampling[k]
-        ]:
+        if unlike := [f"{k} is {wanted[k]!r} against {v!r}" for k, v in trace.sampling.items() if v != wanted[k]]:
             raise InputError(
                 f"{first.name} and {trace.name} were evaluated differently: {'; '.join(unlike)}. "
                 "Evaluate both alike with `eval --out`."
@@ -151,14 +144,14 @@ def _refuse_unlike(traces: Sequence[Trace]) -> Sequence[Answered]:
 
 
 def _token_budget(traces: Sequence[Trace]) -> int | None:
-    """The most sampled tokens at which some run was evaluated and every run can be read."""
+    """Return the largest token count at which some run was evaluated and every run can be interpolated."""
     reach = min(trace.points[-1].sampled_tokens for trace in traces)
     counts = {point.sampled_tokens for trace in traces for point in trace.points if 0 < point.sampled_tokens <= reach}
     return next((count for count in sorted(counts, reverse=True) if all(_at_tokens(t, count) for t in traces)), None)
 
 
-def _at_tokens(trace: Trace, budget: int) -> Reading:
-    """Linearly between the evaluations on either side; empty if both are far off."""
+def _at_tokens(trace: Trace, budget: int) -> Mixture:
+    """Interpolate linearly between the evaluations on either side. The result is empty if both are far away."""
     below = [point for point in trace.points if point.sampled_tokens <= budget][-1:]
     above = next(point for point in trace.points if point.sampled_tokens >= budget)
     if above.sampled_tokens == budget:
@@ -170,7 +163,7 @@ def _at_tokens(trace: Trace, budget: int) -> Reading:
 
 
 def _scores(point: Point) -> Floats:
-    """[problems, 3]: accuracy, tokens and pass@k, with NaN for what could not be judged."""
+    """Return [problems, 3] scores: accuracy, tokens and pass@k, with NaN for what could not be judged."""
     answered = sorted(point.answered(), key=lambda problem: problem.key)
     binary = all(reply.correct is not None or reply.reward is None for p in answered for reply in p.responses)
     rows = []
@@ -181,20 +174,20 @@ def _scores(point: Point) -> Floats:
     return np.array(rows, dtype=float)
 
 
-def _pattern_use(seeds: Sequence[Reading]) -> dict[str, float]:
+def _pattern_use(seeds: Sequence[Mixture]) -> dict[str, float]:
     use: dict[str, float] = {}
-    for weight, point in (part for reading in seeds for part in reading):
+    for weight, point in (part for points in seeds for part in points):
         for name, share in pattern_use([reply for problem in point.answered() for reply in problem.responses]).items():
             use[name] = use.get(name, 0.0) + weight * share / len(seeds)
     return use
 
 
-def _standings(arms: Mapping[str, Sequence[Trace]], view: Mapping[str, Reading], comparisons: int) -> list[Standing]:
+def _standings(arms: Mapping[str, Sequence[Trace]], view: Mapping[str, Mixture], comparisons: int) -> list[Standing]:
     tables = {
         name: np.array([sum(weight * _scores(point) for weight, point in view[trace.name]) for trace in seeds])
         for name, seeds in arms.items()
     }
-    judged = ~np.isnan(np.concatenate(list(tables.values()))).any(axis=0)  # [problems, 3], by every run
+    judged = ~np.isnan(np.concatenate(list(tables.values()))).any(axis=0)  # [problems, 3]: every run judged it.
     if judged[:, 0].sum() < 2:
         raise InputError("A comparison needs at least two problems that were judged in every run. Evaluate on more.")
     baseline = next(iter(arms))
@@ -203,9 +196,8 @@ def _standings(arms: Mapping[str, Sequence[Trace]], view: Mapping[str, Reading],
     for name, seeds in arms.items():
         own, base = ([tables[arm][:, judged[:, m], m] for m in measures] for arm in (name, baseline))
         differences = [difference(base[m], own[m], comparisons, m != 1) for m in measures if name != baseline]
-        spent = np.mean(
-            [sum(w * np.array([p.sampled_tokens, p.seconds]) for w, p in view[t.name]) for t in seeds], axis=0
-        )
+        costs = [sum(w * np.array([p.sampled_tokens, p.seconds]) for w, p in view[trace.name]) for trace in seeds]
+        spent = np.mean(costs, axis=0)
         standings.append(
             Standing(
                 arm=name,

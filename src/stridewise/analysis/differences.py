@@ -1,10 +1,10 @@
-"""The difference between two arms, each a table of scores by seed and problem.
+"""Estimate the difference between two arms, each a table of scores by seed and problem.
 
-Two things could have come out otherwise: the seeds, and the held-out problems. With S seeds and P problems,
+There are two sources of randomness: the seeds, and the held-out problems. With S seeds and P problems,
 
     variance = var(A's seed means) / S_A + var(B's seed means) / S_B + σ² / P
 
-σ² is the variance of the true difference between problems: the variance seen in the paired differences, less what
+σ² is the variance of the true difference between problems: the variance seen in the paired differences, minus what
 the arms' own noise explains, since the seed means already hold that. Seeds count as independent, as in Welch's test.
 """
 
@@ -28,55 +28,49 @@ class Difference:
     mean: float
     interval: tuple[float, float]
     over: Literal["problems", "seeds and problems"]
-    """What the interval covers."""
+    """These are the sources of randomness that the interval covers."""
     verdict: Verdict
     seeds_needed: int | None
-    """When it cannot tell: the seeds per arm that would show a true difference of this size four times in five.
-    None with one seed, which says nothing of the spread, or if a thousand would not do."""
+    """With no verdict, this many seeds per arm would detect a true difference of this size with 80% power.
+    It is None with one seed, which says nothing of the spread, or if a thousand would not be enough."""
     needs_more_problems: bool
-    """The problems alone leave more doubt than a difference of this size."""
+    """This is true if there are too few problems to detect a difference of this size, with any number of seeds."""
 
 
 def difference(baseline: Floats, arm: Floats, comparisons: int = 1, higher_is_better: bool = True) -> Difference:
-    """`arm` less `baseline`. The 95% interval holds for all `comparisons` at once (Bonferroni).
+    """Return `arm` minus `baseline`. The 95% interval holds for all `comparisons` at once (Bonferroni).
 
     Unless both have two seeds or more, it covers the problems alone, and so speaks only of these models.
     """
     level, problems = 1 - 0.025 / comparisons, baseline.shape[1]
     paired = arm.mean(axis=0) - baseline.mean(axis=0)
     mean, seen = float(paired.mean()), float(paired.var(ddof=1))
-    seeded = min(len(baseline), len(arm)) > 1
+    seeds = min(len(baseline), len(arm))
+    seeded = seeds > 1
     spreads = [float(table.mean(axis=1).var(ddof=1)) for table in (baseline, arm)] if seeded else []
     by_problem = max(0.0, seen - (_noise(baseline) + _noise(arm) if seeded else 0.0)) / problems
-    terms = [
-        (by_problem, problems - 1),
-        *((s / len(t), len(t) - 1) for s, t in zip(spreads, (baseline, arm), strict=False)),
-    ]
+    by_seed = [(spread / len(table), len(table) - 1) for spread, table in zip(spreads, (baseline, arm), strict=False)]
+    terms = [(by_problem, problems - 1), *by_seed]
     variance = sum(part for part, _ in terms)
-    freedom = variance**2 / sum(part**2 / degrees for part, degrees in terms) if variance > 1e-24 else 1.0
-    half = float(stdtrit(freedom, level)) * math.sqrt(variance)
+    dof = variance**2 / sum(part**2 / degrees for part, degrees in terms) if variance > 1e-24 else 1.0
+    half = float(stdtrit(dof, level)) * math.sqrt(variance)
     # If P problems all differ alike, that is as likely by chance as P heads in a row.
     decided = abs(mean) > half + 1e-12 and 0.5 ** np.count_nonzero(np.abs(paired) > 1e-12) <= 1 - level
     verdict: Verdict = "cannot tell" if not decided else "better" if (mean > 0) == higher_is_better else "worse"
-    needed = (
-        None
-        if decided or not seeded
-        else _seeds_needed(mean, sum(spreads), by_problem, level, min(len(baseline), len(arm)))
-    )
-    crowded = not decided and mean != 0 and not _shows(mean, by_problem, problems - 1, level)
-    return Difference(
-        mean, (mean - half, mean + half), "seeds and problems" if seeded else "problems", verdict, needed, crowded
-    )
+    needed = None if decided or not seeded else _seeds_needed(mean, sum(spreads), by_problem, level, seeds)
+    too_few = not decided and mean != 0 and not _detectable(mean, by_problem, problems - 1, level)
+    interval = mean - half, mean + half
+    return Difference(mean, interval, "seeds and problems" if seeded else "problems", verdict, needed, too_few)
 
 
 def _noise(table: Floats) -> float:
-    """The variance of a problem's mean over seeds that neither the seed nor the problem explains."""
+    """Return the variance of a problem's mean over seeds that neither the seed nor the problem explains."""
     residuals = table - table.mean(axis=0) - table.mean(axis=1, keepdims=True) + table.mean()
     return float((residuals**2).sum()) / ((table.shape[0] - 1) * (table.shape[1] - 1)) / len(table)
 
 
-def _shows(size: float, variance: float, freedom: float, level: float) -> bool:
-    return abs(size) > float(stdtrit(freedom, level) + stdtrit(freedom, 0.8)) * math.sqrt(variance)
+def _detectable(size: float, variance: float, dof: float, level: float) -> bool:
+    return abs(size) > float(stdtrit(dof, level) + stdtrit(dof, 0.8)) * math.sqrt(variance)
 
 
 def _seeds_needed(size: float, spread: float, by_problem: float, level: float, seeds: int) -> int | None:
@@ -90,4 +84,4 @@ def _seeds_needed(size: float, spread: float, by_problem: float, level: float, s
 
 
 def _enough(size: float, spread: float, floor: float, level: float, seeds: int) -> bool:
-    return _shows(size, spread / seeds + floor, 2 * (seeds - 1), level)
+    return _detectable(size, spread / seeds + floor, 2 * (seeds - 1), level)

@@ -1,4 +1,4 @@
-"""Faults of a set of problems that no single row shows: repeats, and overlap with another set."""
+"""Find problems that are repeated within a set, or shared with another set."""
 
 import re
 import unicodedata
@@ -12,7 +12,7 @@ _STEP_BY_STEP = re.compile(r" (?:let's think|please reason) step by step\b.{0,80
 
 
 def _fingerprint(problem: Problem) -> int:
-    """Of the images and the question, whatever its case, spacing, system message and closing instruction."""
+    """Hash the images and the question, ignoring its case, spacing, system message and closing instruction."""
     text = "\n".join([message.content for message in problem.messages if message.role != "system"])
     question, _, last = text.rpartition("\n\n")
     text = question if last in _INSTRUCTIONS else text
@@ -21,13 +21,13 @@ def _fingerprint(problem: Problem) -> int:
 
 
 class ProblemIndex:
-    """The problems so far, at two numbers each, so that a large set need not be held."""
+    """An index of problems that keeps two hashes of each, so that a large set need not be held in memory."""
 
     def __init__(self, problems: Iterable[Problem] = ()) -> None:
         self._answers: dict[int, int] = {}
         self.duplicates = 0
         self.conflicts = 0
-        """The duplicates whose answer differs from the first one's."""
+        """This counts the duplicates whose answer differs from the first one's."""
         self.first_conflict: str | None = None
         for problem in problems:
             self.add(problem)
@@ -47,11 +47,11 @@ class ProblemIndex:
 
 
 def count_duplicates(problems: Iterable[Problem]) -> int:
-    """How many repeat an earlier one's question."""
+    """Count the problems that repeat an earlier one's question."""
     return ProblemIndex(problems).duplicates
 
 
 def count_overlap(train: Iterable[Problem], held_out: Iterable[Problem]) -> int:
-    """How many held-out problems are asked in training too."""
+    """Count the held-out problems that are in the training set too."""
     seen = ProblemIndex(train)
     return sum(problem in seen for problem in held_out)

@@ -1,4 +1,4 @@
-"""Answer held-out problems, and sum up the answers."""
+"""Answer held-out problems, and summarise the answers."""
 
 import hashlib
 import json
@@ -13,7 +13,7 @@ from stridewise.analysis.estimates import Interval, mean_interval, pass_at_k, sh
 from stridewise.core.protocols import Env, Finder, Sampler, Tokenizer
 from stridewise.core.ranks import ALONE, Ranks
 from stridewise.core.seeds import derive
-from stridewise.core.types import Group, Problem, Reason, Rollout
+from stridewise.core.types import Group, Problem, Reason, Rollout, Verdict
 from stridewise.trainer.metrics import mean
 from stridewise.trainer.rollout import Sampling, roll_out
 
@@ -33,7 +33,7 @@ class Reply:
     reward: float | None
     turns: int = 1
     phrase_tokens: Mapping[str, int] = field(default_factory=dict)
-    """For each pattern, how many tokens lie inside its phrases."""
+    """This counts the tokens inside each pattern's phrases."""
 
 
 @dataclass(frozen=True)
@@ -42,11 +42,11 @@ class Answered:
 
     problem: str
     key: str
-    """A hash of the question and the gold answer, by which two evaluations are paired."""
+    """This hash of the question and the gold answer pairs the problems of two evaluations."""
     question: str
     answer: str
     majority: float | None
-    """Whether the most frequent answer is right; with a tie, the share of the tied answers that are."""
+    """This is 1 if the most frequent answer is right. With a tie, it is the share of the tied answers that are."""
     responses: tuple[Reply, ...]
     subject: str | None = None
 
@@ -59,7 +59,7 @@ class Answered:
 
     @property
     def verdicts(self) -> list[bool]:
-        """Of the responses that could be judged."""
+        """Return whether each response is right, leaving out those that could not be judged."""
         return [reply.correct for reply in self.responses if reply.correct is not None]
 
     @property
@@ -80,21 +80,21 @@ class SubjectScore:
 
 @dataclass(frozen=True)
 class Retrial:
-    """One response to each problem, which a verifier may send back; and majority voting with as many tokens."""
+    """The score with retries on a verifier's critique, beside majority voting with as many tokens."""
 
     first_try: float
     accuracy: float
     accuracy_interval: Interval
     retried: float
-    """The share of problems that the verifier sent back."""
+    """This is the share of problems that the verifier sent back."""
     tokens: float
-    """Sampled for a problem, by both models."""
+    """Both models together sampled this many tokens per problem."""
     votes: float
-    """How many plain responses those tokens would buy."""
+    """Those tokens would pay for this many plain responses."""
     majority: float
     majority_interval: Interval
     difference_interval: Interval | None
-    """Of `accuracy` less `majority`, paired by problem."""
+    """This interval is for `accuracy` minus `majority`, paired by problem."""
 
 
 @dataclass(frozen=True)
@@ -105,7 +105,7 @@ class Evaluation:
     problems: int
     samples: int
     accuracy: float | None
-    """None under a reward function that does not say right or wrong."""
+    """This is None under a reward function that does not say right or wrong."""
     accuracy_interval: Interval | None
     pass_at_k: Mapping[int, float]
     pass_at_k_intervals: Mapping[int, Interval]
@@ -113,24 +113,24 @@ class Evaluation:
     majority_interval: Interval | None
     reward: float | None
     tokens: float
-    """The mean length of a response."""
+    """This is the mean length of a response."""
     tokens_interval: Interval | None
     cut_off: float
-    """The share of responses that reached the length limit."""
+    """This share of the responses reached the length limit."""
     unjudged: int
-    """Responses that a grader or a reward function failed on. They are left out, and not counted as wrong."""
+    """A grader or a reward function failed on this many responses. They are left out, and not counted as wrong."""
     temperature: float
     max_new_tokens: int
     seed: int
     turns: float = 1.0
-    """The mean number of the policy's turns. In a world, `accuracy` is the success rate."""
+    """This is the mean number of the policy's turns. In an environment, `accuracy` is the success rate."""
     subjects: Mapping[str, SubjectScore] = field(default_factory=dict)
     pattern_use: Mapping[str, float] = field(default_factory=dict)
-    """For each pattern of the library, the share of responses that hold it."""
+    """This gives the share of responses that contain each pattern of the library."""
     verification_tokens: float | None = None
-    """The mean number of a response's tokens that lie inside phrases of the verification pattern."""
+    """This is the mean number of a response's tokens inside phrases of the verification pattern."""
     retrial: Retrial | None = None
-    """If a verifier was given."""
+    """This is set if a verifier was given."""
 
 
 @dataclass(frozen=True)
@@ -145,7 +145,7 @@ class Evaluator:
     ranks: Ranks = ALONE
 
     def answer(self, problems: Sequence[Problem], done: int = 0) -> Iterator[list[Answered]]:
-        """Batch after batch, from the `done`-th problem on. Resuming does not move where batches begin."""
+        """Yield batches of answers, from the `done`-th problem on. Resuming does not move where batches begin."""
         size = max(1, RESPONSES_AT_ONCE // self.sampling.group_size) * self.ranks.count
         for start in range(done - done % size, len(problems) if done < len(problems) else 0, size):
             places = range(start, min(start + size, len(problems)))
@@ -158,32 +158,15 @@ class Evaluator:
 
     def _answered(self, group: Group) -> Answered:
         problem = group.problem
-        replies = tuple(
-            Reply(
-                r.text,
-                r.length,
-                r.cut_off,
-                r.verdict.extracted,
-                r.verdict.reason.value,
-                r.correct,
-                r.reward,
-                r.turns,
-                self._phrase_tokens(r),
-            )
-            for r in group.rollouts
-            if r.verdict
-        )
+        replies = tuple(self._reply(rollout, rollout.verdict) for rollout in group.rollouts if rollout.verdict)
         images = (hashlib.sha256(image).hexdigest() for image in problem.images)
         key = derive(json.dumps([asdict(message) for message in problem.messages]), problem.answer, *images)
-        return Answered(
-            problem.id,
-            f"{key:016x}",
-            problem.question,
-            problem.answer,
-            majority_vote(problem, replies, self.same_answer),
-            replies,
-            problem.subject,
-        )
+        majority = majority_vote(problem, replies, self.same_answer)
+        return Answered(problem.id, f"{key:016x}", problem.question, problem.answer, majority, replies, problem.subject)
+
+    def _reply(self, r: Rollout, verdict: Verdict) -> Reply:
+        reason, phrases = verdict.reason.value, self._phrase_tokens(r)
+        return Reply(r.text, r.length, r.cut_off, verdict.extracted, reason, r.correct, r.reward, r.turns, phrases)
 
     def _phrase_tokens(self, rollout: Rollout) -> dict[str, int]:
         if not self.finder:
@@ -197,22 +180,22 @@ class Evaluator:
 
 def majority_vote(problem: Problem, replies: Sequence[Reply], same_answer: SameAnswer) -> float | None:
     """Equal answers vote together, however they are written. A response with no answer has no vote."""
-    camps: list[list[Reply]] = []
+
+    def agree(first: Reply, reply: Reply) -> bool:
+        if first.correct != reply.correct:
+            return False
+        return reply.correct or same_answer(problem, first.extracted or "", reply.extracted or "")
+
+    clusters: list[list[Reply]] = []
     for reply in replies:
         if reply.extracted is not None and reply.reason in (Reason.RIGHT, Reason.WRONG):
-            alike = (
-                c
-                for c in camps
-                if c[0].correct == reply.correct
-                and (reply.correct or same_answer(problem, c[0].extracted or "", reply.extracted))
-            )
-            if camp := next(alike, None):
-                camp.append(reply)
+            if cluster := next((cluster for cluster in clusters if agree(cluster[0], reply)), None):
+                cluster.append(reply)
             else:
-                camps.append([reply])
-    if not camps:
+                clusters.append([reply])
+    if not clusters:
         return 0.0 if all(reply.correct is False for reply in replies) else None
-    return mean(camp[0].correct for camp in camps if len(camp) == max(map(len, camps)))
+    return mean(cluster[0].correct for cluster in clusters if len(cluster) == max(map(len, clusters)))
 
 
 def summarise(data: str, answered: Sequence[Answered], sampling: Sampling, seed: int) -> Evaluation:
@@ -250,9 +233,8 @@ def summarise(data: str, answered: Sequence[Answered], sampling: Sampling, seed:
 
 
 def pattern_use(replies: Sequence[Reply]) -> dict[str, float]:
-    return {
-        name: float(np.mean([bool(r.phrase_tokens.get(name)) for r in replies])) for name in replies[0].phrase_tokens
-    }
+    names = replies[0].phrase_tokens
+    return {name: float(np.mean([bool(reply.phrase_tokens.get(name)) for reply in replies])) for name in names}
 
 
 def _by_subject(answered: Sequence[Answered], samples: int) -> dict[str, SubjectScore]:

@@ -10,13 +10,18 @@ from stridewise.commands.options import AuditOptions
 if TYPE_CHECKING:
     from stridewise.analysis.agreement import Estimate
 
-_Methods = Annotated[list[str] | None, Option("--method", metavar="NAME[,KEY=VALUE]", help="Repeatable.")]
+
+def _methods_flag() -> dict[str, Any]:
+    from stridewise.methods.registry import AUDITED
+
+    text = f"The methods to audit. Repeatable. Default: {', '.join(AUDITED)}."
+    return {"methods": Annotated[list[str] | None, Option("--method", metavar="NAME[,KEY=VALUE]", help=text)]}
 
 
-@o.taking(*AuditOptions.__annotations__, recipe="AuditRecipe")
-def audit(recipe: o.Recipe = None, methods: _Methods = None, as_json: o.Json = False, **flags: Any) -> None:
+@o.taking(*AuditOptions.__annotations__, recipe="AuditRecipe", extra=_methods_flag)
+def audit(recipe: o.Recipe = None, as_json: o.Json = False, **flags: Any) -> None:
     """Measure how well each method's credit agrees with the true advantage of each step."""
-    result = stridewise.audit(recipe, **o.keywords(flags | {"methods": methods}))
+    result = stridewise.audit(recipe, **o.keywords(flags))
     if as_json:
         print_json(result)
         return

@@ -20,14 +20,17 @@ _METAVARS = {"lora": "RANK", "reward": "FILE.py:FUNCTION[=WEIGHT]", "sampler": "
 _LISTED_FIRST = ("model", "data", "method")
 
 
-def taking(*names: str, recipe: str = "TrainRecipe", **wording: str) -> Callable[[Command], Command]:
+def taking(
+    *names: str, recipe: str = "TrainRecipe", extra: Callable[[], dict[str, Any]] = dict, **wording: str
+) -> Callable[[Command], Command]:
     """Declare that a command's `**flags` are --set and the named settings of a class in `config.recipes`.
 
-    `wording` replaces a setting's description. Nothing is imported until `add_flags`, so that the main --help is quick.
+    `wording` replaces a setting's description, and `extra` returns flags that are not settings. Nothing is imported
+    until `add_flags` runs, so that the main --help is quick.
     """
 
     def declare(command: Command) -> Command:
-        vars(command)["flags"] = lambda: _flags(names, recipe, wording)
+        vars(command)["flags"] = lambda: extra() | _flags(names, recipe, wording)
         return command
 
     return declare

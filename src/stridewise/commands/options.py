@@ -1,4 +1,4 @@
-"""The keyword arguments of the Python calls. They are the command line's flags; `settings` is its `--set`."""
+"""The keyword arguments of the Python calls. They are the command line's flags, and `settings` is its `--set`."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any, TypedDict

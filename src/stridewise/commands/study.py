@@ -1,4 +1,4 @@
-"""`study`: arms by seeds, and then their comparison."""
+"""The `study` command trains every arm with every seed, and then compares the arms."""
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing
@@ -28,7 +28,7 @@ from stridewise.utils.errors import InputError, RunError
 from stridewise.utils.paths import PathLike
 
 TUNING_SEED = 1_000_003
-"""Not among a study's seeds, or the luck that chose a rate would count as its merit."""
+"""This is not among a study's seeds, or the luck that chose a learning rate would inflate its score."""
 
 
 @dataclass(frozen=True)
@@ -36,9 +36,9 @@ class Study:
     folder: Path
     comparison: Comparison
     learning_rates: Mapping[str, float]
-    """Those that were chosen, by arm."""
+    """This gives the learning rate that was chosen for each tuned arm."""
     failures: Mapping[str, str]
-    """Why each failed run failed. The same call tries them again."""
+    """This says why each failed run failed. The same call tries them again."""
 
 
 def study(file: PathLike, *, out: PathLike | None = None, settings: MoreSettings = None) -> Study:
@@ -57,10 +57,9 @@ def study(file: PathLike, *, out: PathLike | None = None, settings: MoreSettings
         stored = read_manifest(manifest) if manifest.exists() else {}
         record = {"format": FORMAT, "arms": list(plan.arms), "seeds": plan.seeds}
         rates = _tune(plan, folder, lambda trials: _run(workers, trials, failures, manifest, stored | record))
+        chosen = {arm: {"lr": rate} for arm, rate in rates.items()}
         trials = [
-            StudyRun(
-                folder.run(arm, seed).path, {**changes, "seed": seed, **({"lr": rates[arm]} if arm in rates else {})}
-            )
+            StudyRun(folder.run(arm, seed).path, {**changes, "seed": seed, **chosen.get(arm, {})})
             for seed in plan.seeds
             for arm, changes in plan.arms.items()
             if arm in rates or arm not in plan.tuned
@@ -72,33 +71,32 @@ def study(file: PathLike, *, out: PathLike | None = None, settings: MoreSettings
         if not failures:
             raise
         raise RunError(
-            f"{len(failures)} runs failed, which leaves nothing to compare. Mend that, and run the same command."
+            f"{len(failures)} runs failed, which leaves nothing to compare. Fix that, and run the same command."
         ) from None
 
 
 def _check_inputs(plan: StudyPlan, first: TrainRecipe) -> None:
-    """Faults that would fail every run are found once, here."""
+    """Find the errors that would fail every run, before any starts."""
     from stridewise.engine.model.source import ModelSource
 
     with RewardManager(first) as reward_manager:
         gradable_problems(first.data, first, reward_manager, held_out=False)
         final = gradable_problems(first.eval_data or "", first, reward_manager, held_out=True)
-        source = plan.settings.validation_data
-        if source and (
-            shared := count_overlap(final.problems, gradable_problems(source, first, reward_manager, True).problems)
-        ):
-            raise InputError(
-                f"{shared:,} problems of validation_data are in eval_data too. Choose learning rates on others."
-            )
+        if source := plan.settings.validation_data:
+            validation = gradable_problems(source, first, reward_manager, held_out=True)
+            if shared := count_overlap(final.problems, validation.problems):
+                raise InputError(f"{shared:,} problems of validation_data are in eval_data too. Tune on others.")
     ModelSource(first)
 
 
 def _tune(plan: StudyPlan, folder: StudyFolder, run: Callable[[Sequence[StudyRun]], set[Path]]) -> dict[str, float]:
-    """Each arm's best rate; of equals, the first. A rate with a run that fails is not chosen."""
-    apart = {"eval_data": plan.settings.validation_data, "eval_every": 0}
+    """Return each arm's best learning rate, or the first of a tie. A rate with a failed run is not chosen."""
+    held_out = {"eval_data": plan.settings.validation_data, "eval_every": 0}
     trials = {
         (arm, rate): [
-            StudyRun(folder.tuning(arm, rate, n).path, {**plan.arms[arm], **apart, "lr": rate, "seed": TUNING_SEED + n})
+            StudyRun(
+                folder.tuning(arm, rate, n).path, {**plan.arms[arm], **held_out, "lr": rate, "seed": TUNING_SEED + n}
+            )
             for n in range(plan.settings.tuning_seeds)
         ]
         for arm in plan.tuned
@@ -111,9 +109,8 @@ def _tune(plan: StudyPlan, folder: StudyFolder, run: Callable[[Sequence[StudyRun
             scores.setdefault(arm, {})[rate] = fmean(map(_score, tries))
     chosen = {arm: max(tried, key=tried.__getitem__) for arm, tried in scores.items()}
     for arm, tried in scores.items():
-        console.note(
-            f"{arm}: lr {chosen[arm]:g}, of " + ", ".join(f"{rate:g} ({score:.3f})" for rate, score in tried.items())
-        )
+        listed = ", ".join(f"{rate:g} ({score:.3f})" for rate, score in tried.items())
+        console.note(f"{arm}: lr {chosen[arm]:g}, of {listed}")
     return chosen
 
 
@@ -126,7 +123,7 @@ def _score(trial: StudyRun) -> float:
 def _run(
     workers: Workers, trials: Sequence[StudyRun], failures: dict[str, str], manifest: Path, record: Mapping[str, Any]
 ) -> set[Path]:
-    """Returns the runs that finished. Changed settings are refused before anything is written."""
+    """Return the runs that finished. Changed settings are refused before anything is written."""
     for trial in trials:
         check_resume(RunFolder(trial.out), "train", resolve(TrainRecipe, trial.settings))
     files.write_json(manifest, record)

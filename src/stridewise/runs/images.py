@@ -1,4 +1,4 @@
-"""Small copies of the problems' images, for the report. Each is named by its content, and so is kept once."""
+"""Keep thumbnails of the problems' images for the report. Each is named by its content, and so is stored once."""
 
 import hashlib
 from pathlib import Path

@@ -1,11 +1,11 @@
-"""Ctrl-C and SIGTERM: they stop a run at once, except while its state is changing or being saved.
+"""Ctrl-C and SIGTERM stop a run at once, except while its state is changing or being saved.
 
 Several ranks must stop at one place, so they stop only where they agree on it: before an update, or after a step.
 """
 
 import signal
 import threading
-from types import FrameType, TracebackType
+from types import FrameType
 from typing import Any, Self
 
 from stridewise.core.ranks import ALONE, Ranks
@@ -27,7 +27,7 @@ class Interrupts:
             self._before = {number: signal.signal(number, self._handle) for number in (signal.SIGINT, signal.SIGTERM)}
         return self
 
-    def __exit__(self, kind: type | None, error: BaseException | None, trace: TracebackType | None) -> None:
+    def __exit__(self, *_: object) -> None:
         for number, handler in self._before.items():
             signal.signal(number, handler)
 
@@ -46,5 +46,5 @@ class Interrupts:
             self._stop(number)
 
     def _stop(self, number: int) -> None:
-        self._held = True  # a second signal must not break the save that follows
+        self._held = True  # A second signal must not break the save that follows.
         raise Interrupted(number)

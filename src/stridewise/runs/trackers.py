@@ -1,4 +1,4 @@
-"""TensorBoard and Weights & Biases. The run folder stays the record; a tracker gets a copy of the numbers."""
+"""Send a copy of the metrics to TensorBoard or Weights & Biases. The run folder stays the record."""
 
 import os
 from collections.abc import Callable, Iterator, Mapping
@@ -31,7 +31,7 @@ def tracking(tracker: str | None, folder: Path, manifest: Mapping[str, Any], don
             yield add_scalars
     elif tracker == "wandb":
         with _wandb_run(folder, manifest) as run:
-            run.define_metric("*", step_metric="step")  # its own counter cannot go back to a checkpoint
+            run.define_metric("*", step_metric="step")  # Its own counter cannot go back to a checkpoint.
             yield lambda step, metrics: run.log({**_numbers(metrics), "step": step})
     else:
         yield lambda step, metrics: None

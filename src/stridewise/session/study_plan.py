@@ -1,4 +1,4 @@
-"""A study's file: its arms, seeds and learning rates, all checked before anything runs."""
+"""Read a study's file, and check its arms, seeds and learning rates before anything runs."""
 
 import re
 from collections.abc import Mapping
@@ -22,17 +22,17 @@ class StudySettings(Settings):
     out: str = Field(min_length=1)
     """The study's folder."""
     recipe: Annotated[str | None, Role.PATH] = None
-    """A recipe that all arms start from. Any setting of `train` at the top of the study's file overrides it."""
+    """All arms start from this recipe. Any setting of `train` at the top of the study's file overrides it."""
     seeds: PositiveInt | tuple[NonNegativeInt, ...] = 3
-    """How many, counting from 0, or a list."""
+    """Give a number N for the seeds 0 to N - 1, or a list of seeds."""
     learning_rates: tuple[PositiveFloat, ...] = ()
     """Each arm that sets no `lr` takes the one of these that does best on `validation_data`."""
     tuning_seeds: PositiveInt = 1
-    """Runs with each learning rate, whose mean decides."""
+    """Each learning rate is tried with this many seeds, and their mean score decides."""
     validation_data: Annotated[str | None, Role.PATH] = None
-    """Problems for choosing the learning rate, apart from `eval_data`."""
+    """The learning rate is chosen on these problems, which must not be in `eval_data`."""
     workers: PositiveInt | None = None
-    """Runs at a time. The default is one for each GPU, or else for each core."""
+    """This many runs train at a time. The default is one for each GPU, or else for each core."""
 
 
 @dataclass(frozen=True)
@@ -40,9 +40,9 @@ class StudyPlan:
     settings: StudySettings
     seeds: tuple[int, ...]
     arms: Mapping[str, Mapping[str, Any]]
-    """Each arm's settings for `train`, the baseline first."""
+    """These are each arm's settings for `train`, with the baseline first."""
     tuned: tuple[str, ...]
-    """The arms whose learning rate is to be chosen."""
+    """These arms have their learning rate chosen on the validation data."""
 
 
 def read_plan(file: PathLike, overrides: Mapping[str, Any]) -> StudyPlan:
@@ -56,17 +56,14 @@ def read_plan(file: PathLike, overrides: Mapping[str, Any]) -> StudyPlan:
             raise InputError(f"{file}: There is no setting '{key}'. {hint}")
     own = {key: values.pop(key) for key in StudySettings.model_fields if key in values}
     settings = resolve(StudySettings, own, origin=file)
-    base = {
-        k: v for k, v in (recipe_values(settings.recipe) if settings.recipe else {}).items() if k not in ("out", "seed")
-    } | values
+    recipe = recipe_values(settings.recipe) if settings.recipe else {}
+    base = {key: value for key, value in recipe.items() if key not in ("out", "seed")} | values
     changes = {name: beside(folder, arm) for name, arm in _arms(file, listed).items()}
     if "seed" in values or any("seed" in arm for arm in changes.values()):
         raise InputError(f"{file} sets 'seed'. A study gives its arms their seeds: set 'seeds'.")
     seeds = tuple(range(settings.seeds)) if isinstance(settings.seeds, int) else tuple(dict.fromkeys(settings.seeds))
     if not seeds or (settings.learning_rates and not settings.validation_data):
-        raise InputError(
-            f"{file} needs {'validation_data to choose among its learning_rates' if seeds else 'a seed'}. Add it."
-        )
+        raise InputError(f"{file} needs {'validation_data to choose a learning rate' if seeds else 'a seed'}. Add it.")
 
     first = _resolved(file, *next(iter(changes.items())), base)
     if not first.eval_data:
@@ -80,33 +77,28 @@ def read_plan(file: PathLike, overrides: Mapping[str, Any]) -> StudyPlan:
             for r in (_resolved(file, name, arm, base), first)
         )
         if unlike := [key for key in ours if ours[key] != theirs[key]]:
-            raise InputError(
-                f"{file}: the arm '{name}' would be evaluated with another {unlike[0]}. All arms need the same."
-            )
+            raise InputError(f"{file}: the arm '{name}' would be evaluated with another {unlike[0]}. Make them equal.")
     tuned = tuple(name for name, arm in changes.items() if settings.learning_rates and "lr" not in arm)
     return StudyPlan(settings, seeds, {name: base | arm for name, arm in changes.items()}, tuned)
 
 
 def _arms(file: PathLike, listed: Any) -> dict[str, dict[str, Any]]:
-    """A list of methods, or a table of tables. An arm that is named after a method has that method."""
+    """Read a list of methods, or a table of tables. An arm that is named after a method has that method."""
     if isinstance(listed, list) and all(isinstance(name, str) for name in listed):
         listed = {name.rpartition(":")[2]: {"method": name} for name in listed}
     if not isinstance(listed, dict) or len(listed) < 2 or not all(isinstance(arm, dict) for arm in listed.values()):
         raise InputError(
-            f'{file} needs two arms or more. Write arms = ["grpo", "dapo"], or an [arms.NAME] table for each.'
+            f'{file} needs two arms or more. Write arms = ["METHOD", "METHOD"], or an [arms.NAME] table for each.'
         )
     arms: dict[str, dict[str, Any]] = {}
     for name, arm in listed.items():
-        if not re.fullmatch(r"\w[\w .=+-]{0,59}", name) or name.lower() in (
-            *map(str.lower, arms),
-            "tuning",
-            "study.json",
-        ):
+        taken = (*map(str.lower, arms), "tuning", "study.json")
+        if not re.fullmatch(r"\w[\w .=+-]{0,59}", name) or name.lower() in taken:
             raise InputError(
                 f"{file}: '{name}' cannot name an arm's folder. Use a new name of letters, digits, . = + and -."
             )
         if not arm and name.lower() not in PRESETS and arms:
-            raise InputError(f"{file}: the arm '{name}' changes nothing and is no method. {suggest(name, PRESETS)}")
+            raise InputError(f"{file}: the arm '{name}' changes nothing and is not a method. {suggest(name, PRESETS)}")
         arms[name] = ({"method": name} if name.lower() in PRESETS else {}) | dict(flatten(arm))
     return arms
 

@@ -1,18 +1,17 @@
-"""What people see while a job runs. It all goes to stderr, and users' and models' text stays text."""
+"""Print progress and warnings on stderr. Users' and models' text is never treated as markup or terminal escapes."""
 
 import re
 import sys
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from types import TracebackType
 from typing import Self
 
 _CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
 def printable(text: str) -> str:
-    """The text with terminal escapes, direction overrides and lone surrogates spelt out."""
+    """Escape control characters, direction overrides and lone surrogates."""
     return _CONTROL.sub(lambda found: found[0].encode("unicode_escape").decode(), text)
 
 
@@ -21,7 +20,7 @@ _silent = False
 
 @contextmanager
 def silent() -> Iterator[None]:
-    """For a rank that would only repeat what the first one says."""
+    """Suppress all output, on a rank that would only repeat what rank 0 says."""
     global _silent
     _silent = True
     try:
@@ -40,7 +39,7 @@ def warn(text: str) -> None:
 
 
 class Warnings:
-    """Gives the first warning of each kind, and twenty at most."""
+    """This prints the first warning of each kind, and twenty at most."""
 
     def __init__(self) -> None:
         self._kinds: set[str] = set()
@@ -58,7 +57,7 @@ def duration(seconds: float) -> str:
 
 
 class Progress:
-    """A bar with the time left on a terminal; in a log, a plain line at most every `log_every` seconds."""
+    """This shows a bar with the time left on a terminal. In a log, it prints a line at most every `log_every` s."""
 
     def __init__(self, unit: str, total: int, done: int = 0, log_every: float = 0.0) -> None:
         from rich import progress
@@ -77,7 +76,7 @@ class Progress:
             self._bar.start()
         return self
 
-    def __exit__(self, kind: type | None, error: BaseException | None, trace: TracebackType | None) -> None:
+    def __exit__(self, *_: object) -> None:
         if self._live:
             self._bar.stop()
 

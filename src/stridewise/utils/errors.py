@@ -1,4 +1,4 @@
-"""The two ways in which a job fails. Each message names the cause and the mend."""
+"""A job fails with one of two errors. Each message names the cause and the fix."""
 
 import difflib
 import importlib
@@ -11,18 +11,18 @@ class InputError(ValueError):
 
 
 class RunError(RuntimeError):
-    """A job that started well cannot go on. What it had saved is whole. The command exits with 1."""
+    """A job that started well cannot go on. What it had saved is intact. The command exits with 1."""
 
 
 def suggest(word: str, known: Iterable[str]) -> str:
-    """A sentence that gives the name nearest to a misspelt one, or else all the names."""
+    """Return a sentence that gives the name nearest to a misspelt one, or else all the names."""
     names = list(known)
     nearest = difflib.get_close_matches(word.lower(), names, n=1, cutoff=0.6)
     return f"Did you mean '{nearest[0]}'?" if nearest else f"Choose from: {', '.join(names)}."
 
 
 def brief(error: BaseException) -> str:
-    """The first line of another library's error."""
+    """Return the first line of another library's error."""
     lines = str(error).strip().splitlines()
     return lines[0][:300] if lines else type(error).__name__
 
@@ -34,7 +34,7 @@ def import_extra(module: str, extra: str, purpose: str) -> ModuleType:
     except ImportError:
         from importlib.metadata import requires
 
-        # The libraries themselves, so that the command works however Stridewise was installed.
+        # Name the libraries themselves, so that the command works however Stridewise was installed.
         lines = (line.replace('"', "'").partition(";") for line in requires("stridewise") or ())
         wanted = " ".join(f'"{library.strip()}"' for library, _, marker in lines if f"'{extra}'" in marker)
         raise InputError(f"{purpose} needs the '{extra}' extra. Run: python -m pip install {wanted}") from None

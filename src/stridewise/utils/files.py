@@ -1,4 +1,4 @@
-"""Writing that is whole or not at all, whenever the process dies."""
+"""Write files atomically, so that a killed process leaves no partial one."""
 
 import json
 import os
@@ -15,7 +15,7 @@ PARTIAL = ".partial"
 
 @contextmanager
 def atomic_write(path: Path) -> Iterator[Path]:
-    """Yields a scratch path. The file or folder written there takes the place of `path` once it is on disk."""
+    """Yield a scratch path. The file or folder written there takes the place of `path` once it is on disk."""
     scratch = path.with_name(f".{path.name}{PARTIAL}")
     path.parent.mkdir(parents=True, exist_ok=True)
     _delete(scratch)
@@ -32,10 +32,10 @@ def atomic_write(path: Path) -> Iterator[Path]:
 
 
 def remove(path: Path) -> None:
-    """A folder is renamed first, so that half of one is never left under its name."""
-    doomed = path.with_name(f".{path.name}.old{PARTIAL}")
-    _delete(doomed)
-    _delete(path.rename(doomed))
+    """Delete a file or a folder. It is renamed first, so that half a folder is never left under its name."""
+    renamed = path.with_name(f".{path.name}.old{PARTIAL}")
+    _delete(renamed)
+    _delete(path.rename(renamed))
 
 
 def sweep(folder: Path) -> None:
@@ -69,7 +69,7 @@ def append_lines(path: Path, records: Iterable[Mapping[str, Any]]) -> None:
 
 
 def read_lines(path: Path) -> list[dict[str, Any]]:
-    """The whole lines of a file that we append to: a last one may be torn."""
+    """Read the complete lines of a JSON Lines file. The last one may be partial if its writer was killed."""
     lines = path.read_bytes().split(b"\n")[:-1] if path.exists() else []
     try:
         return [json.loads(line) for line in lines]

@@ -1,4 +1,4 @@
-"""What this process has to work with."""
+"""Find out how many CPU cores this process may use."""
 
 import os
 

@@ -1,4 +1,4 @@
-"""What the Python calls take as a path. It stands apart so that `--help` waits for no other import."""
+"""The type of a path argument has its own module, so that `--help` waits for no other import."""
 
 import os
 

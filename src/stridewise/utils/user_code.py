@@ -16,7 +16,7 @@ _LOADING = threading.RLock()
 
 
 def load_function(spec: str) -> Callable[..., Any]:
-    """The function that `file.py:function` names. Each file runs once, and may import the files beside it."""
+    """Return the function that `file.py:function` names. Each file runs once, and may import the files beside it."""
     file, _, name = (part.strip() for part in spec.rpartition(":"))
     if not file or not name.isidentifier():
         raise InputError(f"'{spec}' does not name a function. Write it as file.py:function.")
@@ -34,24 +34,24 @@ def load_function(spec: str) -> Callable[..., Any]:
 
 
 def _load(path: Path) -> ModuleType:
-    whole = path.resolve()
-    # The text is part of the name, so that a notebook that edits the file gets the new function.
+    resolved = path.resolve()
     try:
-        source = whole.read_bytes()
+        source = resolved.read_bytes()
     except OSError as error:
         raise InputError(f"{path} cannot be read: {error.strerror}. Check its permissions.") from None
-    name = f"stridewise_user_{hashlib.sha256(bytes(whole) + source).hexdigest()[:16]}"
+    # The text is part of the name, so that a notebook that edits the file gets the new function.
+    name = f"stridewise_user_{hashlib.sha256(bytes(resolved) + source).hexdigest()[:16]}"
     if name in sys.modules:
         return sys.modules[name]
-    spec = importlib.util.spec_from_file_location(name, whole)
+    spec = importlib.util.spec_from_file_location(name, resolved)
     if spec is None:
         raise InputError(f"{path} is not a Python file. Give one whose name ends in .py.")
-    if str(whole.parent) not in sys.path:
-        sys.path.append(str(whole.parent))  # last, so that the user's files hide no installed package
+    if str(resolved.parent) not in sys.path:
+        sys.path.append(str(resolved.parent))  # It goes last, so that the user's files hide no package.
     module = sys.modules[name] = importlib.util.module_from_spec(spec)
     try:
-        exec(compile(source, whole, "exec", dont_inherit=True), vars(module))
+        exec(compile(source, resolved, "exec", dont_inherit=True), vars(module))
     except (Exception, SystemExit) as error:
         del sys.modules[name]
-        raise InputError(f"{path} failed to load: {type(error).__name__}: {brief(error)}. Mend that file.") from None
+        raise InputError(f"{path} failed to load: {type(error).__name__}: {brief(error)}. Fix that file.") from None
     return module

@@ -64,9 +64,9 @@ def test_plain_grpo_leaves_out_the_bonus_and_the_unjudged(tmp_path):
 )
 def test_warnings_come_from_the_generator_alone(late, title):
     early = [made.metrics(step) for step in range(1, 11)]
-    assert diagnose(early) == []
+    assert list(diagnose(early)) == []
     assert [s.title for s in diagnose(early + [made.metrics(11, **late)] * 5)] == [title]
-    assert diagnose(early + [made.metrics(11, phase="verifier", **late)] * 5) == []
+    assert list(diagnose(early + [made.metrics(11, phase="verifier", **late)] * 5)) == []
 
 
 def test_curves_keep_phases_apart_and_average_long_runs():

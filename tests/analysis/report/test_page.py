@@ -78,7 +78,7 @@ def test_search_and_the_outcome_filter(visit, everything):
     page.get_by_label("Search").fill("SEE A d")
     expect(page.locator(".question")).to_have_text("Open the door")
     expect(page.locator(".found")).to_have_text([" see", " a", " door"])
-    expect(page.locator(".turn")).to_have_text(["policygo left", "world You see a door", "policy open it"])
+    expect(page.locator(".turn")).to_have_text(["policygo left", "environment You see a door", "policy open it"])
     page.get_by_label("Search").fill("(.*")
     expect(page.locator(".empty")).to_be_visible()
     page.get_by_label("Search").fill("")

@@ -1,1 +1,1 @@
-"""The report: what its page holds, and the page itself, whose HTML, CSS and script are in `assets/`."""
+"""The report is one HTML page. These modules build its content, and `assets/` has its HTML, CSS and script."""

@@ -1,4 +1,4 @@
-"""Metrics by step, as curves: of one run, or with a band over several seeds."""
+"""Turn metrics into curves, for one run or with a band over several seeds."""
 
 import math
 from collections import defaultdict
@@ -11,7 +11,7 @@ Line = Mapping[str, Any]
 """One step's metrics."""
 
 GENERATOR = "generator"
-"""The phase of every step that names none."""
+"""A step that names no phase has this one."""
 
 
 @dataclass(frozen=True)
@@ -31,7 +31,7 @@ def known(value: Any) -> bool:
 
 
 def across(seeds: Iterable[Mapping[int, float | None]]) -> Curve:
-    """The mean of the seeds that have a value at each x, in a band from the lowest to the highest."""
+    """Average the seeds that have a value at each x, with a band from the lowest to the highest."""
     values: dict[int, list[float]] = defaultdict(list)
     for seed in seeds:
         for x, y in seed.items():
@@ -44,12 +44,12 @@ def across(seeds: Iterable[Mapping[int, float | None]]) -> Curve:
     return Curve(xs, list(map(fmean, columns)), list(map(min, columns)), list(map(max, columns)))
 
 
-def steps_per_point(last_step: int, most_points: int) -> int:
-    return max(1, math.ceil(last_step / most_points))
+def steps_per_point(last_step: int, max_points: int) -> int:
+    return max(1, math.ceil(last_step / max_points))
 
 
 def metric_curves(seeds: Sequence[Sequence[Line]], width: int) -> dict[str, dict[str, Curve]]:
-    """By metric and then by phase, since a verifier's reward is not the generator's. A point is `width` steps' mean."""
+    """Average over `width` steps, by metric and then by phase, since a verifier's reward is not the generator's."""
     tables: dict[str, dict[str, list[dict[int, float]]]] = defaultdict(lambda: defaultdict(list))
     last = max((lines[-1]["step"] for lines in seeds if lines), default=0)
     for lines in seeds:

@@ -1,4 +1,4 @@
-"""What went wrong in a run, in plain words, from its metrics."""
+"""Say in plain words what went wrong in a run, from its metrics."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -7,7 +7,7 @@ from statistics import fmean
 from stridewise.analysis.report.curves import GENERATOR, Line, known, phase_of
 
 COLLAPSED = 0.25
-"""Of the entropy at the start."""
+"""Entropy has collapsed when it falls below this share of its starting value."""
 MANY_CUT_OFF = 0.2
 MANY_UNIFORM = 0.5
 NOTABLE_GAP, LARGE_GAP = 1e-3, 0.1
@@ -19,7 +19,7 @@ class Diagnostic:
     finding: str
     advice: str
     metric: str
-    """The curve that shows it."""
+    """This names the curve that shows the problem."""
 
 
 @dataclass(frozen=True)
@@ -41,11 +41,7 @@ def trend(lines: Sequence[Line], key: str) -> Trend | None:
     return Trend(fmean(values[:count]), fmean(values[-count:]), count) if values else None
 
 
-def diagnose(lines: Sequence[Line]) -> list[Diagnostic]:
-    return [*_of_sampling(lines), *_of_grading(lines), *_of_gap(lines)]
-
-
-def _of_sampling(lines: Sequence[Line]) -> Iterator[Diagnostic]:
+def diagnose(lines: Sequence[Line]) -> Iterator[Diagnostic]:
     if (entropy := trend(lines, "entropy")) and entropy.late < COLLAPSED * entropy.early:
         yield Diagnostic(
             "Entropy collapsed",
@@ -69,9 +65,6 @@ def _of_sampling(lines: Sequence[Line]) -> Iterator[Diagnostic]:
             f"Use {problems} problems, or raise --group-size.",
             "uniform_groups",
         )
-
-
-def _of_grading(lines: Sequence[Line]) -> Iterator[Diagnostic]:
     if count := int(sum(_values(lines, "time_outs"))):
         yield Diagnostic(
             "The grader timed out",
@@ -86,9 +79,6 @@ def _of_grading(lines: Sequence[Line]) -> Iterator[Diagnostic]:
             "Run `stridewise check` with the same data and reward.",
             "missing_rewards",
         )
-
-
-def _of_gap(lines: Sequence[Line]) -> Iterator[Diagnostic]:
     if not (gap := trend(lines, "logprob_gap")):
         return
     growing = gap.late > max(2 * gap.early, NOTABLE_GAP)

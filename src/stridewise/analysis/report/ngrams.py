@@ -1,4 +1,4 @@
-"""The ends of a run's pattern table, and where those n-grams occur."""
+"""Pick the best and worst n-grams of a run's pattern table, and find where they occur."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -15,13 +15,13 @@ class Ngrams:
         patterns = [Pattern(**{**line, "tokens": tuple(line["tokens"])}) for line in table]
         rankings = sorted(patterns, key=lambda p: p.salient_score), sorted(patterns, key=lambda p: p.score)
         ends = dict.fromkeys(p for ranking in rankings for p in (*ranking[:EACH_END], *ranking[-EACH_END:]))
-        self.patterns = [
-            replace(p, text="".join(decode_tokens(p.tokens, vocabulary))) if vocabulary else p for p in ends
-        ]
+        self.patterns = list(ends)
+        if vocabulary:
+            self.patterns = [replace(p, text="".join(decode_tokens(p.tokens, vocabulary))) for p in ends]
         self._numbers = {pattern.tokens: number for number, pattern in enumerate(self.patterns)}
 
     def find(self, tokens: Sequence[int], mask: Sequence[bool]) -> list[tuple[int, int]]:
-        """The place in `patterns` and the first token of each occurrence that the policy chose."""
+        """Return the index in `patterns` and the start of each occurrence in the policy's own tokens."""
         n = len(self.patterns[0].tokens) if self.patterns else 0
         windows = zip(*(tokens[shift:] for shift in range(n)), strict=False)
         return [

@@ -35,7 +35,7 @@ SCRIPTS = (
 
 
 def render(title: str, content: Any) -> str:
-    """The page's policy lets only its own script run, and lets it load nothing."""
+    """Return the HTML. Its content security policy lets only its own script run, and forbids all requests."""
     script = "\n".join([f"/* {_asset('vendor/uPlot.LICENSE')} */", *map(_asset, SCRIPTS)])
     return Template(_asset("page.html")).substitute(
         title=html.escape(printable(title)),
@@ -47,12 +47,12 @@ def render(title: str, content: Any) -> str:
 
 
 def encode(value: Any) -> str:
-    """JSON that can stand in a script element: no text in it can close the element or open a comment."""
+    """Return JSON that is safe in a script element: no text in it can close the element or open a comment."""
     return json.dumps(_plain(value), ensure_ascii=False, separators=(",", ":")).replace("<", "\\u003c")
 
 
 def _plain(value: Any) -> Any:
-    """Every string has its control characters spelt out here. Arrays are per token, and keep three decimals."""
+    """Convert to JSON types. Control characters are escaped, and arrays, which are per token, keep three decimals."""
     if isinstance(value, str):
         return value if value.isprintable() else printable(value)
     if isinstance(value, float):

@@ -1,23 +1,33 @@
-"""What the page of one run holds."""
+"""Read a run into the content of its page."""
 
-from collections.abc import Mapping, Sequence
+import math
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cache, partial
+from pathlib import Path
 from typing import Any, Literal
 
-from stridewise.analysis.comparison import Point, Standing, Trace, compare_arms
-from stridewise.analysis.evaluation import Answered, Evaluation
-from stridewise.analysis.report.curves import Curve, Line, known, metric_curves, steps_per_point
+from stridewise.analysis.comparison import Point, Standing, Trace, compare_arms, held_out_sampling
+from stridewise.analysis.evaluation import Answered, Evaluation, summarise
+from stridewise.analysis.report.curves import GENERATOR, Curve, Line, known, metric_curves, phase_of, steps_per_point
 from stridewise.analysis.report.diagnostics import Diagnostic, diagnose
-from stridewise.analysis.report.sample import ShownRollouts
+from stridewise.analysis.report.ngrams import Ngrams
+from stridewise.analysis.report.sample import RolloutReader, ShownRollouts, draw_sample, explain
+from stridewise.analysis.report.stored import read_vocabulary
 from stridewise.methods.ngram.table import Pattern
+from stridewise.runs.folder import RunFolder, StudyFolder
+from stridewise.trainer.rollout import Sampling
+from stridewise.utils import files
 from stridewise.utils.errors import InputError
 
 MAX_POINTS = 1000
+MAX_EVALUATIONS = 25
+"""If a run has more, only evenly spaced ones are read."""
 
 
 @dataclass(frozen=True)
 class History:
-    """What a run has recorded so far, but for its rollouts."""
+    """The metrics and evaluations that a run has recorded so far."""
 
     metrics: Sequence[Line]
     evaluations: Mapping[int, Evaluation]
@@ -31,7 +41,11 @@ class History:
 
 
 @dataclass(frozen=True)
-class Training:
+class RunPage:
+    name: str
+    job: str
+    settings: Mapping[str, Any]
+    versions: Mapping[str, str]
     step: int
     seconds: float
     sampled_tokens: float
@@ -39,45 +53,90 @@ class Training:
     diagnostics: Sequence[Diagnostic]
     steps_per_point: int
     curves: Mapping[str, Mapping[str, Curve]]
-
-
-@dataclass(frozen=True)
-class RunPage:
-    name: str
-    job: str
-    settings: Mapping[str, Any]
-    versions: Mapping[str, str]
-    training: Training
     change: Standing | None
-    """The last evaluation against the first."""
+    """This compares the last evaluation with the first."""
     patterns: Sequence[Pattern]
     phases: Mapping[int, str]
-    """Of the steps in the sample."""
+    """This gives the phase of each step in the sample."""
     sample: ShownRollouts
     sample_note: str
     kind: Literal["run"] = "run"
 
 
-def describe_training(history: History) -> Training:
-    width = steps_per_point(history.step, MAX_POINTS)
-    return Training(
+def run_page(run: RunFolder, settings: Mapping[str, Any], steps: Iterable[int], problems: Sequence[str]) -> RunPage:
+    manifest, stored = run.manifest(), {step: run.rollouts(step) for step in run.steps("rollouts")}
+    asked = _stored_steps(run, steps)
+    history = read_history(run)
+    vocabulary = cache(lambda model: read_vocabulary(run.vocabulary(model)))
+    phases = {line["step"]: phase_of(line) for line in history.metrics}
+    ngrams = Ngrams(files.read_lines(run.patterns), vocabulary("policy"))
+    sample = draw_sample(RolloutReader(stored, phases, vocabulary, run.images, ngrams), asked or list(stored), problems)
+    if problems and not sample.groups:
+        raise InputError(
+            f"No problem in {'those steps of ' * bool(asked)}{run.path} matches {' or '.join(map(repr, problems))}. "
+            "Give --problem text from a problem's id or question."
+        )
+    last, width = max(history.evaluations, default=0), steps_per_point(history.step, MAX_POINTS)
+    return RunPage(
+        name=page_name(run.path),
+        job=manifest["job"],
+        settings=settings,
+        versions=manifest["versions"],
         step=history.step,
         seconds=history.spent("seconds", history.step),
         sampled_tokens=history.spent("sampled_tokens", history.step),
         evaluations=history.evaluations,
-        diagnostics=diagnose(history.metrics),
+        diagnostics=list(diagnose(history.metrics)),
         steps_per_point=width,
         curves=metric_curves([history.metrics], width),
+        change=_paired_change(run, last) if last and 0 in history.evaluations else None,
+        patterns=ngrams.patterns,
+        phases={group.step: phases.get(group.step, GENERATOR) for group in sample.groups},
+        sample=sample,
+        sample_note=explain(sample, len(stored), asked, problems),
     )
 
 
-def paired_change(before: Sequence[Answered], after: Sequence[Answered]) -> Standing | None:
-    """As `compare` would judge the two models. None if too few problems were judged both times."""
+def _stored_steps(run: RunFolder, steps: Iterable[int]) -> list[int]:
+    """Check the steps one at a time, since a mistyped range may be too long to hold."""
+    stored, asked = set(run.steps("rollouts")), set()
+    for step in steps:
+        if step not in stored:
+            fix = f"Choose from {min(stored)} to {max(stored)}." if stored else "It has none: leave --step out."
+            raise InputError(f"{run.path} has no rollouts of step {step!r}. {fix}")
+        asked.add(step)
+    return sorted(asked)
 
-    def alone(name: str, answered: Sequence[Answered]) -> list[Trace]:
-        return [Trace(name, {}, [Point(0, 0, 0.0, lambda: answered)])]
 
+def read_history(run: RunFolder, needed: int = 0) -> History:
+    """The result always includes the first evaluation, the last, and that of the `needed` step."""
+    settings, steps = run.manifest()["settings"], run.steps("evals")
+    held_out = held_out_sampling(settings)
+    sampling = Sampling(held_out["samples"], held_out["max_new_tokens"], held_out["temperature"])
+    read = {*steps[:: math.ceil(len(steps) / MAX_EVALUATIONS) or 1], *steps[-1:], needed}
+    evaluations = {
+        step: summarise(settings["eval_data"] or "", answered, sampling, settings["seed"])
+        for step in steps
+        if step in read and (answered := _answered(run, step))
+    }
+    return History(files.read_lines(run.metrics), evaluations)
+
+
+def _answered(run: RunFolder, step: int) -> list[Answered]:
+    return [Answered.restored(line) for line in files.read_lines(run.evaluation(step))]
+
+
+def page_name(path: Path) -> str:
+    """A study's run is named with its arm."""
+    path = path.resolve()
+    return f"{path.parent.name}/{path.name}" if (path.parent.parent / StudyFolder.MANIFEST).is_file() else path.name
+
+
+def _paired_change(run: RunFolder, step: int) -> Standing | None:
+    """Judge a step against the start, as `compare` would. Return None if too few problems were judged both times."""
+    readers = {"before": partial(_answered, run, 0), "after": partial(_answered, run, step)}
+    arms = {name: [Trace(name, {}, [Point(0, 0, 0.0, cache(reader))])] for name, reader in readers.items()}
     try:
-        return compare_arms({"before": alone("before", before), "after": alone("after", after)}).equal_steps[1]
+        return compare_arms(arms).equal_steps[1]
     except InputError:
         return None

@@ -5,6 +5,7 @@ from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import chain, zip_longest
+from operator import attrgetter
 from pathlib import Path
 
 from stridewise.analysis.report.curves import GENERATOR
@@ -12,23 +13,24 @@ from stridewise.analysis.report.groups import Row, ShownGroup, show_group
 from stridewise.analysis.report.ngrams import Ngrams
 from stridewise.analysis.report.page import encode
 from stridewise.analysis.report.stored import data_uri, read_table
-from stridewise.analysis.report.token_text import Vocabulary
+from stridewise.analysis.report.token_text import Vocabularies
 
 MAX_BYTES = 16_000_000
-"""Bytes of rollouts and images in a page."""
+"""A page holds at most this many bytes of rollouts and images."""
 STEPS = 20
-"""The room is shared among so many steps, and more follow while some is left."""
+"""The bytes are shared among this many steps, and more steps follow while some are left."""
 
 _OUTLINE = ("group", "problem", "question", "reward", "review.case")
+_STEP = attrgetter("step")
 
 
 @dataclass(frozen=True)
 class RolloutReader:
-    """Where a run's rollouts lie, and what it takes to read them."""
+    """The files of a run's rollouts, and what is needed to decode them."""
 
     steps: Mapping[int, Path]
     phases: Mapping[int, str]
-    vocabulary: Callable[[str], Vocabulary | None]
+    vocabulary: Vocabularies
     images: Path
     ngrams: Ngrams
 
@@ -37,9 +39,9 @@ class RolloutReader:
 class ShownRollouts:
     groups: Sequence[ShownGroup]
     images: Mapping[str, str]
-    """Data URIs, by file name."""
+    """This maps file names to data URIs."""
     whole: bool
-    """Nothing that was asked for is left out."""
+    """This is true if nothing that was asked for is left out."""
 
 
 def draw_sample(reader: RolloutReader, steps: Sequence[int], problems: Sequence[str]) -> ShownRollouts:
@@ -56,18 +58,19 @@ def draw_sample(reader: RolloutReader, steps: Sequence[int], problems: Sequence[
             found = {name: uri for name in sorted(names) if (uri := data_uri(reader.images, name))}
             size = len(encode([bundle, found]).encode())
             if size > left:
-                return ShownRollouts(_in_order(groups), images, whole=False)
+                return ShownRollouts(sorted(groups, key=_STEP), images, whole=False)
             if size > share and groups and groups[-1].step == step:
                 whole = False
                 break
             groups += bundle
             images |= found
             left, share = left - size, share - size
-    return ShownRollouts(_in_order(groups), images, whole and all(len(g.responses) == g.size for g in groups))
+    whole = whole and all(len(group.responses) == group.size for group in groups)
+    return ShownRollouts(sorted(groups, key=_STEP), images, whole)
 
 
 def explain(sample: ShownRollouts, stored: int, steps: Sequence[int], problems: Sequence[str]) -> str:
-    """How the sample was chosen. `steps` and `problems` are what was asked for, if anything."""
+    """Say how the sample was chosen. `steps` and `problems` are what was asked for, if anything."""
     responses = sum(len(group.responses) for group in sample.groups)
     shown = len({group.step for group in sample.groups})
     asked = [
@@ -82,7 +85,7 @@ def explain(sample: ShownRollouts, stored: int, steps: Sequence[int], problems: 
         return counts
     return (
         f"{counts} No more would fit. The sample takes the last step, the first, and then steps that halve the gaps. "
-        "Within a step, groups whose rewards differ come first, so it is no fair sample of accuracy. "
+        "Within a step, groups whose rewards differ come first, so it is not a fair sample of accuracy. "
         "Choose others with --step or --problem."
     )
 
@@ -96,7 +99,7 @@ def _by_priority(steps: Sequence[int], phases: Mapping[int, str]) -> list[int]:
 
 
 def _halving(steps: Sequence[int]) -> Iterator[int]:
-    """However many are taken, they are spread over the run."""
+    """Order the steps so that any prefix of them is spread over the run."""
     yield from dict.fromkeys([steps[-1], steps[0]])
     gaps = deque([(0, len(steps) - 1)])
     while gaps:
@@ -107,7 +110,7 @@ def _halving(steps: Sequence[int]) -> Iterator[int]:
 
 
 def _bundles(reader: RolloutReader, step: int, wanted: Callable[[Row], bool]) -> Iterator[list[ShownGroup]]:
-    """Groups that are shown together or not at all: one alone, or all that branch from one solution."""
+    """Yield groups that are shown together or not at all: a single one, or all that branch from one solution."""
     outline = read_table(reader.steps[step], _OUTLINE).to_pylist()
     groups: dict[str, list[int]] = defaultdict(list)
     for place, row in enumerate(outline):
@@ -131,7 +134,3 @@ def _matcher(problems: Sequence[str]) -> Callable[[Row], bool]:
     texts = ((r"(?<!\d)" * t[0].isdigit()) + re.escape(t) + (r"(?!\d)" * t[-1].isdigit()) for t in problems)
     pattern = re.compile("|".join(texts), re.IGNORECASE)
     return lambda row: bool(pattern.search(row["problem"]) or pattern.search(row["question"]))
-
-
-def _in_order(groups: Sequence[ShownGroup]) -> list[ShownGroup]:
-    return sorted(groups, key=lambda group: group.step)

@@ -21,9 +21,7 @@ def read_table(file: Path, columns: Sequence[str] | None = None) -> pa.Table:
         with file.open("rb") as stream:
             return pq.ParquetFile(stream).read(columns, use_threads=False)
     except (pa.ArrowException, OSError) as error:
-        raise InputError(
-            f"{file} cannot be read: {brief(error).rstrip('.')}. Restore it from a copy, or remove it."
-        ) from None
+        raise InputError(f"{file} cannot be read: {brief(error).rstrip('.')}. Restore it or remove it.") from None
 
 
 def read_vocabulary(file: Path) -> Vocabulary | None:
@@ -31,7 +29,7 @@ def read_vocabulary(file: Path) -> Vocabulary | None:
 
 
 def data_uri(folder: Path, name: str) -> str | None:
-    """None unless the name is that of a small PNG or JPEG in the folder itself."""
+    """Return None unless the name is that of a small PNG or JPEG directly in the folder."""
     file = folder / name
     if file.name != name or not file.is_file() or file.stat().st_size > LARGEST_IMAGE:
         return None

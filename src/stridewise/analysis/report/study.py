@@ -1,20 +1,24 @@
-"""What the page of a study holds."""
+"""Read a study into the content of its page."""
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from pathlib import Path
 from statistics import fmean
 from typing import Literal
 
+from stridewise.analysis.arms import compare_folders, study_runs
 from stridewise.analysis.comparison import Comparison
 from stridewise.analysis.estimates import Interval, mean_interval
 from stridewise.analysis.evaluation import Evaluation
 from stridewise.analysis.report.curves import Curve, across, metric_curves, steps_per_point
 from stridewise.analysis.report.diagnostics import Diagnostic, diagnose
-from stridewise.analysis.report.run import History
+from stridewise.analysis.report.run import History, page_name, read_history
+from stridewise.runs.folder import RunFolder
+from stridewise.utils.errors import InputError
 
 MAX_POINTS = 25
-"""Of an arm's training curve. The noise of single steps would hide the arms behind each other."""
+"""An arm's training curve is averaged to this many points, since the noise of single steps would hide other arms."""
 
 
 @dataclass(frozen=True)
@@ -26,7 +30,7 @@ class ShownEstimate:
 
 
 @dataclass(frozen=True)
-class Level:
+class StepSummary:
     """An arm's evaluations at one step."""
 
     step: int
@@ -39,8 +43,8 @@ class Level:
 @dataclass(frozen=True)
 class Arm:
     name: str
-    before: Level | None
-    after: Level | None
+    before: StepSummary | None
+    after: StepSummary | None
     score_by_step: Curve
     score_by_sampled_tokens: Curve
     curves: Mapping[str, Mapping[str, Curve]]
@@ -51,7 +55,7 @@ class StudyPage:
     name: str
     seeds: int
     scored: bool
-    """The reward says neither right nor wrong, so a score is the mean reward and not the accuracy."""
+    """This is true if the reward says neither right nor wrong, so that a score is the mean reward."""
     comparison: Comparison | None
     notes: Sequence[str]
     arms: Sequence[Arm]
@@ -60,14 +64,16 @@ class StudyPage:
     kind: Literal["study"] = "study"
 
 
-def study_page(
-    name: str, seeds: int, arms: Mapping[str, Sequence[History]], comparison: Comparison | None, notes: Sequence[str]
-) -> StudyPage:
+def study_page(folder: Path) -> StudyPage:
+    folders = study_runs(folder)
+    comparison, notes = _comparison(folder, folders)
+    step = comparison.step if comparison else 0
+    arms = {arm: [read_history(run, step) for run in seeds if run.begun] for arm, seeds in folders.items()}
     runs = [run for histories in arms.values() for run in histories]
     width = steps_per_point(max((run.step for run in runs), default=0), MAX_POINTS)
     return StudyPage(
-        name=name,
-        seeds=seeds,
+        name=page_name(folder),
+        seeds=max(map(len, folders.values())),
         scored=any(result.accuracy is None for run in runs for result in run.evaluations.values()),
         comparison=comparison,
         notes=notes,
@@ -77,14 +83,33 @@ def study_page(
     )
 
 
+def _comparison(study: Path, runs: Mapping[str, Sequence[RunFolder]]) -> tuple[Comparison | None, list[str]]:
+    """Return the comparison and its notes, or None and the reason, since the curves are useful without it."""
+    finished = [
+        sum(run.begun and run.evaluation(run.manifest()["settings"]["steps"]).exists() for run in seeds)
+        for seeds in runs.values()
+    ]
+    total = sum(map(len, runs.values()))
+    notes = [f"{sum(finished)} of the {total} runs have finished, and only those are compared."]
+    notes = notes if sum(finished) < total else []
+    if sum(map(bool, finished)) < 2:
+        return None, notes
+    try:
+        comparison = compare_folders([study])
+    except InputError as error:
+        return None, [*notes, str(error)]
+    about_one_run = tuple(str(run.path) for seeds in runs.values() for run in seeds)
+    return comparison, [*notes, *(note for note in comparison.notes if not note.startswith(about_one_run))]
+
+
 def _arm(name: str, runs: Sequence[History], comparison: Comparison | None, width: int) -> Arm:
     scores = across({step: _score(result) for step, result in run.evaluations.items()} for run in runs)
     spent = across({s: run.spent("sampled_tokens", s) for s in run.evaluations if s in scores.x} for run in runs)
     last = comparison.step if comparison else max((step for run in runs for step in run.evaluations), default=0)
     return Arm(
         name=name,
-        before=_level(runs, 0),
-        after=_level(runs, last) if last else None,
+        before=_step_summary(runs, 0),
+        after=_step_summary(runs, last) if last else None,
         score_by_step=scores,
         score_by_sampled_tokens=replace(scores, x=spent.y),
         curves=metric_curves([run.metrics for run in runs], width),
@@ -95,7 +120,7 @@ def _score(result: Evaluation) -> float | None:
     return result.reward if result.accuracy is None else result.accuracy
 
 
-def _level(runs: Sequence[History], step: int) -> Level | None:
+def _step_summary(runs: Sequence[History], step: int) -> StepSummary | None:
     results = [run.evaluations[step] for run in runs if step in run.evaluations]
     if not results:
         return None
@@ -104,7 +129,7 @@ def _level(runs: Sequence[History], step: int) -> Level | None:
     score = _estimate([_score(result) for result in results], first.accuracy_interval)
     if score and score.interval and first.accuracy is not None:
         score = replace(score, interval=(max(0.0, score.interval[0]), min(1.0, score.interval[1])))
-    return Level(
+    return StepSummary(
         step=step,
         seeds=len(results),
         score=score,
@@ -119,7 +144,7 @@ def _estimate(seeds: Sequence[float | None], over_problems: Interval | None) -> 
 
 
 def _diagnostics(arms: Mapping[str, Sequence[History]]) -> list[Diagnostic]:
-    """Each diagnostic once, with the runs that have it."""
+    """List each diagnostic once, with the arms in which it occurs."""
     first: dict[str, Diagnostic] = {}
     counts: dict[str, dict[str, int]] = defaultdict(lambda: defaultdict(int))
     for arm, runs in arms.items():

@@ -1,20 +1,21 @@
-"""Token ids as text, from the bytes of each token."""
+"""Decode token ids with the bytes of each token, so that no tokenizer is needed."""
 
 import codecs
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import groupby
 
 Vocabulary = Sequence[bytes]
+Vocabularies = Callable[[str], Vocabulary | None]
 
 LONG_RUN = 8
-"""So many equal tokens in a prompt are an image's placeholders."""
+"""A run of this many equal tokens in a prompt is taken for an image's placeholders, and is collapsed."""
 
 
 def decode_tokens(ids: Sequence[int], vocabulary: Vocabulary) -> list[str]:
-    """A string for each token.
+    """Return a string for each token.
 
     A character that spans tokens goes whole to the one that completes it, which may leave the others empty. Bytes that
-    are no character are spelt out, as in `\\xe2`.
+    are not valid UTF-8 are escaped, as in `\\xe2`.
     """
     decoder, last = codecs.getincrementaldecoder("utf-8")("backslashreplace"), len(ids) - 1
     return [

@@ -1,4 +1,4 @@
-// The rollout browser: search, the steps and the problems, around what a view draws of one group.
+// The rollout browser puts search and the lists of steps and problems around the group that a view draws.
 // A view has `accepts(group)` and `draw(group, paint)`. It may have its own first `colouring`, `prefers(group)`
 // for the group to open, and `bundle(group)`: all the groups that it draws with that one.
 
@@ -23,7 +23,7 @@ function passing(group) {
     && (asked || holds(textOf(response), pattern)));
 }
 
-/** The tokens that the search or the chosen n-gram covers. */
+/** Returns the tokens that the search or the chosen n-gram covers. */
 function foundTokens(response) {
   const found = new Set(), pattern = searchPattern();
   for (const [number, start] of response.ngrams) {
@@ -66,7 +66,7 @@ function browser(name, view, groupId) {
   const arrow = (label, sign, by) => el("button", { type: "button", "aria-label": label, onclick: () => moveStep(by) }, sign);
   const switcher = choice("Colour", colourings.map(([value, { label }]) => [value, label]), view.colouring, colour);
 
-  /** The group to show first: the first of the latest step that has a telling one. */
+  /** Returns the group to open: the first one that the view prefers, in the latest step that has one. */
   function opening(among) {
     const mixed = (first) => bundle(first).some(isMixed);
     const preferred = among.filter((group) => view.prefers?.(group));

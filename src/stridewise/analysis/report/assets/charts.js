@@ -1,4 +1,4 @@
-// Line charts, drawn by uPlot. A line is {label, x, y}, and may have `low` and `high` for a band.
+// uPlot draws the line charts. A line is {label, x, y}, and may have `low` and `high` for a band.
 
 const HUES = 7;
 const DASHES = [[], [7, 4], [2, 3]];
@@ -7,7 +7,7 @@ const plots = new Set();
 
 const cssColour = (name) => getComputedStyle(document.documentElement).getPropertyValue(name).trim();
 
-/** Lines past the palette's end are told apart by their dashes. */
+/** Lines past the palette's end are distinguished by their dashes. */
 const look = (place) => ({ colour: `--hue-${place % HUES}`, dash: Math.floor(place / HUES) % DASHES.length });
 
 const swatch = ({ colour, dash }) =>
@@ -18,7 +18,7 @@ function movingAverage(values) {
   return values.map((_, at) => average(values.slice(Math.max(0, at - reach), at + reach + 1)));
 }
 
-/** uPlot's tables, series and bands for the lines, and the column that holds each line's own values. */
+/** Returns uPlot's tables, series and bands for the lines, and the column that holds each line's own values. */
 function layOut(lines) {
   const tables = [], series = [{}], bands = [], columns = [];
   for (const line of lines) {
@@ -43,7 +43,7 @@ function layOut(lines) {
   return { data: uPlot.join(tables), series, bands, columns };
 }
 
-/** Options: `format` of y, the `xName`, `whole` if x counts things, a `yRange`, no `legend`, and `onPick(x)`. */
+/** The options are the `format` of y, the `xName`, `whole` if x counts things, a `yRange`, no `legend`, and `onPick(x)`. */
 function chart(title, given, { format = figure, xName = "step", whole = true, yRange, legend = true, onPick } = {}) {
   const lines = given.map((line, place) => ({ ...look(place), ...line })).filter((line) => line.x?.length);
   if (!lines.length) return null;
@@ -90,7 +90,7 @@ function chart(title, given, { format = figure, xName = "step", whole = true, yR
 
   const resizing = new ResizeObserver(() => {
     if (holder.isConnected) return plot.setSize({ width: holder.clientWidth, height: holder.clientHeight });
-    resizing.disconnect(); // leaving the page is a change of size too
+    resizing.disconnect(); // Leaving the page is a change of size too.
     plots.delete(plot);
     plot.destroy();
   });

@@ -1,9 +1,9 @@
-// A solution with its critique, its first failure, and the redirections that branch from it.
+// This view shows a solution with its critique, its first failure, and the redirections that branch from it.
 
 const reviewOf = (group) => group.responses.find((response) => response.review)?.review;
 const isRedirection = (group) => reviewOf(group)?.anchor != null;
 
-/** The groups of each solution that the verifier critiqued or the generator was redirected on. */
+/** Returns the groups of each solution that the verifier critiqued or the generator was redirected on. */
 const cases = new Map();
 for (const group of content.sample?.groups ?? []) {
   const name = reviewOf(group)?.case;

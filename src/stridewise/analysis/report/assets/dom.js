@@ -1,8 +1,8 @@
-// The page's content, and what every view builds with. Text only ever enters the page as text nodes.
+// These are the page's content and the helpers of every view. Text only ever enters the page as text nodes.
 
 const content = JSON.parse(document.getElementById("content").textContent);
 
-/** An element from "tag.class.class", its attributes and on… listeners, and its children. Empty ones are skipped. */
+/** Builds an element from "tag.class.class", its attributes and on… listeners, and its children. Empty ones are skipped. */
 function el(name, attributes, ...children) {
   const [tag, ...classes] = name.split(".");
   const node = document.createElement(tag);
@@ -31,7 +31,7 @@ const table = (headings, rows) =>
     el("thead", null, el("tr", null, headings.map((heading) => el("th", { scope: "col" }, heading)))),
     el("tbody", null, rows.map((row) => el("tr", null, row.map((cell) => el("td", null, cell)))))));
 
-/** Radio buttons that look like one switch. `options` has [value, label] pairs. */
+/** Builds radio buttons that look like one switch. `options` has [value, label] pairs. */
 function choice(name, options, chosen, onChoose) {
   return el("div.choice", { role: "radiogroup", "aria-label": name }, options.map(([value, label]) =>
     el("label", null,
@@ -76,7 +76,7 @@ const withInterval = (value, ends, format) => [format(value), ends ? el("small",
 
 const tip = document.getElementById("tip");
 
-/** Below a box of the viewport, or above it where there is no room. */
+/** Shows the tooltip below a box of the viewport, or above it where there is no room. */
 function showTip(box, ...children) {
   fill(tip, children).hidden = false;
   const { width, height } = tip.getBoundingClientRect();

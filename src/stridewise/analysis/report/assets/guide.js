@@ -1,4 +1,4 @@
-// Ctrl-R: what each response was guided to, the phrases that came of it, and the weight that corrects for it.
+// Ctrl-R's view shows each response's target pattern, its phrases, and its importance weight.
 
 const trainingWeight = (response) => at(response.weight, chosenPlaces(response).next().value ?? 0) ?? 1;
 

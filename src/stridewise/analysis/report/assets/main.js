@@ -1,4 +1,4 @@
-// The views that this page has, the address that names one, and the keys.
+// This file lists the page's views, routes the URL to one of them, and binds the keys.
 
 let viewKeys = {};
 
@@ -17,12 +17,12 @@ function runViews() {
 }
 
 function runSubtitle() {
-  const { job, settings, training } = content;
-  const done = training.step >= settings.steps ? count(training.step, "step") : `unfinished: step ${training.step} of ${settings.steps}`;
+  const { job, settings } = content;
+  const done = content.step >= settings.steps ? count(content.step, "step") : `unfinished: step ${content.step} of ${settings.steps}`;
   const model = settings.model.split("/").slice(-2).join("/");
-  const sampled = training.sampled_tokens > 0 && `${figure(training.sampled_tokens)} tokens sampled`;
+  const sampled = content.sampled_tokens > 0 && `${figure(content.sampled_tokens)} tokens sampled`;
   const { method = job, credit = "grpo" } = settings;
-  return [[method, "grpo"].includes(credit) ? method : `${method} with ${credit} credit`, model, done, duration(training.seconds), sampled].filter(Boolean).join(" · ");
+  return [[method, "grpo"].includes(credit) ? method : `${method} with ${credit} credit`, model, done, duration(content.seconds), sampled].filter(Boolean).join(" · ");
 }
 
 const isStudy = content.kind === "study";

@@ -1,4 +1,4 @@
-// A run's first view: the verdict, the warnings and the curves. And its settings.
+// A run's overview shows the verdict, the warnings and the curves. The settings view is here too.
 
 const SHARES = /^(accuracy|cut_off|no_answer|uniform_groups|clip_fraction|unparsable|pattern_rate|choice\/|verifier_accuracy|correction_)/;
 const formatOf = (key) => (SHARES.test(key) ? percent : figure);
@@ -21,15 +21,15 @@ const METHOD_CURVES = [
 ];
 
 function overview() {
-  const { training, sample } = content;
-  return [verdict(), diagnosticList(training.diagnostics, training.step), curves(), anyMetric(),
+  const { sample } = content;
+  return [verdict(), diagnosticList(content.diagnostics, content.step), curves(), anyMetric(),
     sample.groups.length > 0 && section("Rollouts", content.sample_note)];
 }
 
 function verdict() {
-  const { training, change } = content;
-  const evaluations = Object.entries(training.evaluations);
-  const before = training.evaluations[0];
+  const { change } = content;
+  const evaluations = Object.entries(content.evaluations);
+  const before = content.evaluations[0];
   const [step, after] = evaluations.findLast(([at]) => at > 0) ?? [];
   const any = after ?? before;
   if (!any) {
@@ -90,13 +90,13 @@ function diagnosticList(diagnostics, steps) {
       el("button.plain", { type: "button", onclick: () => reveal(metric) }, "See the curve")))));
 }
 
-/** A metric's lines: one for each phase that reports it. */
+/** Returns a metric's lines: one for each phase that reports it. */
 function linesOf(key, label = key) {
-  const phases = Object.entries(content.training.curves[key] ?? {});
+  const phases = Object.entries(content.curves[key] ?? {});
   return phases.map(([phase, curve]) => ({ label: phases.length > 1 ? `${label} (${phase})` : label, smooth: true, ...curve }));
 }
 
-/** A metric at every step, whatever its phase. */
+/** Returns a metric at every step, whatever its phase. */
 function overAllPhases(key) {
   const points = new Map(linesOf(key).flatMap(({ x, y }) => x.map((step, at) => [step, y[at]])));
   const x = [...points.keys()].sort((a, b) => a - b);
@@ -111,7 +111,7 @@ function openNearestStep(step) {
 const picking = () => (content.sample.groups.length ? openNearestStep : undefined);
 
 function heldOutChart() {
-  const evaluations = Object.entries(content.training.evaluations);
+  const evaluations = Object.entries(content.evaluations);
   if (evaluations.length < 3) return null;
   const name = evaluations.every(([, result]) => result.accuracy != null) ? "accuracy" : "reward";
   const line = { label: name, x: evaluations.map(([step]) => +step), y: evaluations.map(([, result]) => result[name]) };
@@ -120,7 +120,7 @@ function heldOutChart() {
 }
 
 function curves() {
-  const { curves: all, step, steps_per_point: width } = content.training;
+  const { curves: all, step, steps_per_point: width } = content;
   if (!step) return section("Curves", "No step has ended yet.");
   const keys = Object.keys(all), onPick = picking();
   const main = (key, label = key) => ({ label, smooth: true, ...all[key]?.generator });
@@ -155,7 +155,7 @@ function metricPicker(keys, draw) {
   return section("Any metric", null, select("Metric", keys.toSorted().map((key) => [key, key]), first, show), holder);
 }
 
-const anyMetric = () => metricPicker(Object.keys(content.training.curves),
+const anyMetric = () => metricPicker(Object.keys(content.curves),
   (key) => chart(key, linesOf(key), { format: formatOf(key), onPick: picking() }));
 
 function settingsView() {

@@ -1,4 +1,4 @@
-// The n-grams that a run strengthened and weakened, and where each occurs.
+// This view shows the n-grams that a run strengthened and weakened, and where each occurs.
 
 const MOST_OCCURRENCES = 60;
 const CONTEXT_TOKENS = 9;

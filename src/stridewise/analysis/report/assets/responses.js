@@ -1,4 +1,4 @@
-// A problem, and its right and wrong responses side by side.
+// This view shows a problem, and its right and wrong responses side by side.
 
 const textOf = (response) => (response.text ??= response.tokens.join(""));
 
@@ -49,7 +49,7 @@ function responseCard(response, paint, body = responseText(response, paint)) {
     body);
 }
 
-/** Under a reward that says neither right nor wrong, the sides are above the group's mean and not. */
+/** Under a reward that says neither right nor wrong, responses are split at the group's mean. */
 function sideBySide(responses, draw) {
   const sideOf = (response) => {
     const outcome = outcomeOf(response);

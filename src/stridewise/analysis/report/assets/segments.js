@@ -1,6 +1,6 @@
-// SHAPE's and MRT's segments, with the potential along each response.
+// This view shows SHAPE's and MRT's segments, with the potential along each response.
 
-/** The potential before each segment, and after the last: that is the outcome. */
+/** Returns the potential before each segment and after the last, where it is the outcome. */
 const potentialsOf = (response) =>
   [...response.potentials, response.correct == null ? Math.max(0, Math.min(1, response.reward ?? 0)) : +response.correct];
 

@@ -1,4 +1,4 @@
-// A study: the verdict, the paired differences, and curves with bands over seeds.
+// A study's view shows the verdict, the paired differences, and curves with bands over seeds.
 
 const scoreName = () => (content.scored ? "reward" : "accuracy");
 const formatScore = content.scored ? figure : percent;

@@ -1,4 +1,4 @@
-// A response's tokens, coloured by one of their numbers.
+// This file draws a response's tokens, coloured by one of their numbers.
 
 /** A per-token field is a list, one number for all tokens, or absent. */
 const at = (values, place) => (Array.isArray(values) ? values[place] : values) ?? null;
@@ -8,7 +8,7 @@ function creditAt(response, place) {
   return advantage == null ? null : advantage * (at(response.weight, place) ?? 1);
 }
 
-const EASING = 0.75; // below 1, so that one large value does not bleach the rest of its group
+const EASING = 0.75; // It is below 1, so that one large value does not wash out the rest of its group.
 const CREDIT_ENDS = ["weakened", "strengthened"];
 const COLOURINGS = {
   credit: { label: "This run's credit", ends: CREDIT_ENDS, value: creditAt, scaleOf: ["credit", "grpo"] },
@@ -22,7 +22,7 @@ function* chosenPlaces(response) {
   for (const [start, stop, chosen] of response.turns) if (chosen) for (let place = start; place < stop; place++) yield place;
 }
 
-/** A colouring with the value that gets its full colour. The two credits share it, so that they can be compared. */
+/** Adds the value that gets the full colour. The two credits share it, so that they can be compared. */
 function scaled(name, responses) {
   let reach = 0;
   for (const other of COLOURINGS[name].scaleOf ?? [name]) {
@@ -41,7 +41,7 @@ function colourKey({ ends, reach, unsigned }) {
     `${unsigned ? `${fixed(reach)} nats` : signed(reach)} ${ends[1]}`);
 }
 
-/** The ranges of tokens that each get a span. A token with no text of its own holds part of the next one's character. */
+/** Returns the token range of each span. A token with no text of its own holds part of the next one's character. */
 function* cells(tokens, start, stop) {
   for (let first = start, place = start; place < stop; place++) {
     if (tokens[place] === "" && place + 1 < stop) continue;
@@ -101,7 +101,7 @@ function tellToken(span) {
     chosen ? numbers : el("p", null, "Context: the policy did not choose it."));
 }
 
-/** Tells the numbers of a token inside `node` on hover, on a tap, and under the arrow keys. */
+/** Shows the numbers of a token inside `node` on hover, on a tap, and under the arrow keys. */
 function inspectable(node) {
   const spans = node.querySelectorAll(".token");
   if (!spans.length) return node;

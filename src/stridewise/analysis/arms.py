@@ -1,0 +1,98 @@
+"""Read studies, runs and evaluations from their folders, as arms to compare."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from stridewise.analysis.comparison import Comparison, Point, Trace, compare_arms, held_out_sampling
+from stridewise.analysis.evaluation import Answered
+from stridewise.runs.folder import EvalFolder, RunFolder, StudyFolder
+from stridewise.runs.manifest import read_manifest
+from stridewise.utils import files
+from stridewise.utils.errors import InputError, suggest
+
+
+def compare_folders(folders: Sequence[Path], baseline: str | None = None) -> Comparison:
+    arms: dict[str, Sequence[Trace]] = {}
+    notes: list[str] = []
+    for folder in folders:
+        for name, traces in _arms(folder, notes).items():
+            label = str(folder) if not name else name if len(folders) == 1 else str(folder / name)
+            arms[f"{label} (again)" if label in arms else label] = traces
+    if len(arms) < 2:
+        raise InputError(" ".join([*notes, "There is nothing to compare: give a study, or two runs or evaluations."]))
+    if baseline is not None:
+        if baseline not in arms:
+            raise InputError(f"There is no arm '{baseline}'. {suggest(baseline, arms)}")
+        arms = {baseline: arms[baseline], **arms}
+    comparison = compare_arms(arms)
+    return replace(comparison, notes=[*notes, *comparison.notes])
+
+
+def study_runs(folder: Path) -> dict[str, list[RunFolder]]:
+    """Return each arm's runs, including those that have not begun."""
+    study, manifest = StudyFolder(folder), read_manifest(folder / StudyFolder.MANIFEST)
+    return {arm: [study.run(arm, seed) for seed in manifest["seeds"]] for arm in manifest["arms"]}
+
+
+def _arms(folder: Path, notes: list[str]) -> dict[str, Sequence[Trace]]:
+    """Return the folder's arms by name. The name is empty if the folder is a single arm."""
+    if (folder / StudyFolder.MANIFEST).is_file():
+        return {arm: traces for arm, runs in study_runs(folder).items() if (traces := _finished(runs, notes))}
+    if RunFolder(folder).begun:
+        return {"": [_run(RunFolder(folder))]}
+    if (folder / EvalFolder.MANIFEST).is_file():
+        return {"": [_evaluation(EvalFolder(folder))]}
+    runs = [run for run in map(RunFolder, sorted(folder.glob("*"))) if run.begun] if folder.is_dir() else []
+    if not runs:
+        raise InputError(f"{folder} is not a study, a run, an evaluation or a folder of seeds. Check the path.")
+    settings = [run.manifest()["settings"] for run in runs]
+    unlike = {key for other in settings for key in other if other[key] != settings[0].get(key)} - {"seed", "steps"}
+    if unlike or len({other["seed"] for other in settings}) < len(runs):
+        raise InputError(
+            f"The runs in {folder} are not seeds of one arm: "
+            f"they {f'differ in {min(unlike)}' if unlike else 'repeat a seed'}. Name each."
+        )
+    return {"": traces} if (traces := _finished(runs, notes)) else {}
+
+
+def _finished(runs: Sequence[RunFolder], notes: list[str]) -> list[Trace]:
+    traces = []
+    for run in runs:
+        settings = run.manifest()["settings"] if run.begun else None
+        if settings and (not settings["eval_data"] or run.evaluation(settings["steps"]).exists()):
+            traces.append(_run(run))
+        else:
+            notes.append(f"{run.path} has not finished, and is left out.")
+    return traces
+
+
+def _run(run: RunFolder) -> Trace:
+    settings, metrics = run.manifest()["settings"], files.read_lines(run.metrics)
+    if not run.steps("evals"):
+        raise InputError(f"{run.path} has no evaluation. Train with --eval-data, or compare outputs of `eval --out`.")
+    points = []
+    for step in run.steps("evals"):
+        tokens, seconds = (sum(line[key] for line in metrics[:step]) for key in ("sampled_tokens", "seconds"))
+        points.append(Point(step, tokens, seconds, _reader([run.evaluation(step)])))
+    return Trace(str(run.path), held_out_sampling(settings), points)
+
+
+def _evaluation(folder: EvalFolder) -> Trace:
+    """An evaluation's sets of problems are pooled into one."""
+    settings = read_manifest(folder.path / EvalFolder.MANIFEST)["settings"]
+    if not folder.results.exists():
+        raise InputError(f"{folder.path} has not finished. Run its `eval` command again.")
+    reader = _reader([folder.responses(place) for place in range(len(settings["data"]))])
+    return Trace(str(folder.path), held_out_sampling(settings), [Point(0, 0, 0.0, reader)])
+
+
+def _reader(paths: Sequence[Path]) -> Callable[[], Sequence[Answered]]:
+    """Return a lazy reader. It drops the responses' text, which is most of a file and which no comparison needs."""
+
+    def without_text(line: dict[str, Any]) -> Answered:
+        return Answered.restored(line | {"question": "", "responses": [r | {"text": ""} for r in line["responses"]]})
+
+    return cache(lambda: [without_text(line) for path in paths for line in files.read_lines(path)])
