@@ -7,7 +7,12 @@ from stridewise.cli import options as o
 from stridewise.cli.output import print_json
 
 
-@o.taking("method", "max_new_tokens", recipe="ReplayRecipe", method="The method to replay. A run's own is the default.")
+@o.taking(
+    "method",
+    "max_new_tokens",
+    method="The method to replay. A run's own is the default.",
+    max_new_tokens="The length limit under which the rollouts were sampled.",
+)
 def credit(
     source: Annotated[str, Argument(metavar="FILE", help="A run, or rollouts from any trainer.")],
     as_json: Annotated[bool, Option("--json", help="The output is JSON Lines with or without this.")] = False,
