@@ -1,4 +1,4 @@
-"""What `compare` does not print of recipes/study.toml: paired intervals of the cost, and the first seed's transfer.
+"""Print two more results of recipes/study.toml: paired intervals of the cost, and the first seed's transfer.
 
 python recipes/study_figures.py gsm8k=gsm8k/test.jsonl strategyqa=strategyqa/dev.json
 """
@@ -31,7 +31,7 @@ def transfer(data):
         print(f"{result.data} {name}: {result.accuracy:.1%}, {result.tokens:.0f} tokens, {result.cut_off:.0%} cut off")
     for standing in stridewise.compare(*folders.values()).equal_steps[1:]:
         change, (low, high) = standing.accuracy_difference.mean, standing.accuracy_difference.interval
-        print(f"{standing.arm} less the start: {change:+.1%} ({low:+.1%} to {high:+.1%})")
+        print(f"{standing.arm} minus the start: {change:+.1%} ({low:+.1%} to {high:+.1%})")
 
 
 if __name__ == "__main__":
@@ -39,6 +39,6 @@ if __name__ == "__main__":
         for arm in ARMS[1:]:
             ours, theirs = spent(arm, key), spent(ARMS[0], key)
             low, high = ttest_rel(ours, theirs).confidence_interval()
-            print(f"{key}, {arm} less grpo: {(ours - theirs).mean():+,.0f} ({low:+,.0f} to {high:+,.0f})")
+            print(f"{key}, {arm} minus grpo: {(ours - theirs).mean():+,.0f} ({low:+,.0f} to {high:+,.0f})")
     for source in sys.argv[1:]:
         transfer(source)

@@ -1,3 +1,4 @@
+import ast
 import re
 import runpy
 import shlex
@@ -33,3 +34,13 @@ def test_every_command_in_the_docs_has_flags_and_files_that_exist():
             assert commands[name].make_context(name, list(arguments)).params, line
             for file in re.findall(r"\b(?:examples|recipes)/[\w./-]+", line):
                 assert (ROOT / file).exists(), line
+
+
+def test_recipes_and_examples_import_nothing_private():
+    public = {"stridewise", *(f"stridewise.{name}" for name in stridewise.__all__)}
+    for file in [*(ROOT / "recipes").rglob("*.py"), *(ROOT / "examples").rglob("*.py")]:
+        for node in ast.walk(ast.parse(file.read_text())):
+            if isinstance(node, ast.Import | ast.ImportFrom):
+                prefix = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
+                names = {prefix + alias.name for alias in node.names}
+                assert {name for name in names if name.startswith("stridewise")} <= public, file

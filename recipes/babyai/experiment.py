@@ -1,25 +1,20 @@
-"""grpo, stride-ngram and plain self-training from one warmed-up model, with equally many episodes and updates.
+"""Compare grpo, stride-ngram and plain self-training from one warmed-up model, at equal episodes and updates.
 
 After the warm-up in sft.toml: python recipes/babyai/experiment.py. The same command again resumes.
 """
 
 import tomllib
 from pathlib import Path
-
-import numpy as np
+from statistics import fmean
 
 import stridewise
-from stridewise.analysis.differences import difference
-from stridewise.analysis.evaluation import Answered
-from stridewise.runs.folder import EvalFolder
-from stridewise.utils import files
 
 HERE, OUT = Path(__file__).parent, Path("runs/babyai-experiment")
-RECIPE = HERE / "train.toml"
+RECIPE, EVALS = HERE / "train.toml", OUT / "evals"
 BASE = tomllib.loads(RECIPE.read_text())
 SEEDS, ROUNDS = range(3), 4
 WINS_IN_A_BATCH = 20
-"""About as many as a step of RL has."""
+"""A step of RL has about this many won episodes."""
 
 
 def self_trained(seed: int, out: Path) -> Path:
@@ -35,14 +30,14 @@ def self_trained(seed: int, out: Path) -> Path:
     return model
 
 
-def held_out(model: Path, seed: int, out: Path) -> list[Answered]:
+def held_out(model: Path, seed: int, out: Path) -> stridewise.Evaluation:
     settings = {name: BASE[name] for name in ("data", "max_turns", "max_new_tokens", "cache_gb")}
-    stridewise.evaluate(model=model, samples=2, seed=seed, settings=settings, out=out)
-    return [Answered.restored(line) for line in files.read_lines(EvalFolder(out).responses(0))]
+    [result] = stridewise.evaluate(model=model, samples=2, seed=seed, settings=settings, out=out)
+    return result
 
 
 def main() -> None:
-    arms: dict[str, list[list[Answered]]] = {"warm-up": [], "self-training": [], "grpo": [], "stride-ngram": []}
+    arms: dict[str, list[stridewise.Evaluation]] = {"warm-up": [], "self-training": [], "grpo": [], "stride-ngram": []}
     for seed in SEEDS:
         for arm, evaluations in arms.items():
             out = OUT / arm / f"seed-{seed}"
@@ -52,15 +47,14 @@ def main() -> None:
                 model = self_trained(seed, out)
             else:
                 model = stridewise.train(RECIPE, out=out, method=arm, seed=seed).model
-            evaluations.append(held_out(model, seed, OUT / arm / f"eval-{seed}"))
+            evaluations.append(held_out(model, seed, EVALS / arm / f"seed-{seed}"))
 
-    wins = {arm: np.array([[p.pass_at(1) for p in seed] for seed in seeds]) for arm, seeds in arms.items()}
-    for arm, table in wins.items():
-        turns = np.mean([reply.turns for seed in arms[arm] for problem in seed for reply in problem.responses])
-        print(f"{arm}: success {table.mean():.3f}, by seed {table.mean(axis=1).round(3)}, {turns:.1f} turns")
-        for other in list(wins)[: list(wins).index(arm)]:
-            gain = difference(wins[other], table)
-            print(f"    less {other}: {gain.mean:+.3f} ({gain.interval[0]:+.3f} to {gain.interval[1]:+.3f})")
+    for place, (arm, results) in enumerate(arms.items()):
+        success, turns = [r.accuracy for r in results], fmean(r.turns for r in results)
+        print(f"{arm}: success {fmean(success):.3f}, by seed {[round(s, 3) for s in success]}, {turns:.1f} turns")
+        for other in list(arms)[:place]:
+            gain = stridewise.compare(EVALS / other, EVALS / arm).equal_steps[1].accuracy_difference
+            print(f"    minus {other}: {gain.mean:+.3f} ({gain.interval[0]:+.3f} to {gain.interval[1]:+.3f})")
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""A credit with which `train` only collects episodes."""
+"""With this credit, `train` only collects episodes."""
 
 
 def only(group):

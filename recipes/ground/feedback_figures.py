@@ -1,4 +1,4 @@
-"""The figures of the two study-feedback files, at the end of each run: python recipes/ground/feedback_figures.py"""
+"""Print the final figures of the two study-feedback files: python recipes/ground/feedback_figures.py"""
 
 import json
 from pathlib import Path
@@ -6,9 +6,9 @@ from pathlib import Path
 import numpy as np
 
 import stridewise
-from stridewise.analysis.differences import difference
 
 STUDIES, GROUND = (Path("runs/study-feedback-grpo"), Path("runs/study-feedback")), Path("runs/ground-feedback")
+FINAL = Path("runs/study-feedback-final")
 
 
 def lines(file):
@@ -24,8 +24,16 @@ def spread(values, scale=100, form=".1f"):
     return f"{values.mean():{form}}" + (f" ± {values.std(ddof=1):{form}}" if len(values) > 1 else "")
 
 
+def final_accuracy(run, out):
+    """Evaluate the final model as its run did. The arms end at different steps, so their runs cannot be compared."""
+    settings = json.loads((run / "run.json").read_text())["settings"]
+    sampling = {name: settings[name] for name in ("max_new_tokens", "temperature", "seed")}
+    [result] = stridewise.evaluate(model=run / "model", data=settings["eval_data"], out=out, **sampling)
+    return result.accuracy
+
+
 def policies(arms):
-    baseline = None
+    baseline = next(iter(arms))
     row(
         "arm",
         "steps",
@@ -39,10 +47,9 @@ def policies(arms):
     )
     for arm, runs in arms.items():
         metrics = [lines(run / "metrics.jsonl") for run in runs]
-        evaluations = [lines(max((run / "evals").iterdir())) for run in runs]
-        right = np.array([[problem["responses"][0]["correct"] for problem in own] for own in evaluations], float)
-        baseline = right if baseline is None else baseline
-        gain = None if right is baseline else difference(baseline, right)
+        accuracies = [final_accuracy(run, FINAL / arm / run.name) for run in runs]
+        comparison = arm != baseline and stridewise.compare(FINAL / baseline, FINAL / arm)
+        gain = comparison and comparison.equal_steps[1].accuracy_difference
         generator = [[m["entropy"] for m in own if m.get("phase", "generator") == "generator"] for own in metrics]
         stuck = [m for own in metrics for m in own if m.get("stuck_problems")]
         counts = [
@@ -53,7 +60,7 @@ def policies(arms):
             arm,
             str(len(metrics[0])),
             f"{np.mean([sum(m['sampled_tokens'] for m in own) for own in metrics]):,.0f}",
-            spread(right.mean(axis=1)),
+            spread(accuracies),
             "{:+.1f} ({:+.1f} to {:+.1f})".format(*100 * np.array([gain.mean, *gain.interval])) if gain else "",
             spread([np.mean(own[-3:]) for own in generator], 1, ".2f"),
             *(f"{count:.0f}" if stuck else "" for count in counts),

@@ -31,6 +31,7 @@ if TYPE_CHECKING:
     from stridewise.core.types import Verdict as Verdict
     from stridewise.methods.custom import Response as Response
     from stridewise.session.session import Run as Run
+    from stridewise.tasks.synthetic.ground.grammar import prefix_values as prefix_values
     from stridewise.utils.errors import InputError as InputError
     from stridewise.utils.errors import RunError as RunError
 
@@ -55,6 +56,7 @@ _HOMES = {
     "export": "commands.export",
     "grade": "commands.grade",
     "ground": "commands.ground",
+    "prefix_values": "tasks.synthetic.ground.grammar",
     "report": "commands.report",
     "sft": "commands.sft",
     "study": "commands.study",

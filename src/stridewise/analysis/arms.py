@@ -45,17 +45,20 @@ def _arms(folder: Path, notes: list[str]) -> dict[str, Sequence[Trace]]:
         return {"": [_run(RunFolder(folder))]}
     if (folder / EvalFolder.MANIFEST).is_file():
         return {"": [_evaluation(EvalFolder(folder))]}
-    runs = [run for run in map(RunFolder, sorted(folder.glob("*"))) if run.begun] if folder.is_dir() else []
-    if not runs:
-        raise InputError(f"{folder} is not a study, a run, an evaluation or a folder of seeds. Check the path.")
-    settings = [run.manifest()["settings"] for run in runs]
-    unlike = {key for other in settings for key in other if other[key] != settings[0].get(key)} - {"seed", "steps"}
-    if unlike or len({other["seed"] for other in settings}) < len(runs):
-        raise InputError(
-            f"The runs in {folder} are not seeds of one arm: "
-            f"they {f'differ in {min(unlike)}' if unlike else 'repeat a seed'}. Name each."
-        )
-    return {"": traces} if (traces := _finished(runs, notes)) else {}
+    if runs := [RunFolder(file.parent) for file in sorted(folder.glob(f"*/{RunFolder.MANIFEST}"))]:
+        _check_seeds(folder, [run.manifest()["settings"] for run in runs], may_differ="steps")
+        return {"": traces} if (traces := _finished(runs, notes)) else {}
+    if manifests := sorted(folder.glob(f"*/{EvalFolder.MANIFEST}")):
+        _check_seeds(folder, [read_manifest(file)["settings"] for file in manifests], may_differ="model")
+        return {"": [_evaluation(EvalFolder(file.parent)) for file in manifests]}
+    raise InputError(f"{folder} is not a study, a run, an evaluation or a folder of seeds. Check the path.")
+
+
+def _check_seeds(folder: Path, settings: Sequence[dict[str, Any]], may_differ: str) -> None:
+    unlike = {key for other in settings for key in other if other[key] != settings[0].get(key)} - {"seed", may_differ}
+    if unlike or len({other["seed"] for other in settings}) < len(settings):
+        cause = f"differ in {min(unlike)}" if unlike else "repeat a seed"
+        raise InputError(f"The folders in {folder} are not seeds of one arm: they {cause}. Name each.")
 
 
 def _finished(runs: Sequence[RunFolder], notes: list[str]) -> list[Trace]:

@@ -10,6 +10,6 @@ from stridewise.utils.paths import PathLike
 def compare(*folders: PathLike, baseline: str | None = None) -> Comparison:
     """Compare arms with a baseline, which is the first unless it is named.
 
-    A study gives its arms. A run, a folder of runs that differ in their seed, or the output of `evaluate` is one arm.
+    A study gives its arms. A run or an output of `evaluate` is one arm, and so is a folder of either, one per seed.
     """
     return compare_folders([Path(folder).expanduser() for folder in folders], baseline)

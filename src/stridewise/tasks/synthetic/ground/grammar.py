@@ -6,6 +6,7 @@ After a good phrase comes the operation and then its result. After a bad one com
 named, and the error carries on. A bad phrase changes the form of its step, so that training cannot just fix it.
 """
 
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
@@ -13,6 +14,7 @@ from random import Random
 from typing import Literal, NamedTuple
 
 from stridewise.core.seeds import derive
+from stridewise.utils.errors import InputError, quoted
 
 GOOD = (
     "now work slowly",
@@ -137,6 +139,8 @@ def _value(state: State, answer: int) -> float:
 
 def prefix_values(question: str, words: Sequence[str]) -> list[float]:
     """Return the chance of a right answer before each word and after the last. Outside the grammar it is 0."""
+    if not re.fullmatch(rf"start \d+( ({'|'.join(MOVES)}))+ \?", question):
+        raise InputError(f"{quoted(question)} is not a problem of the plain proving ground. Give one that is.")
     chain = Chain.read(question)
     answer, state = chain.answer, State(chain.moves, chain.start)
     values, fitting, place = [_value(state, answer)], options(state), 0
