@@ -36,7 +36,7 @@ class Case:
     lora: int = 0
     checkpointing: bool = False
     half: bool = False
-    """Products in bfloat16."""
+    """The matmuls are in bfloat16."""
 
 
 SMALL = Shape(12, 512, 1536, 128, 16_000)
@@ -112,13 +112,13 @@ def measured(folder, case, ranks):
     import numpy as np
     import torch
 
-    from stridewise.core.loss import Loss
     from stridewise.core.types import Group, Problem, Reason, Rollout, Verdict
     from stridewise.engine.learner.learner import TorchLearner
     from stridewise.engine.learner.sharding import sharded
     from stridewise.engine.model.model import load_model
     from stridewise.engine.model.source import ModelSource
     from stridewise.engine.settings import LearnerSettings, ModelSettings
+    from stridewise.methods.losses import LossSettings, build_loss
 
     gc.collect()
     cuda = torch.cuda.is_available()
@@ -130,6 +130,8 @@ def measured(folder, case, ranks):
     model.module.to(model.device)
     learner = TorchLearner(model, own, 1.0, lambda: None, ranks=ranks)
 
+    loss = build_loss(LossSettings(), case.tokens)
+
     def groups(count, length):
         tokens, ones, won = np.arange(length), np.ones(length), Verdict.of(Reason.RIGHT)
         rollouts = (
@@ -138,9 +140,9 @@ def measured(folder, case, ranks):
         )
         return [Group(Problem("", (), ""), np.arange(4), own) for own in rollouts]
 
-    learner.update(groups(ranks.count, 2), Loss(), 1)
+    learner.update(groups(ranks.count, 2), loss, 1)
     torch.cuda.reset_peak_memory_stats() if cuda else Path("/proc/self/clear_refs").write_text("5")
-    learner.update(groups(2 * ranks.count, case.tokens // 4 - 1), Loss(), 2)
+    learner.update(groups(2 * ranks.count, case.tokens // 4 - 1), loss, 2)
     return (torch.cuda.max_memory_allocated() if cuda else resident("VmHWM")) - before
 
 

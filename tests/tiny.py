@@ -84,6 +84,12 @@ def network(folder, dtype="float32", device="cpu", **training):
     return loaded
 
 
+def loss(max_new_tokens=12, **settings):
+    from stridewise.methods.losses import LossSettings, build_loss
+
+    return build_loss(LossSettings(**settings), max_new_tokens)
+
+
 def plain_model(folder):
     import torch
     from transformers import AutoModelForCausalLM

@@ -6,23 +6,23 @@ import tiny
 import torch
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from stridewise.core.loss import Loss
 from stridewise.core.types import Request, as_tokens, rollouts_of
 from stridewise.engine.actors import actor_for
 from stridewise.engine.settings import LearnerSettings
 from stridewise.methods.grpo import GrpoCredit, GrpoSettings
+from stridewise.methods.losses import LossSettings, build_loss
 from stridewise.trainer.plan import Phase, with_credit
 
 LOSSES = {
-    "token": Loss(),
-    "sequence": Loss(mean="sequence"),
-    "kl": Loss(kl=0.5),
-    "entropy": Loss(entropy=0.1),
+    "token": tiny.loss(),
+    "sequence": tiny.loss(mean="sequence"),
+    "kl": tiny.loss(kl=0.5),
+    "entropy": tiny.loss(entropy=0.1),
 }
 
 
 def credited(groups):
-    return with_credit(groups, Phase(GrpoCredit(GrpoSettings()), Loss()))[0]
+    return with_credit(groups, Phase(GrpoCredit(GrpoSettings()), tiny.loss()))[0]
 
 
 def actor(folder, temperature=1.0, dtype="float32", device="cpu", **settings):
@@ -67,7 +67,7 @@ def test_checkpointing_keeps_fewer_activations(tiny_model):
     def saved(**settings):
         sizes = []
         with torch.autograd.graph.saved_tensors_hooks(lambda t: sizes.append(t.numel()) or t, lambda t: t):
-            actor(tiny_model, **settings)[1].learner.accumulate(credited(tiny.random_groups(0)), Loss())
+            actor(tiny_model, **settings)[1].learner.accumulate(credited(tiny.random_groups(0)), tiny.loss())
         return sum(sizes)
 
     assert saved(gradient_checkpointing=True) < saved() / 3
@@ -78,17 +78,34 @@ def test_the_mean_is_over_the_whole_step(tiny_model, mean, expected):
     rollouts = [tiny.rollout([3], advantage=np.array([-4.0])), tiny.rollout([3, 4, 5], advantage=np.zeros(3))]
     unjudged = tiny.rollout([3, 3], None, advantage=np.zeros(2))
     learner = actor(tiny_model, micro_batch_tokens=1)[1].learner
-    assert learner.accumulate([tiny.group([*rollouts, unjudged])], Loss(mean=mean))["loss"] == pytest.approx(expected)
+    metrics = learner.accumulate([tiny.group([*rollouts, unjudged])], tiny.loss(mean=mean))
+    assert metrics["loss"] == pytest.approx(expected)
 
 
-@pytest.mark.parametrize("case", ["token", "sequence", "kl", "clipped"])
+TWICE = {"clip_low": 0.05, "clip_high": 0.1, "updates": 2}
+TRL_CASES = {
+    "token": ({}, {}),
+    "sequence": ({"mean": "sequence"}, {"loss_type": "grpo"}),
+    "kl": ({"kl": 0.5}, {}),
+    "clipped": (TWICE, {}),
+    "gspo": (
+        TWICE | {"kind": "gspo", "mean": "sequence", "kl": 0.1},
+        {"loss_type": "grpo", "importance_sampling_level": "sequence"},
+    ),
+    "cispo": (TWICE | {"kind": "cispo"}, {"loss_type": "cispo", "epsilon_high": 1.1}),
+    "dr-grpo": (TWICE | {"mean": "constant"}, {"loss_type": "dr_grpo", "max_completion_length": 12}),
+}
+
+
+@pytest.mark.parametrize("case", TRL_CASES)
 def test_gradient_equals_trls(tiny_model, tmp_path, monkeypatch, case):
     trl = pytest.importorskip("trl")
     from datasets import Dataset
     from transformers import TrainerCallback
 
     monkeypatch.setenv("TRL_EXPERIMENTAL_SILENCE", "1")
-    loss = LOSSES.get(case, Loss(clip_low=0.05, clip_high=0.1, updates=2))
+    loss = LossSettings(**TRL_CASES[case][0])
+    named = {"loss_type": "dapo", "epsilon_high": loss.clip_high} | TRL_CASES[case][1]
     groups = tiny.random_groups(2, groups=2, masked=False)
     rollouts = list(rollouts_of(groups))
     gradients = []
@@ -109,8 +126,7 @@ def test_gradient_equals_trls(tiny_model, tmp_path, monkeypatch, case):
         model_init_kwargs={"dtype": "float32"}, gradient_checkpointing=False, max_grad_norm=0.0,
         per_device_train_batch_size=4, gradient_accumulation_steps=2, num_generations=4, temperature=0.8,
         learning_rate=3e-3, lr_scheduler_type="constant", max_steps=loss.updates, num_iterations=loss.updates,
-        beta=loss.kl, epsilon=loss.clip_low, epsilon_high=loss.clip_high,
-        loss_type="grpo" if loss.mean == "sequence" else "dapo",
+        beta=loss.kl, epsilon=loss.clip_low, **named,
     )  # fmt: skip
     data = Dataset.from_list([{"prompt": "say 1"}, {"prompt": "say 0"}])
     trainer = trl.GRPOTrainer(
@@ -124,8 +140,8 @@ def test_gradient_equals_trls(tiny_model, tmp_path, monkeypatch, case):
     ours = []
     hook = register_optimizer_step_pre_hook(lambda *_: ours.append(gradient(model.module)))
     with hook:
-        metrics = pair.learner.update(credited(groups), loss, 1)
-    assert (metrics["clip_fraction"] > 0) == (case == "clipped")
+        metrics = pair.learner.update(credited(groups), build_loss(loss, 12), 1)
+    assert (metrics["clip_fraction"] > 0) == (loss.updates > 1)
     assert len(ours) == loss.updates
     for mine, theirs in zip(ours, gradients, strict=True):
         assert theirs.norm() > 0.05
@@ -149,9 +165,9 @@ def test_the_sampler_follows_the_learner(tmp_path, device, kind, lora, dtype, li
             )
             for p, samples in zip(prompts, results, strict=True)
         ]
-        assert pair.learner.update(credited(groups), Loss(), step)["logprob_gap"] < limit
+        assert pair.learner.update(credited(groups), tiny.loss(), step)["logprob_gap"] < limit
         pair.learner.publish()
-    assert pair.learner.accumulate(credited(groups), Loss())["logprob_gap"] > 0.1
+    assert pair.learner.accumulate(credited(groups), tiny.loss())["logprob_gap"] > 0.1
 
 
 def test_bfloat16_does_not_swallow_small_updates_across_a_resume(tmp_path):
@@ -162,7 +178,7 @@ def test_bfloat16_does_not_swallow_small_updates_across_a_resume(tmp_path):
         if steps[0] > 1:
             pair.learner.load(tmp_path)
         for step in steps:
-            pair.learner.update(groups, Loss(), step)
+            pair.learner.update(groups, tiny.loss(), step)
         pair.learner.save(tmp_path)
     moved = (model.module.model.norm.weight - 1).abs()
     assert moved.median().item() == pytest.approx(1e-4, rel=0.1)
@@ -172,7 +188,7 @@ def test_warm_up_and_clipping(tiny_model):
     model, pair = actor(tiny_model, lr=1e-3, warmup_steps=4, max_grad_norm=0.01)
     norms = []
     with register_optimizer_step_pre_hook(lambda *_: norms.append(gradient(model.module).norm())):
-        steps = [pair.learner.update(credited(tiny.random_groups(0)), Loss(), step) for step in (1, 2, 4, 9)]
+        steps = [pair.learner.update(credited(tiny.random_groups(0)), tiny.loss(), step) for step in (1, 2, 4, 9)]
     assert [metrics["lr"] for metrics in steps] == pytest.approx([2.5e-4, 5e-4, 1e-3, 1e-3])
     assert all(metrics["grad_norm"] > 0.1 for metrics in steps)
     assert norms == pytest.approx([0.01] * 4, rel=1e-3)

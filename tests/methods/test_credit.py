@@ -5,7 +5,6 @@ import numpy as np
 import pytest
 import tiny
 
-from stridewise.core.loss import Loss
 from stridewise.core.types import as_tokens, rollouts_of
 from stridewise.methods.dapo import OverlongPenalty, Refill
 from stridewise.methods.grpo import GrpoCredit, GrpoSettings, group_advantages
@@ -17,7 +16,7 @@ from stridewise.trainer.plan import Phase, with_credit
 
 
 def advantages(groups, credit):
-    return [r.advantage for r in rollouts_of(with_credit(groups, Phase(credit, Loss()))[0])]
+    return [r.advantage for r in rollouts_of(with_credit(groups, Phase(credit, tiny.loss()))[0])]
 
 
 def ngram(table=None, **settings):

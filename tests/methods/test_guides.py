@@ -11,7 +11,6 @@ import tiny
 import torch
 
 from stridewise.core.guidance import Guidance
-from stridewise.core.loss import Loss
 from stridewise.core.seeds import derive
 from stridewise.core.types import Assignment, Request, as_tokens, rollouts_of
 from stridewise.engine.actors import actor_for, sampler_for
@@ -110,7 +109,7 @@ def credited(mu, accounts, settings):
     """The responses that μ can draw, with A = R and the guide's weights."""
     drawn = np.flatnonzero(mu)
     rollouts = [tiny.rollout(PADDED[n, OWN[n]], REWARD[n], guidance=accounts[n]) for n in drawn]
-    [group], _ = with_credit([tiny.group(rollouts, PROMPT)], Phase(ImportanceWeighted(Reward(), settings), Loss()))
+    [group], _ = with_credit([tiny.group(rollouts, PROMPT)], Phase(ImportanceWeighted(Reward(), settings), tiny.loss()))
     return mu[drawn], group
 
 
@@ -164,7 +163,7 @@ def test_the_learned_guide_at_power_one_gives_the_on_policy_gradient(tiny_model,
             replace(r, weight=r.weight * share) for share, r in zip(shares, group.rollouts, strict=True)
         )
         network = tiny.network(tiny_model)
-        actor_for(network, LearnerSettings(), 1.0, None, False).learner.accumulate([group], Loss())
+        actor_for(network, LearnerSettings(), 1.0, None, False).learner.accumulate([group], tiny.loss())
         ours = -torch.cat([weight.grad.flatten() for weight in network.module.parameters()]) * OWN.sum()
         return ((ours - exact).norm() / exact.norm()).item()
 
@@ -219,7 +218,7 @@ def test_the_selector_comes_to_prefer_the_pattern_that_pays(tiny_model, tokenize
     for step in range(30):
         [samples] = sampler.sample([Request(PROMPT, 32, LIMIT, 1.0, step, tokenizer.stop_ids, guide=guide)])
         rollouts = [tiny.rollout(s.tokens, float(7 in s.tokens) - 0.5, guidance=s.guidance) for s in samples]
-        phase = Phase(ImportanceWeighted(Reward(), guide.settings), Loss())
+        phase = Phase(ImportanceWeighted(Reward(), guide.settings), tiny.loss())
         shares = guide.learn(with_credit([tiny.group(rollouts)], phase)[0])
     assert shares["choice/q"] > 0.7 > 0.2 > shares["choice/p"]
 

@@ -21,6 +21,9 @@ CASES = {
     "an-idle-rank": {"prompts": 1, "group_size": 8, "eval_data": "{data}"},
     "nothing-to-learn": {"group_size": 1},
     "all-terms": {"loss.mean": "sequence", "loss.kl": 0.1, "loss.entropy": 0.1, "loss.updates": 2},
+    "mini-batches": {"loss.kind": "gspo", "loss.mini_batches": 3, "loss.mean": "constant", "steps": 1},
+    "own-loss": {"loss.kind": "{example}", "loss.mini_batches": 2, "loss.kl": 0.1, "steps": 1},
+    "capped": {"loss.kind": "cispo", "loss.updates": 2, "loss.clip_high": 0.01, "steps": 1},
     "checkpointing": {"gradient_checkpointing": True, "model": "{tied}"},
     "plain-path": {"model": "{plain}"},
     "a-world": {"data": "{world}", "max_turns": 3, "method": "stride-ngram"},
@@ -44,6 +47,7 @@ def runs(request, tmp_path_factory, tiny_model, tiny_data):
         "tied": tiny.save_model(folder / "tied", "gpt2", n_inner=48),
         "plain": tiny.save_model(folder / "plain", "gpt_neox"),
         "world": f"{request.config.rootpath}/tests/tasks/envs/worlds.py:Say",
+        "example": f"{request.config.rootpath}/examples/loss.py:soft_sequence",
         "seeing": seeing.save_model(folder / "seeing", "idefics3"),
         "pictures": seeing.save_problems(folder),
     }

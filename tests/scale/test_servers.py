@@ -16,7 +16,6 @@ from scale.standin import Refusal, serving
 from vision import seeing
 
 import stridewise
-from stridewise.core.loss import Loss
 from stridewise.core.types import as_tokens
 from stridewise.engine.learner.learner import TorchLearner, TruncatedIS
 from stridewise.engine.settings import LearnerSettings
@@ -73,7 +72,7 @@ def test_truncated_weights_give_the_gradient_that_enumeration_does(tiny_model, c
     ]
     network, model = tiny.network(tiny_model), tiny.plain_model(tiny_model)
     learner = TorchLearner(network, LearnerSettings(), 1.0, lambda: None, correction=TruncatedIS(cap, 1))
-    truncated = learner.accumulate([tiny.group(rollouts, prompt)], Loss())["truncated"]
+    truncated = learner.accumulate([tiny.group(rollouts, prompt)], tiny.loss())["truncated"]
 
     logprobs = tiny.plain_logprobs(model, prompt, as_tokens([0]))[0].double()
     pi = logprobs.detach().exp().numpy()

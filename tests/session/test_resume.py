@@ -63,6 +63,7 @@ def test_a_larger_steps_goes_on(options, tmp_path, pause, lora):
 
 def test_kill_and_signals(options, tmp_path):
     run, steps = tmp_path / "run", 30
+    options["settings"] |= {"loss.mini_batches": 3}
     for number, step, code in ((signal.SIGKILL, 4, -9), (signal.SIGINT, 9, 130), (signal.SIGTERM, 15, 143)):
         with subprocess.Popen(command(options, run, steps), stderr=subprocess.PIPE, text=True) as process:
             wait_for_step(process, run, step)

@@ -10,7 +10,6 @@ import torch
 from vision import seeing
 from vision.seeing import noise
 
-from stridewise.core.loss import Loss
 from stridewise.core.types import Group, Message, Problem, Request, as_tokens
 from stridewise.engine.actors import actor_for, sampler_for
 from stridewise.engine.learner.passes import micro_batches, run_pass
@@ -138,7 +137,7 @@ def test_a_frozen_tower_encodes_each_image_once_and_does_not_change(vision_model
     actor = actor_for(model, settings, 0.7, None, needs_reference=True)
     for step in (1, 2):
         actor.sampler.sample([request_for(p, tokenizer) for p in PROBLEMS])
-        actor.learner.update(groups_of(tokenizer), Loss(kl=0.1), step)
+        actor.learner.update(groups_of(tokenizer), tiny.loss(kl=0.1), step)
         actor.learner.publish()
     assert seen["tower"] == 4
     still = {name for name, weight in model.module.named_parameters() if torch.equal(weight, before[name])}
@@ -154,7 +153,7 @@ def test_the_sampler_follows_a_tower_that_learns(vision_model, dtype, lora):
     actor.sampler.sample([request])
     with model.autocast():
         before = model.vision.features(model.module, image)
-    actor.learner.update(groups_of(tokenizer), Loss(), 1)
+    actor.learner.update(groups_of(tokenizer), tiny.loss(), 1)
     actor.learner.publish()
     with model.autocast():
         assert (model.vision.features(model.module, image) - before).abs().max() > 0.05
@@ -173,7 +172,7 @@ def test_image_tokens_get_no_gradient_and_lie_in_no_ngram(vision_model):
         tiny.rollout(t, r, advantage=np.full(4, r - 0.5)) for t, r in (([4, 5, 6, 7], 1.0), ([7, 6, 5, 4], 0.0))
     ]
     group = Group(PROBLEMS[0], prompt, tuple(responses))
-    metrics = actor_for(model, LearnerSettings(), 1.0, None, False).learner.accumulate([group], Loss())
+    metrics = actor_for(model, LearnerSettings(), 1.0, None, False).learner.accumulate([group], tiny.loss())
     assert metrics["trained_tokens"] == 8 and (prompt == placeholder).sum() >= 4
     gradient = model.module.get_input_embeddings().weight.grad
     assert not gradient[placeholder].any() and gradient[5].any()

@@ -1,24 +1,43 @@
-"""What the learner is told to minimise."""
+"""The loss, as the learner is given it."""
 
-from typing import Literal
-
-from pydantic import Field
-
-from stridewise.core.settings import Settings
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Literal
 
 
-class Loss(Settings):
-    """The PPO loss on the advantages."""
+@dataclass(frozen=True, eq=False)
+class LossInputs:
+    """Each field is a float32 tensor with a value for each token. Only `logprobs` and `entropy` have a gradient."""
 
-    clip_low: float = Field(0.2, ge=0, le=1)
-    """The probability ratio is clipped at 1 - clip_low."""
-    clip_high: float = Field(0.2, ge=0)
-    """The probability ratio is clipped at 1 + clip_high."""
-    mean: Literal["token", "sequence"] = "token"
-    """Average over all tokens of the step, or within each response and then over responses."""
-    kl: float = Field(0.0, ge=0)
-    """Weight of the KL divergence from the starting model. With full weights this keeps a second copy of it."""
-    entropy: float = Field(0.0, ge=0)
-    """Weight of the entropy bonus."""
-    updates: int = Field(1, ge=1)
-    """Optimizer steps on each batch. Clipping only acts from the second one on."""
+    logprobs: Any
+    old_logprobs: Any
+    """The learner's log-probs before the step's first update."""
+    sampler_logprobs: Any
+    ref_logprobs: Any
+    """The reference model's log-probs, or None unless the loss has `needs_reference`."""
+    advantages: Any
+    entropy: Any
+    mask: Any
+    """It is 1 on the tokens that the policy chose. On the environment's tokens, it and all other fields are 0."""
+
+
+@dataclass(frozen=True)
+class Loss:
+    """The learner weights the policy loss of each token, adds the KL and entropy terms, and takes the mean."""
+
+    name: str
+    policy: Callable[[LossInputs], tuple[Any, Any]]
+    """It returns each token's policy loss, and whether each token was clipped (or None)."""
+    whole_responses: bool
+    """If true, `policy` gets one response at a time as [1, tokens]. Otherwise it gets any run of policy tokens."""
+    needs_advantage: bool
+    """The policy loss is 0 wherever the advantage is, so a response without an advantage can be skipped."""
+    needs_reference: bool
+    mean: Literal["token", "sequence", "constant"]
+    max_new_tokens: int
+    """The constant mean divides each response's sum by this number."""
+    kl: float
+    entropy: float
+    updates: int
+    mini_batches: int
+    mask_cut_off: bool

@@ -1,9 +1,142 @@
-"""The policy losses."""
+"""The policy losses. With the ratio ρ = π / π_old and the advantage A, the loss of a token is:
 
-from stridewise.core.loss import Loss
+    ppo     -min(ρ A, clip(ρ) A)                                    arXiv 1707.06347
+    gspo    the same, with the geometric mean of a response's ρ     arXiv 2507.18071
+    cispo   -stopgrad(min(ρ, 1 + clip_high)) A log π                arXiv 2506.13585
 
-LossSettings = Loss
+The formulas use only the methods of tensors, so that a recipe is checked without importing torch.
+"""
+
+import inspect
+from collections.abc import Callable
+from dataclasses import fields
+from functools import partial
+from typing import Annotated, Any, Literal
+
+from pydantic import Field, field_validator
+
+from stridewise.core.loss import Loss, LossInputs
+from stridewise.core.settings import Role, Settings
+from stridewise.utils.errors import InputError, brief, suggest
+from stridewise.utils.user_code import load_function
+
+CLIPS = ("clip_low", "clip_high")
+PARAMETERS = (*(field.name for field in fields(LossInputs)), *CLIPS)
+"""A user's function can ask for these by name."""
+
+
+class LossSettings(Settings):
+    """The loss on the advantages, and how many optimizer steps it gets."""
+
+    kind: Annotated[str, Role.FUNCTION] = "ppo"
+    """The policy loss is `ppo`, `gspo`, `cispo`, or your own `file.py:function` of a response's log-probs."""
+    clip_low: float = Field(0.2, ge=0, le=1)
+    """The probability ratio is clipped at 1 - clip_low."""
+    clip_high: float = Field(0.2, ge=0)
+    """The probability ratio is clipped at 1 + clip_high."""
+    mean: Literal["token", "sequence", "constant"] = "token"
+    """Average over all tokens, or within each response first, or divide each response's sum by `max_new_tokens`."""
+    kl: float = Field(0.0, ge=0)
+    """This weights the KL divergence from the starting model. With full weights, a second copy of it is kept."""
+    entropy: float = Field(0.0, ge=0)
+    """This weights the entropy bonus."""
+    updates: int = Field(1, ge=1)
+    """The learner makes this many passes over each step's responses."""
+    mini_batches: int = Field(1, ge=1)
+    """Each pass is split into this many optimizer steps. Clipping acts only after a step's first optimizer step."""
+    mask_cut_off: bool = False
+    """Leave responses that were cut off out of the loss. Their rewards still count in their group's advantages."""
+
+    @field_validator("kind")
+    @classmethod
+    def _is_known(cls, kind: str) -> str:
+        if kind not in FORMULAS and ":" not in kind:
+            raise ValueError(f"give {', '.join(FORMULAS)} or file.py:function")
+        return kind
+
+    def warnings(self) -> list[str]:
+        """Return a sentence for each setting that cannot act with this kind of loss."""
+        used = {"ppo": CLIPS, "gspo": CLIPS, "cispo": ("clip_high",)}.get(self.kind) or _user_function(self.kind)[1]
+        found = [
+            f"loss.{name} has no effect, because the loss {self.kind} does not use it."
+            for name in CLIPS
+            if name not in used and getattr(self, name) != LossSettings.model_fields[name].default
+        ]
+        if self.kind in ("gspo", "cispo") and self.updates == self.mini_batches == 1:
+            found.append(
+                f"With one optimizer step on each batch the ratio is 1, so {self.kind} has the gradient of ppo. "
+                "Set loss.mini_batches or loss.updates above 1."
+            )
+        elif self.kind == "gspo" and min(self.clip_low, self.clip_high) >= 0.1:
+            found.append(
+                "A response's mean ratio stays close to 1, so gspo will hardly ever clip. "
+                "Its paper has loss.clip_low=3e-4 and loss.clip_high=4e-4."
+            )
+        return found
 
 
 def build_loss(settings: LossSettings, max_new_tokens: int) -> Loss:
-    return settings
+    """A user's function is loaded and its parameters are checked here."""
+    built_in = settings.kind in FORMULAS
+    function, asked = (None, ()) if built_in else _user_function(settings.kind)
+    return Loss(
+        name=settings.kind,
+        policy=partial(_call, function, asked, settings) if function else partial(FORMULAS[settings.kind], settings),
+        whole_responses=settings.kind not in ("ppo", "cispo"),
+        needs_advantage=built_in,
+        needs_reference=bool(settings.kl) or "ref_logprobs" in asked,
+        max_new_tokens=max_new_tokens,
+        **settings.model_dump(exclude={"kind", *CLIPS}),
+    )
+
+
+def _clipped(settings: LossSettings, ratio: Any, advantages: Any) -> tuple[Any, Any]:
+    plain, clipped = ratio * advantages, ratio.clamp(1 - settings.clip_low, 1 + settings.clip_high) * advantages
+    return -plain.minimum(clipped), clipped < plain
+
+
+def _ppo(settings: LossSettings, x: LossInputs) -> tuple[Any, Any]:
+    return _clipped(settings, (x.logprobs - x.old_logprobs).exp(), x.advantages)
+
+
+def _gspo(settings: LossSettings, x: LossInputs) -> tuple[Any, Any]:
+    """This is the paper's GSPO-token, which has GSPO's gradient if a response has one advantage.
+
+    Each token's gradient goes through its own log-prob. Through the mean, it would average a per-token credit away.
+    """
+    mean = (x.logprobs - x.old_logprobs).sum().detach() / x.mask.sum()
+    return _clipped(settings, (mean + (x.logprobs - x.logprobs.detach())).exp(), x.advantages)
+
+
+def _cispo(settings: LossSettings, x: LossInputs) -> tuple[Any, Any]:
+    ratio, cap = (x.logprobs.detach() - x.old_logprobs).exp(), 1 + settings.clip_high
+    return -ratio.clamp(max=cap) * x.advantages * x.logprobs, (ratio > cap) & (x.advantages != 0)
+
+
+FORMULAS = {"ppo": _ppo, "gspo": _gspo, "cispo": _cispo}
+
+
+def _user_function(name: str) -> tuple[Callable[..., Any], tuple[str, ...]]:
+    """Return the function and the inputs that it names. `**kwargs` gets none, since some inputs cost a second model."""
+    function = load_function(name)
+    parameters = inspect.signature(function).parameters.values()
+    named = [p for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
+    for parameter in named:
+        if parameter.name not in PARAMETERS and parameter.default is parameter.empty:
+            raise InputError(
+                f"The loss {name} has the parameter '{parameter.name}', which is not among {', '.join(PARAMETERS)}. "
+                f"{suggest(parameter.name, PARAMETERS)}"
+            )
+    asked = tuple(p.name for p in named if p.name in PARAMETERS)
+    if not {"logprobs", "entropy"} & set(asked):
+        raise InputError(f"The loss {name} can have no gradient. Give it a parameter named logprobs.")
+    return function, asked
+
+
+def _call(function: Callable[..., Any], asked: tuple[str, ...], settings: LossSettings, x: LossInputs) -> Any:
+    try:
+        return function(**{name: getattr(settings if name in CLIPS else x, name) for name in asked}), None
+    except (Exception, SystemExit) as error:
+        raise InputError(
+            f"The loss {settings.kind} raised {type(error).__name__}: {brief(error)}. Fix that function."
+        ) from error

@@ -127,7 +127,7 @@ class MethodSettings(_Tables):
             f"The '{name}' settings have no effect, since {reason}."
             for name, reason in reasons.items()
             if name not in used and getattr(self, name).model_dump(exclude_defaults=True)
-        ] + [warning for method in methods for warning in method.warnings()]
+        ] + [*self.loss.warnings(), *(warning for method in methods for warning in method.warnings())]
 
     def plan(self, resources: Resources | None = None) -> Plan:
         """Without resources there is no guide and no verifier, so rollouts must bring their log-ratios and reviews."""

@@ -6,7 +6,11 @@ TRAIN = ("train",)
 RUNS = ("train", "sft")
 RUNS_AND_EVAL = ("train", "sft", "eval")
 
-ADDED_SETTINGS: list[tuple[str, Any, tuple[str, ...]]] = []
+ADDED_SETTINGS: list[tuple[str, Any, tuple[str, ...]]] = [
+    ("loss.kind", "ppo", TRAIN),
+    ("loss.mini_batches", 1, TRAIN),
+    ("loss.mask_cut_off", False, TRAIN),
+]
 """Each line has a setting that the first release lacked, the value that gives the old behaviour, and its commands.
 
 A changed default needs no line, because a stored run goes on with the values that it recorded. Neither does the table

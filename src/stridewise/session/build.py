@@ -9,6 +9,7 @@ from stridewise.config.recipes import TrainRecipe
 from stridewise.core.protocols import POLICY, VERIFIER, Actor
 from stridewise.core.ranks import ALONE, Ranks
 from stridewise.core.types import Problem
+from stridewise.methods.losses import build_loss
 from stridewise.methods.phrase_files import fitting, read_library
 from stridewise.methods.phrases import BUILT_IN, FOR_IMAGES, FOR_TEXT, Library, PhraseFinder
 from stridewise.methods.registry import COLUMNS
@@ -94,12 +95,13 @@ def _load_actors(
     from stridewise.engine.model.model import load_model
 
     policy, needs = load_model(sources[POLICY], recipe, recipe, recipe.seed), recipe.needs
-    models = {POLICY: (policy, recipe, recipe.loss.kl > 0)}
+    needs_reference = build_loss(recipe.loss, recipe.max_new_tokens).needs_reference
+    models = {POLICY: (policy, recipe, needs_reference)}
     if verifier := needs.verifier:
         shares_base = sources[VERIFIER] is sources[POLICY]
         model = policy.twin() if shares_base else load_model(sources[VERIFIER], recipe, recipe, recipe.seed)
         own = {"lr": verifier.lr or recipe.lr, "weight_decay": 0.0 if verifier.frozen else recipe.weight_decay}
-        models[VERIFIER] = model, recipe.model_copy(update=own), recipe.loss.kl > 0 and not verifier.frozen
+        models[VERIFIER] = model, recipe.model_copy(update=own), needs_reference and not verifier.frozen
     actors = {}
     for name, (model, settings, reference) in models.items():
         guided, service = name == POLICY and needs.local_logits, services.get(name)

@@ -103,14 +103,13 @@ def test_observations_get_no_gradient_and_lie_in_no_ngram(played):
 
     import torch
 
-    from stridewise.core.loss import Loss
     from stridewise.engine.learner.learner import TorchLearner
     from stridewise.engine.settings import LearnerSettings
 
     folder, groups, _, _ = played
     credited = [g.having(replace(r, advantage=np.ones(len(r.tokens))) for r in g.rollouts) for g in groups]
     network, model = tiny.network(folder), tiny.plain_model(folder)
-    TorchLearner(network, LearnerSettings(), 1.0, lambda: None).accumulate(credited, Loss())
+    TorchLearner(network, LearnerSettings(), 1.0, lambda: None).accumulate(credited, tiny.loss())
     chosen = [
         tiny.plain_logprobs(model, g.prompt, r.tokens)[range(len(r.tokens)), r.tokens][r.mask]
         for g in groups

@@ -10,18 +10,18 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from stridewise.core.loss import Loss
+from stridewise.core.loss import Loss, LossInputs
 from stridewise.core.ranks import ALONE, Ranks
 from stridewise.core.types import Floats, Group, Metrics, Rollout, rollouts_of
 from stridewise.engine.cpu.memory import catch_oom
 from stridewise.engine.learner import checkpoint as weights
 from stridewise.engine.learner.loss import token_losses
 from stridewise.engine.learner.optimizer import Optimizer
-from stridewise.engine.learner.partition import DUMMY_BATCH, assign_ranks, own_batches
+from stridewise.engine.learner.partition import DUMMY_BATCH, assign_ranks, mini_batches, own_batches
 from stridewise.engine.learner.passes import run_pass
 from stridewise.engine.model.model import Model
 from stridewise.engine.settings import LearnerSettings
-from stridewise.utils.errors import RunError
+from stridewise.utils.errors import InputError, RunError
 
 FEW_TOKENS = 32
 """A gap is judged as if over this many tokens at least: in bfloat16 a single one can be far off."""
@@ -33,6 +33,15 @@ class TruncatedIS:
 
     cap: float
     max_gap: float
+
+
+@dataclass
+class _MicroBatch:
+    groups: list[Group]
+    share: Callable[[Rollout], float]
+    """It gives the weight of each of a response's tokens in the mean."""
+    old_logprobs: Tensor | None = None
+    ref_logprobs: Tensor | None = None
 
 
 class TorchLearner:
@@ -76,51 +85,30 @@ class TorchLearner:
         lr = self._optimizer.rate(step)
         if not groups:
             return {"loss": 0.0, "trained_tokens": 0, "logprob_gap": None, "lr": lr}
-        old: list[Tensor] = []
-        rounds: list[Metrics] = []
+        parts = [self._plan(part, loss) for part in mini_batches(groups, loss.mini_batches, step)]
+        for part in parts[1:]:  # The first part gets its old log-probs from its own first pass.
+            for batch in part:
+                batch.old_logprobs = run_pass(self._model, batch.groups, self._temperature)[0]
+        passes: list[Metrics] = []
+        gap = None
         for _ in range(loss.updates):
-            metrics = self.accumulate(groups, loss, old)
-            if not rounds:
-                self._check_gap(metrics, step)
-            rounds.append(metrics | {"grad_norm": self._optimizer.apply(step)})
-        return {**rounds[0], "clip_fraction": rounds[-1]["clip_fraction"], "lr": lr}
+            sums: Any = Counter()
+            norms = []
+            for part in parts:
+                sums.update(self._accumulate(part, loss))
+                if gap is None and not sums["tokens"]:
+                    gap = self._spot_gap(groups)
+                metrics = self._metrics(sums, loss, gap)
+                if not passes:
+                    self._check_gap(metrics, step)
+                norms.append(self._optimizer.apply(step))
+            passes.append(metrics | {"loss": sums["loss"] / len(parts), "grad_norm": sum(norms) / len(parts)})
+        return {**passes[0], "clip_fraction": passes[-1]["clip_fraction"], "lr": lr}
 
-    def accumulate(self, groups: Sequence[Group], loss: Loss, old: list[Tensor] | None = None) -> Metrics:
-        """Add the gradient of this rank's share of the loss to the weights' `grad`.
-
-        `old` has the old log-probs of each micro-batch. If it is empty this pass is the first, and fills it.
-        """
-        old = [] if old is None else old
-        judged = [r for r in rollouts_of(groups) if r.reward is not None and r.length]
-        tokens = sum(r.length for r in judged)  # skipped responses count too, so skipping changes no gradient
-        every = self._settings.keep_uniform or bool(loss.kl or loss.entropy)
-        wanted = {r for r in judged if every or _has_signal(r)}
-        trained = [group.having(r for r in group.rollouts if r in wanted) for group in groups]
-
-        def share(rollout: Rollout) -> float:
-            return 1 / tokens if loss.mean == "token" else 1 / (len(judged) * rollout.length)
-
-        own: Any = Counter()
-        for index, batch in enumerate(self._batches(trained, assign_ranks(trained, self._ranks))):
-            counts, before = batch is not DUMMY_BATCH, old[index] if index < len(old) else None
-            logprobs = self._backward(
-                batch, loss, share if counts else lambda _: 0, before, own if counts else Counter()
-            )
-            if index == len(old):
-                old.append(logprobs)
-        sums: Any = Counter()
-        for theirs in self._ranks.gather(own):
-            sums.update(theirs)
-        count = sums["tokens"]
-        one = [groups[0].having(groups[0].rollouts[:1])]  # a step that trains on nothing still checks its sampler
-        return {
-            "loss": float(sums["loss"]),
-            "trained_tokens": count,
-            "logprob_gap": sums["gap"] / count if count else self.gap(one, self._temperature),
-            "nll": sums["nll"] / count if count else None,
-            "clip_fraction": sums["clipped"] / max(count, 1),
-            "kl": sums["kl"] / max(count, 1) if loss.kl else None,
-        } | ({"truncated": sums["truncated"] / max(count, 1)} if self._correction else {})
+    def accumulate(self, groups: Sequence[Group], loss: Loss) -> Metrics:
+        """Add the gradient of this rank's share of the loss to the weights' `grad`, with no optimizer step."""
+        sums = self._accumulate(self._plan(groups, loss), loss)
+        return self._metrics(sums, loss, None if sums["tokens"] else self._spot_gap(groups))
 
     def publish(self) -> None:
         self._on_publish()
@@ -147,32 +135,85 @@ class TorchLearner:
             own += [] if batch is DUMMY_BATCH else list(zip(logprobs, entropy, strict=True))
         return self._ranks.collect(lambda: own, [o for g, o in zip(groups, owners, strict=True) for _ in g.rollouts])
 
-    def _backward(
-        self, batch: Sequence[Group], loss: Loss, share: Callable[[Rollout], float], old: Tensor | None, sums: Any
-    ) -> Tensor:
-        """One micro-batch, forward and backward. Adds its figures to `sums`, and returns its log-probs."""
-        rollouts = list(rollouts_of(batch))
-        advantage = self._joined(r.advantage[r.mask] for r in rollouts if r.advantage is not None)
+    def _plan(self, groups: Sequence[Group], loss: Loss) -> list[_MicroBatch]:
+        """Return this rank's micro-batches for one optimizer step."""
+        rollouts = list(rollouts_of(groups))
+        counted = [r for r in rollouts if r.reward is not None and r.length and not (loss.mask_cut_off and r.cut_off)]
+        tokens = sum(r.length for r in counted)  # Skipped responses count too, so skipping changes no gradient.
+        every = self._settings.keep_uniform or bool(loss.kl or loss.entropy) or not loss.needs_advantage
+        wanted = {r for r in counted if every or _has_signal(r)}
+        trained = [group.having(r for r in group.rollouts if r in wanted) for group in groups]
+
+        def share(rollout: Rollout) -> float:
+            if loss.mean == "constant":
+                return 1 / (len(rollouts) * loss.max_new_tokens)
+            return 1 / tokens if loss.mean == "token" else 1 / (len(counted) * rollout.length)
+
+        return [_MicroBatch(batch, share) for batch in self._batches(trained, assign_ranks(trained, self._ranks))]
+
+    def _accumulate(self, batches: Sequence[_MicroBatch], loss: Loss) -> Any:
+        """Run the micro-batches forward and backward, and return the sums of all ranks' metrics."""
+        own: Any = Counter()
+        errors: list[InputError] = []
+        for batch in batches:
+            if loss.needs_reference and batch.ref_logprobs is None:
+                batch.ref_logprobs = self._reference_logprobs(batch.groups)
+            if batch.groups is DUMMY_BATCH:
+                run_pass(self._model, DUMMY_BATCH, self._temperature, lambda _, logprobs, __: 0 * logprobs.sum())
+            else:
+                self._backward(batch, loss, own, errors)
+        sums: Any = Counter()
+        for theirs, failed in self._ranks.gather((own, errors[:1])):
+            if failed:
+                raise (errors or failed)[0]
+            sums.update(theirs)
+        return sums
+
+    def _backward(self, batch: _MicroBatch, loss: Loss, sums: Any, errors: list[InputError]) -> None:
+        """An error in the loss is added to `errors` and the pass goes on, since other ranks may be waiting for it."""
+        rollouts = list(rollouts_of(batch.groups))
+        starts = np.cumsum([0, *(r.length for r in rollouts)])
+        advantage = self._joined(np.zeros(r.length) if r.advantage is None else r.advantage[r.mask] for r in rollouts)
         weight = self._joined(np.ones(r.length) if r.weight is None else r.weight[r.mask] for r in rollouts)
-        shares = self._joined(np.full(r.length, share(r)) for r in rollouts)
+        shares = self._joined(np.full(r.length, batch.share(r)) for r in rollouts)
         sampled = self._joined(r.logprobs[r.mask] for r in rollouts)
-        reference = self._reference_logprobs(batch) if loss.kl else None
 
         def objective(part: slice, logprobs: Tensor, entropy: Tensor) -> Tensor:
-            before, scale = logprobs.detach() if old is None else old[part], weight[part]
+            old, scale = logprobs.detach() if batch.old_logprobs is None else batch.old_logprobs[part], weight[part]
             if self._correction:
-                ratio = (before - sampled[part]).exp()
+                ratio = (old - sampled[part]).exp()
                 scale = scale * ratio.clamp(max=self._correction.cap)
                 sums["truncated"] += int((ratio > self._correction.cap).sum())
-            start = None if reference is None else reference[part]
-            losses, clipped, kl = token_losses(loss, logprobs, before, advantage[part], scale, entropy, start)
+            reference = None if batch.ref_logprobs is None else batch.ref_logprobs[part]
+            inputs = LossInputs(logprobs, old, sampled[part], reference, advantage[part], entropy, torch.ones_like(old))
+            first, last = np.searchsorted(starts, [part.start, part.stop])
+            try:
+                losses, clipped, kl = token_losses(loss, inputs, scale, rollouts[first:last])
+            except InputError as error:
+                errors.append(error)
+                return 0 * logprobs.sum()
             total = (losses * shares[part]).sum()
             sums.update(loss=total.item(), clipped=clipped.sum().item(), kl=kl.sum().item())
             return total
 
-        logprobs, _ = run_pass(self._model, batch, self._temperature, objective)
-        sums.update(tokens=len(logprobs), nll=-logprobs.sum().item(), gap=(logprobs - sampled).abs().sum().item())
-        return logprobs
+        logprobs, _ = run_pass(self._model, batch.groups, self._temperature, objective, loss.whole_responses)
+        old = batch.old_logprobs = logprobs if batch.old_logprobs is None else batch.old_logprobs
+        sums.update(tokens=len(old), nll=-old.sum().item(), gap=(old - sampled).abs().sum().item())
+
+    def _metrics(self, sums: Any, loss: Loss, spot_gap: float | None) -> Metrics:
+        count = sums["tokens"]
+        return {
+            "loss": float(sums["loss"]),
+            "trained_tokens": count,
+            "logprob_gap": sums["gap"] / count if count else spot_gap,
+            "nll": sums["nll"] / count if count else None,
+            "clip_fraction": sums["clipped"] / max(count, 1),
+            "kl": sums["kl"] / max(count, 1) if loss.kl else None,
+        } | ({"truncated": sums["truncated"] / max(count, 1)} if self._correction else {})
+
+    def _spot_gap(self, groups: Sequence[Group]) -> float:
+        """A step that trains on nothing still checks its sampler, on one response."""
+        return self.gap([groups[0].having(groups[0].rollouts[:1])], self._temperature)
 
     def _check_gap(self, metrics: Metrics, step: int) -> None:
         gap, count = float(metrics["logprob_gap"] or 0), int(metrics["trained_tokens"] or 1)

@@ -1,10 +1,13 @@
 """Which rank runs which of a step's groups through its learner."""
 
 from collections.abc import Sequence
+from itertools import groupby
+from operator import itemgetter
 
 import numpy as np
 
 from stridewise.core.ranks import Ranks
+from stridewise.core.seeds import generator
 from stridewise.core.types import Group, Problem, Rollout, as_tokens
 from stridewise.engine.learner.passes import micro_batches
 
@@ -17,6 +20,20 @@ DUMMY_BATCH = [
     )
 ]
 """A micro-batch that counts for nothing."""
+
+
+def mini_batches(groups: Sequence[Group], count: int, step: int) -> list[list[Group]]:
+    """Split the responses into `count` even parts, or into single responses if there are fewer than that.
+
+    The groups are shuffled by the step. Their responses stay side by side, so that they still share their prompt.
+    """
+    if count == 1:
+        return [list(groups)]
+    order = generator("mini-batches", step).permutation(len(groups))
+    responses = [(groups[place], rollout) for place in order for rollout in groups[place].rollouts]
+    parts = np.array_split(np.arange(len(responses)), max(1, min(count, len(responses))))
+    runs = (groupby((responses[place] for place in part), key=itemgetter(0)) for part in parts)
+    return [[group.having(rollout for _, rollout in pairs) for group, pairs in run] for run in runs]
 
 
 def assign_ranks(groups: Sequence[Group], ranks: Ranks) -> list[int]:

@@ -41,14 +41,22 @@ def micro_batches(groups: Sequence[Group], budget: int) -> Iterator[list[Group]]
 
 
 def run_pass(
-    model: Model, batch: Sequence[Group], temperature: float, objective: Objective | None = None
+    model: Model,
+    batch: Sequence[Group],
+    temperature: float,
+    objective: Objective | None = None,
+    whole_responses: bool = False,
 ) -> tuple[Tensor, Tensor]:
-    """The log-probs and entropies of the policy's tokens, end to end. An objective's gradient is accumulated."""
+    """Return the log-probs and entropies of the policy's tokens, end to end, and accumulate an objective's gradient.
+
+    With `whole_responses`, no response is split between two calls of the objective.
+    """
     targets = torch.from_numpy(np.concatenate([r.tokens[r.mask] for r in rollouts_of(batch)])).to(model.device)
-    logprobs, entropy = (torch.empty(len(targets), device=model.device) for _ in range(2))
-    done = 0
-    with model.learning() if objective else torch.no_grad():
-        for logits in (_packed_logits if model.fast else _plain_logits)(model, batch):
+
+    def over(chunks: Iterator[Tensor], objective: Objective | None) -> tuple[Tensor, Tensor]:
+        logprobs, entropy = (torch.empty(len(targets), device=model.device) for _ in range(2))
+        done = 0
+        for logits in chunks:
             part = slice(done, done + len(logits))
             statistics = token_statistics(logits, targets[part], temperature)
             del logits
@@ -56,21 +64,46 @@ def run_pass(
                 objective(part, *statistics).backward()
             logprobs[part], entropy[part] = (values.detach() for values in statistics)
             done = part.stop
+        return logprobs, entropy
+
+    with model.learning() if objective else torch.no_grad():
+        if model.fast:
+            hidden = _packed_hidden(model, batch)
+            size = max(1, LOGITS_AT_ONCE // model.module.config.get_text_config().vocab_size)
+            if objective and whole_responses and len(hidden) > size:  # Only the output layer runs twice.
+                with torch.no_grad():
+                    statistics = over(_chunked_logits(model, hidden.detach(), size), None)
+                objective = _linearised(objective, *statistics)
+            statistics = over(_chunked_logits(model, hidden, size), objective)
+        else:
+            statistics = over(_plain_logits(model, batch), objective)
     model.end_pass()
-    return logprobs, entropy
+    return statistics
 
 
-def _packed_logits(model: Model, batch: Sequence[Group]) -> Iterator[Tensor]:
-    """Logits in chunks. Each chunk's backward pass stops at the hidden states; the body's runs once, at the end."""
-    # A branch starts with the prompt's last token, so that its t-th hidden state predicts the response's t-th token.
+def _linearised(objective: Objective, logprobs: Tensor, entropy: Tensor) -> Objective:
+    """Return a token-wise objective with the gradient that `objective` has at these values."""
+    objective(slice(0, len(logprobs)), logprobs.requires_grad_(), entropy.requires_grad_()).backward()
+
+    def linear(part: slice, *statistics: Tensor) -> Tensor:
+        pairs = zip(statistics, (logprobs.grad, entropy.grad), strict=True)
+        return torch.stack([values @ slope[part] for values, slope in pairs if slope is not None]).sum()
+
+    return linear
+
+
+def _packed_hidden(model: Model, batch: Sequence[Group]) -> Tensor:
+    """Return the hidden states that predict the policy's tokens."""
+    # A packed response starts with the prompt's last token, so that its t-th hidden state predicts its t-th token.
     groups = [(g.prompt[:-1], [np.concatenate([g.prompt[-1:], r.tokens[:-1]]) for r in g.rollouts]) for g in batch]
     packing = Packing(groups, model.device)
-    places = np.concatenate(
-        [response[r.mask] for response, r in zip(packing.responses, rollouts_of(batch), strict=True)]
-    )
+    places = np.concatenate([own[r.mask] for own, r in zip(packing.responses, rollouts_of(batch), strict=True)])
     hidden = model.forward(partial(model.packed_hidden, packing, [group.problem.images for group in batch]))[0]
-    hidden = hidden.index_select(0, torch.from_numpy(places).to(model.device))
-    size = max(1, LOGITS_AT_ONCE // model.module.config.get_text_config().vocab_size)
+    return hidden.index_select(0, torch.from_numpy(places).to(model.device))
+
+
+def _chunked_logits(model: Model, hidden: Tensor, size: int) -> Iterator[Tensor]:
+    """Each chunk's backward pass stops at the hidden states. The body's backward pass runs once, at the end."""
     chunks = [chunk.detach().requires_grad_(hidden.requires_grad) for chunk in hidden.split(size)]
     for chunk in chunks:
         yield _head(model, chunk)

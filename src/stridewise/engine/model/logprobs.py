@@ -38,9 +38,10 @@ class _TokenStatistics(torch.autograd.Function):
         return chosen, entropy
 
     @staticmethod
-    def backward(ctx: Any, by_chosen: Tensor, by_entropy: Tensor | None) -> tuple[Tensor, None, None]:
+    def backward(ctx: Any, by_chosen: Tensor | None, by_entropy: Tensor | None) -> tuple[Tensor, None, None]:
         """With z the logits over the temperature: d log p_y / dz = onehot(y) - p, and dH / dz = -p (log p + H)."""
         logits, targets = ctx.saved_tensors
+        by_chosen = torch.zeros_like(targets, dtype=torch.float32) if by_chosen is None else by_chosen
         gradient, size = logits.detach(), rows_at_once(logits)
         for start in range(0, len(logits), size):
             rows = slice(start, start + size)
