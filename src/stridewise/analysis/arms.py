@@ -37,6 +37,11 @@ def study_runs(folder: Path) -> dict[str, list[RunFolder]]:
     return {arm: [study.run(arm, seed) for seed in manifest["seeds"]] for arm in manifest["arms"]}
 
 
+def has_finished(run: RunFolder) -> bool:
+    settings = run.manifest()["settings"] if run.begun else None
+    return bool(settings and (not settings["eval_data"] or run.evaluation(settings["steps"]).exists()))
+
+
 def _arms(folder: Path, notes: list[str]) -> dict[str, Sequence[Trace]]:
     """Return the folder's arms by name. The name is empty if the folder is a single arm."""
     if (folder / StudyFolder.MANIFEST).is_file():
@@ -62,14 +67,8 @@ def _check_seeds(folder: Path, settings: Sequence[dict[str, Any]], may_differ: s
 
 
 def _finished(runs: Sequence[RunFolder], notes: list[str]) -> list[Trace]:
-    traces = []
-    for run in runs:
-        settings = run.manifest()["settings"] if run.begun else None
-        if settings and (not settings["eval_data"] or run.evaluation(settings["steps"]).exists()):
-            traces.append(_run(run))
-        else:
-            notes.append(f"{run.path} has not finished, and is left out.")
-    return traces
+    notes += [f"{run.path} has not finished, and is left out." for run in runs if not has_finished(run)]
+    return [_run(run) for run in runs if has_finished(run)]
 
 
 def _run(run: RunFolder) -> Trace:

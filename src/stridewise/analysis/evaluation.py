@@ -132,6 +132,10 @@ class Evaluation:
     retrial: Retrial | None = None
     """This is set if a verifier was given."""
 
+    @property
+    def score(self) -> float | None:
+        return self.reward if self.accuracy is None else self.accuracy
+
 
 @dataclass(frozen=True)
 class Evaluator:

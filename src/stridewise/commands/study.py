@@ -116,8 +116,7 @@ def _tune(plan: StudyPlan, folder: StudyFolder, run: Callable[[Sequence[StudyRun
 
 def _score(trial: StudyRun) -> float:
     recipe = resolve(TrainRecipe, trial.settings)
-    result = stored_evaluation(RunFolder(trial.out), recipe, recipe.steps)
-    return (result.reward or 0.0) if result.accuracy is None else result.accuracy
+    return stored_evaluation(RunFolder(trial.out), recipe, recipe.steps).score or 0.0
 
 
 def _run(

@@ -1,26 +1,55 @@
 """Convert stored rollouts to the groups that the page shows."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cache
 from itertools import chain, pairwise, zip_longest
 from typing import Any
 
 import numpy as np
 
-from stridewise.analysis.report.ngrams import Ngrams
-from stridewise.analysis.report.token_text import Vocabularies, Vocabulary, decode_prompt, decode_tokens
+from stridewise.analysis.report.stored import read_vocabulary
+from stridewise.analysis.report.token_text import Vocabulary, decode_prompt, decode_tokens
 from stridewise.core.types import Floats
 from stridewise.methods.grpo import GrpoSettings, group_advantages
+from stridewise.methods.ngram.table import Pattern
+from stridewise.runs.folder import RunFolder
+from stridewise.utils import files
 
 Row = Mapping[str, Any]
 """A row of a step's Parquet file. An older run lacks some columns."""
 
 MAX_TOKENS = 150_000
 """A larger group is shown in part."""
+EACH_END = 40
+"""The page lists this many n-grams from each end of the pattern table."""
 
 _VERDICT = ("correct", "reason", "cut_off", "extracted", "reward", "bonus")
 _COPIED = (*_VERDICT, "cuts", "potentials", "pattern", "phrases", "review")
 _PER_TOKEN = ("advantage", "weight", "entropy", "logprobs", "guide_logratio")
+
+
+class Decoder:
+    """This holds a run's vocabularies, and the best and worst n-grams of its pattern table."""
+
+    def __init__(self, run: RunFolder) -> None:
+        self.vocabulary = cache(lambda model: read_vocabulary(run.vocabulary(model)))
+        patterns = [Pattern(**{**line, "tokens": tuple(line["tokens"])}) for line in files.read_lines(run.patterns)]
+        rankings = sorted(patterns, key=lambda p: p.salient_score), sorted(patterns, key=lambda p: p.score)
+        self.patterns = list(dict.fromkeys(p for order in rankings for p in (*order[:EACH_END], *order[-EACH_END:])))
+        if vocabulary := self.vocabulary("policy"):
+            self.patterns = [replace(p, text="".join(decode_tokens(p.tokens, vocabulary))) for p in self.patterns]
+        self._numbers = {pattern.tokens: number for number, pattern in enumerate(self.patterns)}
+
+    def ngrams(self, tokens: Sequence[int], mask: Sequence[bool]) -> list[tuple[int, int]]:
+        """Return the index in `patterns` and the start of each occurrence in the policy's own tokens."""
+        n = len(self.patterns[0].tokens) if self.patterns else 0
+        windows = zip(*(tokens[shift:] for shift in range(n)), strict=False)
+        return [
+            (self._numbers[window], start)
+            for start, window in enumerate(windows)
+            if window in self._numbers and all(mask[start : start + n])
+        ]
 
 
 @dataclass(frozen=True)
@@ -38,10 +67,10 @@ class ShownGroup:
     """Each also has its `number` in the group, and the advantage that plain `grpo` gives it without any bonus."""
 
 
-def show_group(step: int, rows: Sequence[Row], vocabularies: Vocabularies, ngrams: Ngrams) -> ShownGroup:
+def show_group(step: int, rows: Sequence[Row], decoder: Decoder) -> ShownGroup:
     first = rows[0]
     model = first.get("model") or "policy"
-    vocabulary = vocabularies(model)
+    vocabulary = decoder.vocabulary(model)
     rewards = np.array([np.nan if row["reward"] is None else row["reward"] - row["bonus"] for row in rows])
     grpo = group_advantages(rewards, GrpoSettings()).tolist()
     return ShownGroup(
@@ -54,7 +83,9 @@ def show_group(step: int, rows: Sequence[Row], vocabularies: Vocabularies, ngram
         prompt=decode_prompt(first["prompt"], vocabulary) if vocabulary else None,
         images=first.get("images") or [],
         size=len(rows),
-        responses=[_response(rows[i], vocabulary, ngrams) | {"number": i + 1, "grpo": grpo[i]} for i in _fitting(rows)],
+        responses=[
+            _response(rows[i], vocabulary, decoder) | {"number": i + 1, "grpo": grpo[i]} for i in _fitting(rows)
+        ],
     )
 
 
@@ -66,7 +97,7 @@ def _fitting(rows: Sequence[Row]) -> list[int]:
     return sorted(places[: max(1, int(np.count_nonzero(totals <= MAX_TOKENS)))])
 
 
-def _response(row: Row, vocabulary: Vocabulary | None, ngrams: Ngrams) -> dict[str, Any]:
+def _response(row: Row, vocabulary: Vocabulary | None, decoder: Decoder) -> dict[str, Any]:
     """Convert a row for the page. A field that the row lacks is left out."""
     mask, ratios = np.array(row["mask"], bool), row.get("guide_logratio")
     edges = [0, *(np.flatnonzero(np.diff(mask)) + 1).tolist(), len(mask)] if len(mask) else []
@@ -76,7 +107,7 @@ def _response(row: Row, vocabulary: Vocabulary | None, ngrams: Ngrams) -> dict[s
         **({"tokens": decode_tokens(row["tokens"], vocabulary)} if vocabulary else {"text": row["text"]}),
         "length": int(mask.sum()),
         "turns": [(start, stop, bool(mask[start])) for start, stop in pairwise(edges)],  # True is the policy's turn.
-        "ngrams": ngrams.find(row["tokens"], row["mask"]),
+        "ngrams": decoder.ngrams(row["tokens"], row["mask"]),
         "log_weight": None if ratios is None else float(np.array(ratios, float)[mask].sum()),
     }
     return {name: value for name, value in shown.items() if value is not None}

@@ -11,9 +11,8 @@ from stridewise.analysis.comparison import Point, Standing, Trace, compare_arms,
 from stridewise.analysis.evaluation import Answered, Evaluation, summarise
 from stridewise.analysis.report.curves import GENERATOR, Curve, Line, known, metric_curves, phase_of, steps_per_point
 from stridewise.analysis.report.diagnostics import Diagnostic, diagnose
-from stridewise.analysis.report.ngrams import Ngrams
-from stridewise.analysis.report.sample import RolloutReader, ShownRollouts, draw_sample, explain
-from stridewise.analysis.report.stored import read_vocabulary
+from stridewise.analysis.report.groups import Decoder
+from stridewise.analysis.report.sample import ShownRollouts, draw_sample, explain
 from stridewise.methods.ngram.table import Pattern
 from stridewise.runs.folder import RunFolder, StudyFolder
 from stridewise.trainer.rollout import Sampling
@@ -64,13 +63,10 @@ class RunPage:
 
 
 def run_page(run: RunFolder, settings: Mapping[str, Any], steps: Iterable[int], problems: Sequence[str]) -> RunPage:
-    manifest, stored = run.manifest(), {step: run.rollouts(step) for step in run.steps("rollouts")}
-    asked = _stored_steps(run, steps)
-    history = read_history(run)
-    vocabulary = cache(lambda model: read_vocabulary(run.vocabulary(model)))
+    manifest, stored, asked = run.manifest(), run.steps("rollouts"), _stored_steps(run, steps)
+    history, decoder = read_history(run), Decoder(run)
     phases = {line["step"]: phase_of(line) for line in history.metrics}
-    ngrams = Ngrams(files.read_lines(run.patterns), vocabulary("policy"))
-    sample = draw_sample(RolloutReader(stored, phases, vocabulary, run.images, ngrams), asked or list(stored), problems)
+    sample = draw_sample(run, decoder, {step: phases.get(step, GENERATOR) for step in asked or stored}, problems)
     if problems and not sample.groups:
         raise InputError(
             f"No problem in {'those steps of ' * bool(asked)}{run.path} matches {' or '.join(map(repr, problems))}. "
@@ -90,7 +86,7 @@ def run_page(run: RunFolder, settings: Mapping[str, Any], steps: Iterable[int], 
         steps_per_point=width,
         curves=metric_curves([history.metrics], width),
         change=_paired_change(run, last) if last and 0 in history.evaluations else None,
-        patterns=ngrams.patterns,
+        patterns=decoder.patterns,
         phases={group.step: phases.get(group.step, GENERATOR) for group in sample.groups},
         sample=sample,
         sample_note=explain(sample, len(stored), asked, problems),

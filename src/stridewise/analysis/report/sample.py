@@ -6,33 +6,18 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import chain, zip_longest
 from operator import attrgetter
-from pathlib import Path
 
-from stridewise.analysis.report.curves import GENERATOR
-from stridewise.analysis.report.groups import Row, ShownGroup, show_group
-from stridewise.analysis.report.ngrams import Ngrams
+from stridewise.analysis.report.groups import Decoder, Row, ShownGroup, show_group
 from stridewise.analysis.report.page import encode
 from stridewise.analysis.report.stored import data_uri, read_table
-from stridewise.analysis.report.token_text import Vocabularies
+from stridewise.runs.folder import RunFolder
 
 MAX_BYTES = 16_000_000
 """A page holds at most this many bytes of rollouts and images."""
 STEPS = 20
 """The bytes are shared among this many steps, and more steps follow while some are left."""
 
-_OUTLINE = ("group", "problem", "question", "reward", "review.case")
 _STEP = attrgetter("step")
-
-
-@dataclass(frozen=True)
-class RolloutReader:
-    """The files of a run's rollouts, and what is needed to decode them."""
-
-    steps: Mapping[int, Path]
-    phases: Mapping[int, str]
-    vocabulary: Vocabularies
-    images: Path
-    ngrams: Ngrams
 
 
 @dataclass(frozen=True)
@@ -44,18 +29,18 @@ class ShownRollouts:
     """This is true if nothing that was asked for is left out."""
 
 
-def draw_sample(reader: RolloutReader, steps: Sequence[int], problems: Sequence[str]) -> ShownRollouts:
+def draw_sample(run: RunFolder, decoder: Decoder, phases: Mapping[int, str], problems: Sequence[str]) -> ShownRollouts:
+    """Choose from the steps in `phases`, which gives the phase of each."""
     groups: list[ShownGroup] = []
     images: dict[str, str] = {}
     wanted = _matcher(problems)
-    if problems:
-        steps = [step for step in steps if any(map(wanted, read_table(reader.steps[step], _OUTLINE).to_pylist()))]
+    steps = [step for step in phases if not problems or any(map(wanted, _outline(run, step)))]
     left, whole = MAX_BYTES, True
-    for step in _by_priority(steps, reader.phases):
+    for step in _by_priority(steps, phases):
         share = MAX_BYTES / min(STEPS, len(steps))
-        for bundle in _bundles(reader, step, wanted):
+        for bundle in _bundles(run, decoder, step, wanted):
             names = {name for group in bundle for name in group.images} - images.keys()
-            found = {name: uri for name in sorted(names) if (uri := data_uri(reader.images, name))}
+            found = {name: uri for name in sorted(names) if (uri := data_uri(run.images, name))}
             size = len(encode([bundle, found]).encode())
             if size > left:
                 return ShownRollouts(sorted(groups, key=_STEP), images, whole=False)
@@ -94,7 +79,7 @@ def _by_priority(steps: Sequence[int], phases: Mapping[int, str]) -> list[int]:
     """The phases take turns, so that a rare one is not missed."""
     by_phase = defaultdict(list)
     for step in steps:
-        by_phase[phases.get(step, GENERATOR)].append(step)
+        by_phase[phases[step]].append(step)
     return [step for step in chain(*zip_longest(*map(_halving, by_phase.values()))) if step is not None]
 
 
@@ -109,9 +94,13 @@ def _halving(steps: Sequence[int]) -> Iterator[int]:
             gaps += [(low, middle), (middle, high)]
 
 
-def _bundles(reader: RolloutReader, step: int, wanted: Callable[[Row], bool]) -> Iterator[list[ShownGroup]]:
+def _outline(run: RunFolder, step: int) -> list[Row]:
+    return read_table(run.rollouts(step), ("group", "problem", "question", "reward", "review.case")).to_pylist()
+
+
+def _bundles(run: RunFolder, decoder: Decoder, step: int, wanted: Callable[[Row], bool]) -> Iterator[list[ShownGroup]]:
     """Yield groups that are shown together or not at all: a single one, or all that branch from one solution."""
-    outline = read_table(reader.steps[step], _OUTLINE).to_pylist()
+    outline = _outline(run, step)
     groups: dict[str, list[int]] = defaultdict(list)
     for place, row in enumerate(outline):
         if wanted(row):
@@ -124,9 +113,9 @@ def _bundles(reader: RolloutReader, step: int, wanted: Callable[[Row], bool]) ->
     def uniform(bundle: Iterable[Sequence[int]]) -> bool:
         return all(len({outline[place]["reward"] for place in places} - {None}) < 2 for places in bundle)
 
-    table = read_table(reader.steps[step])
+    table = read_table(run.rollouts(step))
     for bundle in sorted(bundles.values(), key=uniform):
-        yield [show_group(step, table.take(places).to_pylist(), reader.vocabulary, reader.ngrams) for places in bundle]
+        yield [show_group(step, table.take(places).to_pylist(), decoder) for places in bundle]
 
 
 def _matcher(problems: Sequence[str]) -> Callable[[Row], bool]:

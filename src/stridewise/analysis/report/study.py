@@ -7,10 +7,9 @@ from pathlib import Path
 from statistics import fmean
 from typing import Literal
 
-from stridewise.analysis.arms import compare_folders, study_runs
+from stridewise.analysis.arms import compare_folders, has_finished, study_runs
 from stridewise.analysis.comparison import Comparison
 from stridewise.analysis.estimates import Interval, mean_interval
-from stridewise.analysis.evaluation import Evaluation
 from stridewise.analysis.report.curves import Curve, across, metric_curves, steps_per_point
 from stridewise.analysis.report.diagnostics import Diagnostic, diagnose
 from stridewise.analysis.report.run import History, page_name, read_history
@@ -85,10 +84,7 @@ def study_page(folder: Path) -> StudyPage:
 
 def _comparison(study: Path, runs: Mapping[str, Sequence[RunFolder]]) -> tuple[Comparison | None, list[str]]:
     """Return the comparison and its notes, or None and the reason, since the curves are useful without it."""
-    finished = [
-        sum(run.begun and run.evaluation(run.manifest()["settings"]["steps"]).exists() for run in seeds)
-        for seeds in runs.values()
-    ]
+    finished = [sum(map(has_finished, seeds)) for seeds in runs.values()]
     total = sum(map(len, runs.values()))
     notes = [f"{sum(finished)} of the {total} runs have finished, and only those are compared."]
     notes = notes if sum(finished) < total else []
@@ -103,7 +99,7 @@ def _comparison(study: Path, runs: Mapping[str, Sequence[RunFolder]]) -> tuple[C
 
 
 def _arm(name: str, runs: Sequence[History], comparison: Comparison | None, width: int) -> Arm:
-    scores = across({step: _score(result) for step, result in run.evaluations.items()} for run in runs)
+    scores = across({step: result.score for step, result in run.evaluations.items()} for run in runs)
     spent = across({s: run.spent("sampled_tokens", s) for s in run.evaluations if s in scores.x} for run in runs)
     last = comparison.step if comparison else max((step for run in runs for step in run.evaluations), default=0)
     return Arm(
@@ -116,17 +112,13 @@ def _arm(name: str, runs: Sequence[History], comparison: Comparison | None, widt
     )
 
 
-def _score(result: Evaluation) -> float | None:
-    return result.reward if result.accuracy is None else result.accuracy
-
-
 def _step_summary(runs: Sequence[History], step: int) -> StepSummary | None:
     results = [run.evaluations[step] for run in runs if step in run.evaluations]
     if not results:
         return None
 
     first = results[0]
-    score = _estimate([_score(result) for result in results], first.accuracy_interval)
+    score = _estimate([result.score for result in results], first.accuracy_interval)
     if score and score.interval and first.accuracy is not None:
         score = replace(score, interval=(max(0.0, score.interval[0]), min(1.0, score.interval[1])))
     return StepSummary(

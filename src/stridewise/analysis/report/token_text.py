@@ -1,11 +1,10 @@
 """Decode token ids with the bytes of each token, so that no tokenizer is needed."""
 
 import codecs
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from itertools import groupby
 
 Vocabulary = Sequence[bytes]
-Vocabularies = Callable[[str], Vocabulary | None]
 
 LONG_RUN = 8
 """A run of this many equal tokens in a prompt is taken for an image's placeholders, and is collapsed."""
