@@ -27,8 +27,9 @@ def spread(values, scale=100, form=".1f"):
 def final_accuracy(run, out):
     """Evaluate the final model as its run did. The arms end at different steps, so their runs cannot be compared."""
     settings = json.loads((run / "run.json").read_text())["settings"]
+    problems = {"data": settings["eval_data"], "limit": settings["eval_limit"]}
     sampling = {name: settings[name] for name in ("max_new_tokens", "temperature", "seed")}
-    [result] = stridewise.evaluate(model=run / "model", data=settings["eval_data"], out=out, **sampling)
+    [result] = stridewise.evaluate(model=run / "model", out=out, **problems, **sampling)
     return result.accuracy
 
 
