@@ -74,7 +74,7 @@ def test_bfloat16_gives_nearly_the_gradient_of_float32(tmp_path, kind, device):
 
 @pytest.mark.parametrize("kind", FAST)
 def test_a_bfloat16_sampler_gives_nearly_the_plain_logprobs(tmp_path, kind, device):
-    """Here the products of queries, keys and values are one, and so are those of the gate and the way up."""
+    """The matmuls of queries, keys and values are fused here, and so are those of the gate and the up projection."""
     folder, prompt = tiny.save_model(tmp_path, kind, **FAST[kind]), as_tokens([1, 7, 4, 11, 8])
     plain = tiny.plain_model(folder)
     for name, weight in plain.named_parameters():

@@ -46,7 +46,7 @@ def test_sequences_follow_the_exact_distribution(model, tiny_model):
     assert chisquare([seen[sequence] for sequence in exact], count * expected / expected.sum()).pvalue > 0.001
 
 
-def test_draws_depend_on_the_seed_and_not_on_batching(model):
+def test_samples_depend_on_the_seed_and_not_on_batching(model):
     requests = [Request(PROMPT[: 1 + seed % 4], 4, 6 + seed, 1.0, seed, STOP) for seed in range(7)]
     together = ids(sampler_for(model).sample(requests))
     assert together == [ids(sampler_for(model).sample([request]))[0] for request in requests]
@@ -55,13 +55,13 @@ def test_draws_depend_on_the_seed_and_not_on_batching(model):
     assert together[0] != ids(sampler_for(model).sample([replace(requests[0], seed=99)]))[0]
 
 
-def test_too_little_memory_names_the_mend(model):
+def test_too_little_memory_names_the_fix(model):
     with pytest.raises(RunError, match=r"not enough memory to sample\. Lower cache_gb"):
         sampler_for(model).sample([Request(PROMPT, 1, 2**50, 1.0, 0)])
 
 
 @pytest.mark.parametrize("bias", [False, True])
-def test_products_turned_around_for_few_rows_agree(tmp_path, bias):
+def test_matmuls_transposed_for_few_rows_agree(tmp_path, bias):
     folder = tiny.save_model(tmp_path, intermediate_size=2048, mlp_bias=bias)
     model, plain = tiny.network(folder), tiny.plain_model(folder)
     sampler = sampler_for(model)

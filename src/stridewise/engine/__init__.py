@@ -1,1 +1,1 @@
-"""All that knows a model: loading, sampling and learning."""
+"""The engine loads models, samples from them and trains them."""

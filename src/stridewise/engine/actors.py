@@ -37,7 +37,7 @@ def actor_for(
     service: "Service | None" = None,
     guided: bool = False,
 ) -> Actor:
-    """With a `service`, its servers sample all but what is `guided`."""
+    """With a `service`, its servers sample every request that has no guide."""
     shard = ranks.count > 1 and (not settings.lora if settings.shard is None else settings.shard)
     reference = None
     if needs_reference and not model.adapter:
@@ -74,7 +74,7 @@ def _placed(model: Model, shard: bool) -> Model:
 
 
 def _for_sampling(model: Model) -> Model:
-    """A copy for a sampler, which cannot wait for other ranks at each token. It has the precision of the products."""
+    """Copy the model in the matmuls' precision for a sampler, which cannot wait for other ranks at each token."""
 
     def converted(tensor: Tensor) -> Tensor:
         if not tensor.requires_grad:

@@ -1,4 +1,4 @@
-"""The ranks that torchrun started: joining them, summing over them, and noticing that one is gone."""
+"""Join the ranks that torchrun started, sum over them, and notice when one is gone."""
 
 import os
 import sys
@@ -19,9 +19,9 @@ from stridewise.utils.errors import InputError, RunError, brief
 T = TypeVar("T")
 
 LONGEST_WAIT = timedelta(days=7)
-"""A rank may sample or write for as long as it needs. It is its pulse that shows it to be alive."""
+"""A rank may sample or write for as long as it needs, since its heartbeat shows that it is alive."""
 BUCKET = 2**24
-"""Numbers that are summed in one message."""
+"""About this many numbers are summed in one message."""
 _ADVICE = "Its own log may say why. The same command resumes from the last checkpoint."
 
 
@@ -38,7 +38,7 @@ class TorchRanks(Ranks):
 
 @contextmanager
 def joined(device: str, patience: float) -> Iterator[Ranks]:
-    """The launcher's ranks. A process group that the caller has made already is used, and left as it is."""
+    """Yield the launcher's ranks. A process group that the caller has already made is used and left as it is."""
     if device not in ("auto", "cpu", "cuda") or (device == "auto" and torch.backends.mps.is_available()):
         raise InputError(f"With several ranks each takes a device of its own. Set device to cuda or cpu, not {device}.")
     if on_cuda := device != "cpu" and torch.cuda.is_available():
@@ -57,14 +57,14 @@ def joined(device: str, patience: float) -> Iterator[Ranks]:
             if isinstance(error, RunError) or not (isinstance(error, dist.DistError) or "gloo" in str(error).lower()):
                 raise
             raise RunError(f"Another rank has ended or cannot be reached. {_ADVICE} ({brief(error)})") from None
-        if ours:  # not after an error, when this could wait for a rank that is gone
+        if ours:  # After an error this is skipped, since it could wait for a rank that is gone.
             dist.destroy_process_group()
 
 
 class Heartbeat:
     """Each rank counts up in the launcher's store. If one's count stands still, the others end their processes.
 
-    Nothing less will do: a process that waits in a collective cannot be interrupted.
+    They must exit, because a process that waits in a collective cannot be interrupted.
     """
 
     def __init__(self, ranks: Ranks, patience: float) -> None:
@@ -85,7 +85,7 @@ class Heartbeat:
             thread.join(1)
 
     def _beat(self) -> None:
-        """In a thread of its own, since a store that is gone may never answer."""
+        """This has its own thread, since a store that is gone may never answer."""
         before = [b""] * len(self._keys)
         while not self._stopped.wait(self._pause):
             with suppress(RuntimeError):
@@ -107,7 +107,7 @@ class Heartbeat:
 
 
 def sum_over_ranks(tensors: Sequence[Tensor]) -> None:
-    """In place. Small tensors travel together."""
+    """Sum the tensors in place. Small tensors share a message."""
     buckets: list[list[Tensor]] = []
     size = BUCKET
     for tensor in tensors:

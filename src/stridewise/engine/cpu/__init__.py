@@ -1,1 +1,1 @@
-"""What only a CPU needs: oneDNN's and MKL's matmuls, and glibc's allocator."""
+"""Only a CPU needs these: oneDNN's and MKL's matmuls, and the settings of glibc's allocator."""

@@ -1,4 +1,4 @@
-"""Holding on to memory, and running out of it."""
+"""Keep freed memory for reuse, and explain out-of-memory errors."""
 
 import ctypes
 import platform
@@ -12,7 +12,7 @@ _TRIM_THRESHOLD, _MMAP_THRESHOLD, _MMAP_MAX = -1, -3, -4
 
 @contextmanager
 def keeping_freed_memory() -> Iterator[None]:
-    """Otherwise glibc returns large blocks at once, and a learner on a CPU spends its time on page faults.
+    """Stop glibc from returning large blocks at once, or a learner on a CPU spends its time on page faults.
 
     Afterwards the memory is given back, and the thresholds are those that glibc reaches by itself with large tensors.
     """

@@ -1,1 +1,1 @@
-"""The learner, which turns credited rollouts into new weights."""
+"""The learner turns credited rollouts into new weights."""

@@ -1,4 +1,4 @@
-"""Trained weights and AdamW's state on disk, as safetensors.
+"""Save and load the trained weights and AdamW's state as safetensors.
 
 One rank writes each as a file. Several write each as a folder of shards, through torch.distributed.checkpoint. Any
 number of ranks reads either.
@@ -22,7 +22,7 @@ Shapes = dict[str, tuple[int, ...]]
 
 
 def is_sharded(tensor: Tensor) -> bool:
-    return hasattr(tensor, "full_tensor")  # importing DTensor would cost a single process a second
+    return hasattr(tensor, "full_tensor")  # Importing DTensor would cost a single process a second.
 
 
 def local(tensor: Any) -> Tensor:
@@ -30,7 +30,7 @@ def local(tensor: Any) -> Tensor:
 
 
 def gathered(tensor: Any) -> Tensor:
-    """If it is sharded, all ranks must ask."""
+    """Return the whole tensor. If it is sharded, all ranks must call this."""
     return tensor.detach().full_tensor() if is_sharded(tensor) else tensor.detach()
 
 
@@ -53,7 +53,7 @@ def save(folder: Path, weights: Mapping[str, Tensor], optimizer: torch.optim.Opt
 
 @contextmanager
 def writing() -> Iterator[None]:
-    """safetensors reports a full disk by an error of its own."""
+    """Raise OSError for a full disk, which safetensors reports with an error of its own."""
     try:
         yield
     except SafetensorError as error:
@@ -77,7 +77,7 @@ def load_optimizer(folder: Path, weights: Mapping[str, Tensor], optimizer: torch
         weight = weights[name]
         value = torch.zeros_like(weight) if shape else torch.zeros((), device=weight.device)
         tensors[key] = optimizer.state[weight][kind] = value
-    if tensors and len(tensors) != 3 * len(weights):  # a count of steps and two moments
+    if tensors and len(tensors) != 3 * len(weights):  # Each weight has a step count and two moments.
         raise InputError(f"{folder / OPTIMIZER} cannot be read: a shard is missing. Remove its checkpoint.")
     _fill(folder, OPTIMIZER, tensors)
 

@@ -1,4 +1,4 @@
-"""The Learner: credited groups in, new weights out. Every rank is given the whole step, and runs its share of it."""
+"""The learner updates the weights. Every rank is given the whole step, and runs its share of it."""
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
@@ -14,7 +14,7 @@ from stridewise.core.loss import Loss, LossInputs
 from stridewise.core.ranks import ALONE, Ranks
 from stridewise.core.types import Floats, Group, Metrics, Rollout, rollouts_of
 from stridewise.engine.cpu.memory import catch_oom
-from stridewise.engine.learner import checkpoint as weights
+from stridewise.engine.learner import checkpoint
 from stridewise.engine.learner.loss import token_losses
 from stridewise.engine.learner.optimizer import Optimizer
 from stridewise.engine.learner.partition import DUMMY_BATCH, assign_ranks, mini_batches, own_batches
@@ -24,12 +24,12 @@ from stridewise.engine.settings import LearnerSettings
 from stridewise.utils.errors import InputError, RunError
 
 FEW_TOKENS = 32
-"""A gap is judged as if over this many tokens at least: in bfloat16 a single one can be far off."""
+"""A gap is averaged over at least this many tokens, since in bfloat16 a single token can be far off."""
 
 
 @dataclass(frozen=True)
 class TruncatedIS:
-    """For a sampler that rounds otherwise, or lags: a token's loss is weighted by min(π_old / π_sampler, cap)."""
+    """A token's loss is weighted by min(π_old / π_sampler, cap), to correct a sampler's rounding or lag."""
 
     cap: float
     max_gap: float
@@ -55,12 +55,12 @@ class TorchLearner:
         ranks: Ranks = ALONE,
         correction: TruncatedIS | None = None,
     ) -> None:
-        """`reference` is the starting model, for a KL term. One with an adapter needs none."""
+        """`reference` is the starting model. A model with an adapter needs none, since it can disable the adapter."""
         self._model, self._settings, self._temperature, self._on_publish = model, settings, temperature, on_publish
         self._reference, self._ranks, self._correction = reference, ranks, correction
         self._budget = settings.micro_batch_tokens or (4096 if model.device.type == "cuda" else 1024)
         if model.root and not model.fast:
-            self._budget = 1  # the plain path makes a pass for each response, and ranks must make equally many
+            self._budget = 1  # The plain path makes a pass for each response, and ranks must make equally many.
         self._weights = model.trainable()
         self._optimizer = Optimizer(self._weights, settings, ranks)
 
@@ -75,7 +75,7 @@ class TorchLearner:
         return [group.having(scored.get(r, r) for r in group.rollouts) for group in groups]
 
     def gap(self, groups: Sequence[Group], temperature: float) -> float:
-        """The mean absolute difference between their sampler's log-probs and those of the present weights."""
+        """Return the mean absolute difference between the sampler's log-probs and those of the current weights."""
         pairs = zip(rollouts_of(groups), self._statistics(groups, temperature), strict=True)
         gaps = np.concatenate([np.zeros(0), *(np.abs(ours - r.logprobs[r.mask]) for r, (ours, _) in pairs)])
         return float(gaps.sum()) / max(len(gaps), 1)
@@ -114,11 +114,11 @@ class TorchLearner:
         self._on_publish()
 
     def save(self, folder: Path) -> None:
-        weights.save(folder, self._weights, self._optimizer.adam, self._ranks)
+        checkpoint.save(folder, self._weights, self._optimizer.adam, self._ranks)
 
     def load(self, folder: Path) -> None:
-        self._ranks.each(lambda: weights.load_weights(folder, self._weights))
-        self._ranks.each(lambda: weights.load_optimizer(folder, self._weights, self._optimizer.adam))
+        self._ranks.each(lambda: checkpoint.load_weights(folder, self._weights))
+        self._ranks.each(lambda: checkpoint.load_optimizer(folder, self._weights, self._optimizer.adam))
         self.publish()
 
     def _batches(self, groups: Sequence[Group], owners: Sequence[int]) -> list[list[Group]]:
@@ -126,7 +126,7 @@ class TorchLearner:
 
     @catch_oom("score responses", "Lower micro_batch_tokens.")
     def _statistics(self, groups: Sequence[Group], temperature: float) -> list[tuple[Floats, Floats]]:
-        """For each rollout, the log-probs and the entropies of the policy's tokens."""
+        """Return the log-probs and the entropies of each rollout's policy tokens."""
         owners, own = assign_ranks(groups, self._ranks), []
         for batch in self._batches(groups, owners):
             ends = np.cumsum([rollout.length for rollout in rollouts_of(batch)])[:-1]

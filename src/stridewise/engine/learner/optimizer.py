@@ -1,4 +1,4 @@
-"""AdamW over a network's trained weights, of which some may be sharded."""
+"""AdamW updates a model's trained weights, some of which may be sharded."""
 
 import math
 from collections.abc import Mapping
@@ -25,10 +25,10 @@ class Optimizer:
         return self._settings.lr * min(1.0, step / max(self._settings.warmup_steps, 1))
 
     def apply(self, step: int) -> float:
-        """Step along the sum of all ranks' gradients. Returns its norm before clipping."""
+        """Step along the sum of all ranks' gradients, and return its norm before clipping."""
         whole, shards = _gradients(self._whole), _gradients(self._shards)
         if self._ranks.count > 1:
-            sum_over_ranks(whole)  # FSDP has summed the others
+            sum_over_ranks(whole)  # FSDP has already summed the sharded gradients.
         own = [*shards, *([] if self._ranks.index else whole)]
         norm = math.hypot(*self._ranks.gather(float(torch.nn.utils.get_total_norm(own))))
         if not math.isfinite(norm):
@@ -44,8 +44,8 @@ class Optimizer:
 
 
 def _gradients(weights: list[torch.nn.Parameter]) -> list[Tensor]:
-    """This rank's part of each."""
+    """Return this rank's part of each weight's gradient."""
     for weight in weights:
-        if weight.grad is None:  # as if the skipped responses had run: Adam's momentum goes on
+        if weight.grad is None:  # Adam's momentum goes on, as if the skipped responses had run.
             weight.grad = torch.zeros_like(weight)
     return [local(weight.grad) for weight in weights if weight.grad is not None]

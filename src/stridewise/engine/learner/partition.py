@@ -1,4 +1,4 @@
-"""Which rank runs which of a step's groups through its learner."""
+"""Split a step's groups into mini-batches, among ranks, and into micro-batches."""
 
 from collections.abc import Sequence
 from itertools import groupby
@@ -19,7 +19,7 @@ DUMMY_BATCH = [
         (Rollout(as_tokens([0]), np.ones(1, bool), _ZERO, _ZERO, advantage=_ZERO),),
     )
 ]
-"""A micro-batch that counts for nothing."""
+"""A rank runs this micro-batch, with a loss of 0, when it has fewer than another rank."""
 
 
 def mini_batches(groups: Sequence[Group], count: int, step: int) -> list[list[Group]]:
@@ -37,7 +37,7 @@ def mini_batches(groups: Sequence[Group], count: int, step: int) -> list[list[Gr
 
 
 def assign_ranks(groups: Sequence[Group], ranks: Ranks) -> list[int]:
-    """Each group's rank. The largest go first, each to the rank that has the fewest tokens so far."""
+    """Return each group's rank. The largest go first, each to the rank that has the fewest tokens so far."""
 
     def balanced() -> list[int]:
         sizes = [sum(len(r.tokens) for r in g.rollouts) + len(g.prompt) * bool(g.rollouts) for g in groups]
@@ -47,12 +47,12 @@ def assign_ranks(groups: Sequence[Group], ranks: Ranks) -> list[int]:
             loads[owners[place]] += sizes[place]
         return owners
 
-    return ranks.lead(balanced)  # a user's credit may be random, and so skip other responses on each rank
+    return ranks.lead(balanced)  # A user's credit may be random, and so skip other responses on each rank.
 
 
 def own_batches(
     groups: Sequence[Group], owners: Sequence[int], ranks: Ranks, budget: int, equal_counts: bool
 ) -> list[list[Group]]:
-    """This rank's micro-batches. Ranks that must stay `in_step` get equally many, made up with DUMMY_BATCH."""
+    """Return this rank's micro-batches. With `equal_counts`, DUMMY_BATCH pads them to the same number on all ranks."""
     batches = list(micro_batches([g for g, owner in zip(groups, owners, strict=True) if owner == ranks.index], budget))
     return batches + [DUMMY_BATCH] * (max(ranks.gather(len(batches))) - len(batches)) if equal_counts else batches

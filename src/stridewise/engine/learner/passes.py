@@ -1,4 +1,4 @@
-"""A micro-batch, and one pass of the model over it that never holds all its logits."""
+"""Run the model over a micro-batch without ever holding all its logits."""
 
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
@@ -15,13 +15,14 @@ from stridewise.engine.model.packing import Packing
 LOGITS_AT_ONCE = 2**26
 
 Objective = Callable[[slice, Tensor, Tensor], Tensor]
-"""The loss of some of a micro-batch's policy tokens, given which they are, their log-probs and their entropies."""
+"""An objective maps a slice of a micro-batch's policy tokens, their log-probs and their entropies to a loss."""
 
 
 def micro_batches(groups: Sequence[Group], budget: int) -> Iterator[list[Group]]:
-    """In order, each within the token budget unless one response is beyond it. A split group repeats its prompt.
+    """Yield micro-batches in order, each within the token budget unless one response is over it.
 
-    A prompt with images counts as half the budget at most, or a large image would be computed again for each response.
+    A split group repeats its prompt. A prompt with images counts as half the budget at most, or a large image would be
+    computed again for each response.
     """
     batch: list[Group] = []
     used = 0
@@ -117,7 +118,7 @@ def _head(model: Model, hidden: Tensor) -> Tensor:
 
 
 def _plain_logits(model: Model, batch: Sequence[Group]) -> Iterator[Tensor]:
-    """One response at a time through the model's own forward pass."""
+    """Run one response at a time through the model's own forward pass."""
     for group in batch:
         for rollout in group.rollouts:
             tokens = torch.from_numpy(np.concatenate([group.prompt, rollout.tokens[:-1]]))[None].to(model.device)

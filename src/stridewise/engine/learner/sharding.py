@@ -1,6 +1,6 @@
-"""A network whose matrices are spread over the ranks by FSDP2.
+"""Shard a model's matrices over the ranks with FSDP2.
 
-Each layer is a unit, gathered in the precision of the products. The embeddings and the head stay gathered through a
+Each layer is a unit, gathered in the precision of the matmuls. The embeddings and the head stay gathered through a
 pass, so that its logits can come in any number of chunks. Vectors, LoRA adapters and a vision tower stay whole on each
 rank: they are small, and a rank without an image does not run the tower.
 """
@@ -21,7 +21,7 @@ from stridewise.engine.model.vision import tower_modules
 
 
 class _Root(nn.Module):
-    """FSDP gathers weights when a module is called, and a pass calls a model's parts in place of the model."""
+    """FSDP gathers weights when a module is called, but a pass calls the model's parts, so this wraps the pass."""
 
     def __init__(self, module: nn.Module) -> None:
         super().__init__()
@@ -32,7 +32,7 @@ class _Root(nn.Module):
 
 
 def sharded(model: Model) -> Model:
-    """In place, from a network that is still on the host, so that no device ever holds all of it."""
+    """Shard a model in place while it is still on the host, so that no device ever holds all of it."""
     module, mesh = model.module, init_device_mesh(model.device.type, (dist.get_world_size(),))
     tower = [part for _, part in tower_modules(module)] if model.vision else []
     whole = {w for w in module.parameters() if w.ndim < 2 or (model.adapter and w.requires_grad)}
@@ -42,7 +42,7 @@ def sharded(model: Model) -> Model:
     precision = MixedPrecisionPolicy(model.dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
     units: list[Any] = [fully_shard(layer, mesh=mesh, mp_policy=precision, ignored_params=whole) for layer in layers]
     root: Any = fully_shard(_Root(module), mesh=mesh, reshard_after_forward=False, ignored_params=whole)
-    for unit in (*units, root):  # each rank's loss is divided by the whole step's count already
+    for unit in (*units, root):  # Each rank's loss is already divided by the count over all ranks.
         unit.set_gradient_divide_factor(1.0)
         unit.set_force_sum_reduction_for_comms(True)
         unit.set_reduce_scatter_unused_params(True, recurse=False)

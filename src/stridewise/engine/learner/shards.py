@@ -1,6 +1,6 @@
-"""Tensors as a folder with a file for each rank, through torch.distributed.checkpoint.
+"""Store tensors as a folder with a file for each rank, through torch.distributed.checkpoint.
 
-The files are safetensors, which say where in its tensor each piece belongs. torch's default format has pickles.
+The files are safetensors, which say where in its tensor each shard belongs. torch's default format has pickles.
 """
 
 import math
@@ -20,7 +20,7 @@ from stridewise.utils.errors import brief
 
 
 def write(folder: Path, tensors: dict[str, Tensor]) -> None:
-    """All ranks call it. A tensor that all hold whole is written by one of them."""
+    """All ranks must call this. A tensor that they all hold whole is written by one of them."""
     with _plain_errors():
         save(tensors, storage_writer=HuggingFaceStorageWriter(str(folder), save_distributed=True))
 
@@ -36,7 +36,7 @@ def shapes(folder: Path) -> dict[str, tuple[int, ...]]:
 
 
 def read(folder: Path, tensors: dict[str, Tensor]) -> None:
-    """In place. Each rank reads its own pieces, and waits for no other."""
+    """Fill the tensors in place. Each rank reads its own shards, and waits for no other."""
     with _plain_errors(), warnings.catch_warnings(action="ignore", category=UserWarning):
         load(tensors, storage_reader=HuggingFaceStorageReader(str(folder)), no_dist=True)
 

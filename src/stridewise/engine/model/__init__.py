@@ -1,1 +1,1 @@
-"""A Hugging Face model, with its tokenizer and its vision encoder."""
+"""These modules wrap a Hugging Face model, its tokenizer and its vision encoder."""

@@ -15,11 +15,11 @@ ARCHITECTURES = ("llama", "mistral", "qwen2", "qwen3", "gemma3_text", "gpt2", "o
 
 class AttentionLayout(Protocol):
     def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None) -> Tensor:
-        """Takes [rows, heads, tokens, dim] and returns [rows, tokens, heads, dim]."""
+        """Map [rows, heads, tokens, dim] to [rows, tokens, heads, dim]."""
 
 
 def fast_path_blocker(config: Any) -> str | None:
-    """What keeps the fast path from serving this model exactly, if anything does."""
+    """Name what keeps the fast path from running this model exactly, if anything does."""
     if config.model_type in FAMILIES:
         config = config.get_text_config()
     if config.model_type not in (*ARCHITECTURES, "qwen2_5_vl_text"):

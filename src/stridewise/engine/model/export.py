@@ -1,4 +1,4 @@
-"""A checkpoint as an ordinary Hugging Face folder."""
+"""Write a checkpoint as an ordinary Hugging Face folder."""
 
 from pathlib import Path
 
@@ -12,7 +12,7 @@ from stridewise.engine.model.vision import tower_modules
 
 
 def write_model(source: ModelSource, folder: Path, checkpoint: Path | None, lora: int, dtype: str = "float32") -> None:
-    """The source with a checkpoint's weights, and any adapter merged in. Merging is done in float32."""
+    """Write the source with a checkpoint's weights. An adapter is merged in, in float32."""
     model = source.load(torch.float32)
     if checkpoint:
         tower = tuple(f"{name}." for name, _ in tower_modules(model)) if source.image_processor else ()
@@ -28,7 +28,7 @@ def write_model(source: ModelSource, folder: Path, checkpoint: Path | None, lora
         generation.eos_token_id = stops if len(stops) > 1 else stops[0]
     try:
         generation.validate(strict=True)
-    except ValueError:  # sampling settings without do_sample: transformers reads such a file, but will not write it
+    except ValueError:  # transformers reads sampling settings without do_sample, but will not write them.
         generation.do_sample = True
     with writing(), no_progress_bars():
         model.to(getattr(torch, dtype)).save_pretrained(folder)

@@ -1,4 +1,4 @@
-"""How each family of vision-language models takes an image: its placeholders in a prompt, and its pixels.
+"""Turn an image into placeholders and pixels, as each family of vision-language models expects.
 
 transformers' image processors make the pixels. Its full processors are not used: some need torchvision for their
 videos, and all must resize an image before they can say how many tokens it takes.
@@ -21,31 +21,31 @@ from stridewise.utils.errors import InputError
 from stridewise.utils.images import upright
 
 TRAINED_SIZE = "stridewise_image_size"
-"""In an exported config: the `image_size` of its run, which is then the default."""
+"""An exported config keeps its run's `image_size` under this key, and that is then the default."""
 
 
 class ImageProcessor(ABC):
-    """One for each family."""
+    """Each family has a subclass."""
 
     inputs: ClassVar[tuple[str, ...]]
-    """Those of the image processor's outputs that `get_image_features` takes, in order."""
+    """`get_image_features` takes these outputs of the image processor, in order."""
 
     def __init__(self, name: str, where: Mapping[str, Any], config: Any, tokenizer: Any, size: int | None) -> None:
         self._config, self.size = config, size or getattr(config, TRAINED_SIZE, None)
         self._processor = AutoImageProcessor.from_pretrained(name, backend="pil", **where)
         self._saved: dict[str, Any] = ProcessorMixin.get_processor_dict(name, revision=where["revision"])[0]
         self.template: str | None = self._saved.pop("chat_template", None)
-        """The processor's chat template. The tokenizer's own may know nothing of images."""
+        """The processor has its own chat template, since the tokenizer's may know nothing of images."""
         self.placeholder_id: int = config.image_token_id
         self.placeholder: str = tokenizer.convert_ids_to_tokens(self.placeholder_id)
         self._resize()
 
     @abstractmethod
     def text(self, image: bytes) -> str:
-        """What the one placeholder that the chat template writes for an image becomes."""
+        """Return the text that replaces the chat template's single placeholder for this image."""
 
     def offsets(self, image: bytes) -> Tokens | None:
-        """[3, placeholders]: their positions in time, height and width. None if they count on as text does."""
+        """Return the placeholders' positions in time, height and width, or None if they are numbered like text."""
         return None
 
     def count(self, image: bytes) -> int:
@@ -56,13 +56,13 @@ class ImageProcessor(ABC):
         return [made[name] for name in self.inputs]
 
     def save(self, folder: Path) -> None:
-        """A processor that treats images as this run did."""
+        """Save a processor that treats images as this run did."""
         self._processor.save_pretrained(folder)
         saved = self._saved | {"image_processor": json.loads(self._processor.to_json_string())}
         (folder / "processor_config.json").write_text(json.dumps(saved, indent=2))
 
     def processor_settings(self) -> str:
-        """As JSON, those with which another program's processor treats images as this one does."""
+        """Return, as JSON, the settings with which another program's processor treats images as this one does."""
         settings = json.loads(self._processor.to_json_string())
         return json.dumps({name: settings[name] for name in ("size", "do_image_splitting") if name in settings})
 
@@ -76,7 +76,7 @@ class TiledImageProcessor(ImageProcessor):
 
     inputs = ("pixel_values", "pixel_attention_mask")
     MOST_TILES = 6
-    """Along a side. There are no tokens for further rows and columns."""
+    """A side has at most this many tiles, since there are no tokens for further rows and columns."""
 
     def text(self, image: bytes) -> str:
         _, rows, columns = self._processor.get_number_of_image_patches(*upright_size(image), {})
@@ -120,7 +120,7 @@ class GridImageProcessor(ImageProcessor):
 
     def _resize(self) -> None:
         if self.size:
-            limits = self._processor.size  # despite their names, these count pixels
+            limits = self._processor.size  # Despite their names, these limits count pixels.
             limits.shortest_edge, limits.longest_edge = min(limits.shortest_edge, self.size**2), self.size**2
 
 
@@ -129,12 +129,12 @@ FAMILIES: Mapping[str, type[ImageProcessor]] = {
     "smolvlm": TiledImageProcessor,
     "qwen2_5_vl": GridImageProcessor,
 }
-"""By `model_type`. A test compares each with its own processor and a plain forward pass."""
+"""The keys are model types. A test compares each family with its own processor and a plain forward pass."""
 
 
-@lru_cache(maxsize=256)  # each probe asks, and a PNG is decoded to find its EXIF
+@lru_cache(maxsize=256)  # Every probe asks for the size, and a PNG must be decoded to find its EXIF.
 def upright_size(image: bytes) -> tuple[int, int]:
-    """The height and width of `upright(image)`."""
+    """Return the height and width of `upright(image)`."""
     picture = Image.open(io.BytesIO(image))
     turned = picture.format != "TIFF" and picture.getexif().get(ExifTags.Base.Orientation) in (5, 6, 7, 8)
     return picture.size if turned else (picture.height, picture.width)

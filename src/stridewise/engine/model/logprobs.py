@@ -1,4 +1,4 @@
-"""Log-probs and entropies from logits, a few rows at a time, so that no float32 copy of them all is ever made."""
+"""Compute log-probs and entropies a few rows at a time, so that no float32 copy of all logits is ever made."""
 
 from typing import Any
 
@@ -7,19 +7,19 @@ from torch import Tensor
 
 
 def rows_at_once(logits: Tensor) -> int:
-    """As many as stay in a CPU's cache, or as keep a GPU busy."""
+    """Return as many rows as stay in a CPU's cache, or as keep a GPU busy."""
     return max(1, (2**20 if logits.device.type == "cpu" else 2**25) // logits.shape[-1])
 
 
 def distribution(logits: Tensor, temperature: float | Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """Log-probs, probabilities and entropies of [rows, vocabulary] logits. The sampler and the learner share it."""
-    logprobs = (logits.float() / temperature).log_softmax(dim=-1).clamp_(min=-1e30)  # so that 0 * log 0 is 0
+    """Return the log-probs, probabilities and entropies of [rows, vocabulary] logits, for sampler and learner alike."""
+    logprobs = (logits.float() / temperature).log_softmax(dim=-1).clamp_(min=-1e30)  # The clamp makes 0 * log 0 equal 0.
     probabilities = logprobs.exp()
     return logprobs, probabilities, -torch.linalg.vecdot(probabilities, logprobs)
 
 
 def token_statistics(logits: Tensor, targets: Tensor, temperature: float) -> tuple[Tensor, Tensor]:
-    """Each target's log-prob and each row's entropy, both differentiable. The backward pass overwrites `logits`."""
+    """Return each target's log-prob and each row's entropy. Their backward pass overwrites `logits`."""
     return _TokenStatistics.apply(logits, targets, temperature)
 
 

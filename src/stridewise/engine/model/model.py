@@ -1,4 +1,4 @@
-"""A model on its device, in the precision that it computes in."""
+"""Load a model onto its device, in the precision that it computes in."""
 
 import copy
 from collections.abc import Callable, Iterator, Sequence
@@ -26,20 +26,19 @@ from stridewise.utils.errors import InputError
 @dataclass(frozen=True)
 class Model:
     module: Any
-    """The transformers model, with any LoRA layers inside it."""
+    """This is the transformers model, with any LoRA layers inside it."""
     device: torch.device
     dtype: torch.dtype
-    """Of the matrix products. Trained weights and the residual stream are float32."""
+    """The matmuls use this dtype. Trained weights and the residual stream are float32."""
     fast: bool
     adapter: Any = None
-    """The PEFT model around `model`, if it has LoRA layers."""
+    """PEFT wraps `module` in this model if it has LoRA layers."""
     vision: VisionEncoder | None = None
-    """Of a vision-language model."""
     root: Any = None
-    """The FSDP module around `model`, if its weights are sharded."""
+    """FSDP wraps `module` in this module if its weights are sharded."""
 
     def forward(self, work: Callable[[], Tensor]) -> Tensor:
-        """A forward pass, which `work` makes. If the weights are sharded, all ranks must make one."""
+        """Run `work` as a forward pass. If the weights are sharded, all ranks must run one."""
         with self.autocast():
             return self.root(work) if self.root else work()
 
@@ -52,9 +51,9 @@ class Model:
 
     @contextmanager
     def learning(self) -> Iterator[None]:
-        """A layer checkpoints only in training mode, in which it may also drop its cache: so only for this while.
+        """Put the checkpointed layers in training mode, which they need, but only briefly, since it drops their cache.
 
-        Its children stay in evaluation mode, and so free of dropout.
+        Their children stay in evaluation mode, so there is no dropout.
         """
         layers = _checkpointed(self.module)
         for layer in layers:
@@ -67,14 +66,14 @@ class Model:
                 layer.training = False
 
     def hidden(self, tokens: Tensor, positions: Tensor, layout: attention.AttentionLayout) -> Tensor:
-        """The last hidden states on the fast path: [rows, tokens] to [rows, tokens, width]."""
+        """Map [rows, tokens] to the last hidden states, [rows, tokens, width], on the fast path."""
         return self._body(self.module.get_input_embeddings()(tokens).float(), positions, layout)
 
     def packed_hidden(self, packing: Packing, images: Sequence[Images]) -> Tensor:
-        """As `hidden`, with the images of each tree's stem in the places of their placeholders."""
+        """Return the last hidden states of a packed row, with each prompt's images in place of their placeholders."""
         if not any(images):
             return self.hidden(packing.tokens, packing.positions, packing)
-        assert self.vision, "only a vision model's codec renders images"
+        assert self.vision, "only a vision model's tokenizer renders images"
         places, positions = [], packing.positions
         for (prompt, group), shown in zip(packing.groups, images, strict=True):
             places.append(group.start + self.vision.places(prompt, shown))
@@ -99,11 +98,11 @@ class Model:
         return {name: weight for name, weight in self.module.named_parameters() if weight.requires_grad}
 
     def twin(self) -> "Model":
-        """A copy that trains on its own and shares all that is frozen: with LoRA, a second adapter on the same base."""
+        """Return a copy that trains separately and shares what is frozen. With LoRA, that is a second adapter."""
         return self.copied(lambda weight: copy.deepcopy(weight) if weight.requires_grad else weight)
 
     def copied(self, convert: Callable[[Tensor], Tensor]) -> "Model":
-        """New modules, with what `convert` makes of each weight and buffer."""
+        """Copy the modules, and replace each weight and buffer with what `convert` makes of it."""
         converted = {id(tensor): convert(tensor) for tensor in chain(self.module.parameters(), self.module.buffers())}
         module, adapter = copy.deepcopy((self.module, self.adapter), converted)
         return replace(self, module=module, adapter=adapter)
@@ -113,7 +112,7 @@ class Model:
 def load_model(
     source: ModelSource, settings: ModelSettings, training: LearnerSettings | None = None, seed: int = 0
 ) -> Model:
-    """Without `training`, nothing in it is trainable. With it, the weights stay on the host until `actor_for`."""
+    """Without `training`, no weight is trainable. With it, the weights stay on the host until `actor_for`."""
     device = _device(settings.device)
     dtype = _dtype(settings.dtype, device, source.config.get_text_config())
     fast_path_blocker = attention.fast_path_blocker(source.config)
@@ -130,13 +129,13 @@ def load_model(
     options = {} if fast_path_blocker else {"attn_implementation": ours}
     module = source.load(torch.float32 if full else dtype, **options).requires_grad_(full)
     for weight in module.parameters():
-        if weight.ndim == 1 and not fast_path_blocker:  # norms, which act on the float32 residual stream
+        if weight.ndim == 1 and not fast_path_blocker:  # Norms act on the float32 residual stream.
             weight.data = weight.data.float()
     frozen = training is None or training.freeze_vision
     adapter = choose_trained(module, training.lora, seed, bool(source.image_processor) and frozen) if training else None
     module.to(
         "cpu" if training else device
-    ).eval()  # no dropout: the learner must see the distribution that was sampled
+    ).eval()  # Dropout would make the learner differ from the sampler.
     if training and training.gradient_checkpointing:
         _checkpoint_layers(module)
     vision = (
@@ -146,7 +145,7 @@ def load_model(
 
 
 def choose_trained(module: Any, lora: int, seed: int, freeze_tower: bool) -> Any:
-    """Leave only what trains with a gradient. Returns the PEFT model, if `lora` asks for one."""
+    """Freeze what does not train, and return the PEFT model if `lora` asks for one."""
     frozen = dict(tower_modules(module)) if freeze_tower else {}
     for layer in frozen.values():
         layer.requires_grad_(False)
@@ -169,7 +168,8 @@ def add_lora(module: Any, rank: int, seed: int, excluded: Sequence[str] = ()) ->
 def _checkpoint_layers(module: Any) -> None:
     if not module.supports_gradient_checkpointing:
         raise InputError(f"{type(module).__name__} has no gradient checkpointing. Set gradient_checkpointing=false.")
-    (getattr(module, "activation_checkpointing_enable", None) or module.gradient_checkpointing_enable)()  # renamed
+    # Newer versions of transformers have renamed this method.
+    (getattr(module, "activation_checkpointing_enable", None) or module.gradient_checkpointing_enable)()
     for layer in _checkpointed(module):
         if isinstance(getattr(layer, "dropout", None), float):
             layer.dropout = 0.0
@@ -196,5 +196,5 @@ def _dtype(name: str, device: torch.device, config: Any) -> torch.dtype:
         native = torch.cuda.is_bf16_supported(including_emulation=False)
     else:
         native = device.type == "cpu" and bool(torch.cpu.get_capabilities().get("avx512_bf16"))
-    wide = getattr(config, "hidden_size", 256) >= 256  # in a narrower model the casts cost more than they save
+    wide = getattr(config, "hidden_size", 256) >= 256  # In a narrower model the casts cost more than they save.
     return torch.bfloat16 if native and wide else torch.float32

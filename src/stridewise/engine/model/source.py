@@ -20,7 +20,7 @@ from stridewise.utils.errors import InputError, brief
 
 @contextmanager
 def no_progress_bars() -> Iterator[None]:
-    """Transformers draws bars even into a log."""
+    """Disable the progress bars of transformers, which draws them even into a log."""
     enabled = logging.is_progress_bar_enabled()
     logging.disable_progress_bar()
     try:
@@ -32,7 +32,7 @@ def no_progress_bars() -> Iterator[None]:
 
 class ModelSource:
     def __init__(self, settings: ModelSettings, commit: str | None = None) -> None:
-        """`commit` holds a hub model to the version with which a run began."""
+        """`commit` pins a hub model to the version with which a run began."""
         self.name, path = settings.model, Path(settings.model)
         if path.is_dir() and not (path / "config.json").is_file():
             inner = f" Did you mean {path / 'model'}?" if (path / "model").is_dir() else ""
@@ -62,14 +62,14 @@ class ModelSource:
 
     @property
     def revision(self) -> str:
-        """What tells this model from another of the same name: a commit, or a hash of a folder's weights."""
+        """A commit, or a hash of a folder's weights, distinguishes this model from another of the same name."""
         if self.commit:
             return self.commit
         digest = hashlib.sha256()
         for file in sorted(file for file in Path(self.name).iterdir() if file.suffix in (".safetensors", ".bin")):
             size = file.stat().st_size
             with file.open("rb") as stream:
-                for block in range(256):  # evenly spread, so that a large model costs no more than a small one
+                for block in range(256):  # Only evenly spread blocks are read, so a large model costs no more time.
                     stream.seek(size * block // 256)
                     digest.update(stream.read(16384))
         return f"sha256:{digest.hexdigest()}"

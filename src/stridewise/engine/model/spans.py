@@ -16,19 +16,19 @@ LONG = 512
 
 @dataclass(frozen=True, eq=False)
 class Span:
-    """A stem or a branch: the places in the row that it attends to, of which the last `own` are its own."""
+    """A prompt or a response attends to the places `keys` in the row, of which the last `own` are its own."""
 
     keys: Tokens
     own: int
 
     @property
     def queries(self) -> int:
-        """A long span asks its stem's queries again, which makes its attention plainly causal."""
+        """A long response repeats its prompt's queries, which makes its attention plainly causal."""
         return len(self.keys) if self.own >= max(LONG, len(self.keys) // 2) else self.own
 
 
 class _Block:
-    """Spans of about one size, padded on the right into one batch."""
+    """A block pads spans of about one size on the right into one batch."""
 
     def __init__(self, spans: Sequence[Span], device: torch.device) -> None:
         self.rows, self.width = len(spans), max(span.queries for span in spans)
@@ -55,7 +55,6 @@ class _Block:
 
 
 class SpanAttention:
-    """Spans of about one size go in one padded batch."""
 
     def __init__(self, spans: Sequence[Span], device: torch.device) -> None:
         self._blocks: list[_Block] = []
@@ -68,7 +67,7 @@ class SpanAttention:
         self._sources = torch.from_numpy(sources).to(device)
 
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None) -> Tensor:
-        """Takes and returns [tokens, heads, dim]."""
+        """The inputs and the result are [tokens, heads, dim]."""
         outputs, grouped = [], key.shape[1] != query.shape[1]
         for block in self._blocks:
             q, k, v = (
@@ -84,7 +83,7 @@ class SpanAttention:
 
 
 def _by_size(spans: Sequence[Span]) -> Iterator[list[Span]]:
-    """Batches in which padding at most doubles a span's queries and keys. Spans too short to matter go together."""
+    """Batch the spans so that padding at most doubles their queries and keys. Very short spans go together."""
     batches: dict[tuple[bool, int, int], list[Span]] = {}
     for span in spans:
         size = (

@@ -8,11 +8,14 @@ _PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
 _BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {
     chr(256 + place): byte for place, byte in enumerate(sorted(set(range(256)) - set(_PRINTABLE)))
 }
-"""The alphabet in which byte-level tokenizers name their tokens."""
+"""Byte-level tokenizers name their tokens in this alphabet."""
 
 
 def token_bytes(tokenizer: Any, size: int) -> list[bytes]:
-    """Each token is decoded after another, since many tokenizers drop or add a space at the start of a text."""
+    """Return the bytes that each token stands for inside a text, which may be only part of a UTF-8 character.
+
+    Each token is decoded after another, since many tokenizers drop or add a space at the start of a text.
+    """
     known = min(size, len(tokenizer))
     anchor = tokenizer.encode("a 1", add_special_tokens=False)[-1]
     options = {"clean_up_tokenization_spaces": False}

@@ -1,4 +1,4 @@
-"""The Tokenizer of a Hugging Face model."""
+"""Adapt a Hugging Face tokenizer to the Tokenizer protocol."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -42,11 +42,11 @@ class HfTokenizer:
         return token_bytes(self.hf, self._size)
 
     def render(self, messages: Sequence[Message], images: Sequence[bytes] = ()) -> Tokens:
-        """Through the chat template; a model without one gets the contents as they are, a blank line apart."""
+        """Apply the chat template. A model without one gets the contents as they are, a blank line apart."""
         if images:
             return self.encode(self._with_images(messages, images))
         if self.hf.chat_template:
-            return self.encode(self._chat(messages, add_generation_prompt=True))  # a template writes its own BOS
+            return self.encode(self._chat(messages, add_generation_prompt=True))  # A template writes its own BOS.
         text = "\n\n".join(message.content for message in messages)
         ids = self.hf.encode(text, verbose=False)
         if ids and ids[-1] == self.hf.eos_token_id and not text.endswith(self.hf.eos_token):
@@ -94,7 +94,7 @@ class HfTokenizer:
         return opening + "".join(image_processor.text(image) + text for image, text in zip(images, rest, strict=True))
 
     def _chat(self, messages: Sequence[Message], add_generation_prompt: bool) -> str:
-        turns = [  # a vision model's template may take only lists of parts
+        turns = [  # A vision model's template may take only lists of parts.
             {"role": m.role, "content": [{"type": "text", "text": m.content}] if self._image_processor else m.content}
             for m in messages
         ]
@@ -112,7 +112,7 @@ class HfTokenizer:
             ) from None
 
     def _end_of_turn(self) -> set[int]:
-        """The special token with which the template ends an answer. Many configs leave it out of their stop ids."""
+        """Find the special token with which the template ends an answer. Many configs omit it from their stop ids."""
         if not self.hf.chat_template:
             return set()
         mark = "stridewise"

@@ -1,4 +1,4 @@
-"""Images inside the model: the tower's features, and where in a packed row they go.
+"""Encode images with the vision tower, and find where in a packed row their features go.
 
 A sequence's first placeholders stand for its images, as many as those need. Any later one was sampled or typed, and is
 an ordinary token.
@@ -47,10 +47,10 @@ class FeatureCache:
 class VisionEncoder:
     image_processor: ImageProcessor
     cache: FeatureCache | None
-    """None while the tower learns, since its features then change and need a gradient."""
+    """There is no cache while the tower trains, since its features then change and need a gradient."""
 
     def features(self, model: Any, images: Sequence[bytes]) -> Tensor:
-        """[placeholders, width], end to end. Each image goes through the tower alone, whatever it is batched with."""
+        """Return [placeholders, width]. Each image goes through the tower alone, whatever it is batched with."""
 
         def encode(image: bytes) -> Tensor:
             pixels = [part.to(model.device) for part in self.image_processor.pixels(image)]
@@ -61,7 +61,7 @@ class VisionEncoder:
         return torch.cat([found[image] for image in images])
 
     def places(self, tokens: Tokens, images: Images) -> Tokens:
-        """Of the placeholders that stand for the images."""
+        """Return the indices of the placeholders that stand for the images."""
         count, places = (
             sum(map(self.image_processor.count, images)),
             np.flatnonzero(tokens == self.image_processor.placeholder_id),
@@ -71,9 +71,9 @@ class VisionEncoder:
         return places[:count]
 
     def displacement(self, tokens: Tokens, images: Images) -> Tokens | None:
-        """[3, tokens + 1]: how far each token's position is from its index, and then that of all later tokens.
+        """Return how far each token's position is from its index, as [3, tokens + 1].
 
-        None where positions have one dimension and are the indices.
+        The last column holds for all later tokens. The result is None if the positions are simply the indices.
         """
         grids = [grid for image in images if (grid := self.image_processor.offsets(image)) is not None]
         if not grids:
@@ -88,7 +88,7 @@ class VisionEncoder:
 
 
 def tower_modules(model: Any) -> Iterator[tuple[str, torch.nn.Module]]:
-    """The vision tower with its projection: all of a vision-language model's body but its language model."""
+    """Yield the vision tower and its projection, which are all of the model's body but its language model."""
     for name, module in model.base_model.named_children():
         if module is not model.get_decoder():
             yield f"{model.base_model_prefix}.{name}", module

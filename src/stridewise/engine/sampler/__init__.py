@@ -1,1 +1,1 @@
-"""The samplers that run in this process."""
+"""These samplers run in the training process."""

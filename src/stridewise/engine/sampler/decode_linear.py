@@ -1,4 +1,4 @@
-"""The sampler's view of the learner's model: the same modules and weights, with linear layers made for decoding."""
+"""The sampler shares the learner's weights, in modules whose linear layers are made for decoding."""
 
 import copy
 from collections.abc import Sequence
@@ -15,19 +15,18 @@ from stridewise.engine.model.model import Model
 from stridewise.engine.model.vision import tower_modules
 
 FUSED = ("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj")
-"""On the fast path, layers with these names have the same input."""
+"""On the fast path, the layers with these names have the same input."""
 
 
 class DecodeLinear(nn.Module):
-    """Computes what autocast would, but casts its weights once per update and not once per token.
+    """This computes what autocast would, but casts its weights once per update and not once per token.
 
-    On a CPU it also packs them into oneDNN's own layout, which nearly halves the time of a product with few rows.
-    LoRA layers stay unmerged, since bfloat16 would round a small update away. Several layers make one product.
+    LoRA layers stay unmerged, since bfloat16 would round a small update away. Several layers make one matmul.
     """
 
     def __init__(self, *layers: Any) -> None:
         super().__init__()
-        self.layers, self.weight = nn.ModuleList(layers), layers[0].weight  # PEFT looks at a base layer's weight
+        self.layers, self.weight = nn.ModuleList(layers), layers[0].weight  # PEFT reads a base layer's weight.
         self._packed = self.weight.device.type == "cpu" and _can_pack()
         self.refresh()
 
@@ -43,7 +42,7 @@ class DecodeLinear(nn.Module):
 
 
 class FusedLinearSlice(nn.Module):
-    """One of several layers with the same input. The first to be called makes the product for all."""
+    """This stands for one of several layers with the same input. The first to be called runs the matmul for all."""
 
     def __init__(self, whole: DecodeLinear, index: int, waiting: dict[int, tuple[Tensor, Tensor]]) -> None:
         super().__init__()
@@ -92,7 +91,7 @@ def for_decoding(model: Model) -> Model:
         if not exact and not f"{place}.".startswith(tower):
             _fuse_linears(parent)
         for name, layer in list(parent.named_children()):
-            if type(layer) not in (nn.Linear, Conv1D) or f"{place}.{name}".startswith(tower):  # it does not decode
+            if type(layer) not in (nn.Linear, Conv1D) or f"{place}.{name}".startswith(tower):  # The tower does not decode.
                 continue
             if not exact:
                 parent.add_module(name, _decode_linear(layer))
@@ -102,7 +101,7 @@ def for_decoding(model: Model) -> Model:
 
 
 def _fuse_linears(parent: nn.Module) -> None:
-    """Only those that train, whose weights are copied in any case."""
+    """Fuse only layers that train, since their weights are copied in any case."""
     for names in FUSED:
         layers = [getattr(parent, name, None) for name in names]
         if all(type(layer) is nn.Linear and layer.weight.requires_grad for layer in layers):
@@ -115,14 +114,14 @@ _LAYERS: WeakValueDictionary[int, DecodeLinear] = WeakValueDictionary()
 
 
 def _decode_linear(layer: nn.Module) -> DecodeLinear:
-    """One for each frozen weight, so that two adapters on one base share its packed copy."""
+    """Each frozen weight gets one layer, so that two adapters on one base share its packed copy."""
     if layer.weight.requires_grad:
         return DecodeLinear(layer)
     return _LAYERS.get(id(layer.weight)) or _LAYERS.setdefault(id(layer.weight), DecodeLinear(layer))
 
 
 def refresh(model: Model) -> None:
-    """Take up the weights as they are now."""
+    """Cast the trained weights again after an update."""
     for layer in model.module.modules():
         if isinstance(layer, DecodeLinear) and any(weight.requires_grad for weight in layer.parameters()):
             layer.refresh()

@@ -1,4 +1,4 @@
-"""The in-process Sampler on the fast path.
+"""This sampler runs the fast path in the training process.
 
 A prompt is prefilled once however many continue it. Continuations share one row for as long as they agree, and a row
 leaves the batch when they end.
@@ -29,7 +29,7 @@ class FastSampler:
     def __init__(self, model: Model, cache_gb: float | None) -> None:
         self._model = decode_linear.for_decoding(model)
         self._features = FeatureCache()
-        """The features of a tower that learns hold until the next update. A frozen one has a memory already."""
+        """The features of a tower that trains are valid until the next update. A frozen tower has its own cache."""
         if model.vision and not model.vision.cache:
             self._model = replace(self._model, vision=replace(model.vision, cache=self._features))
         on_cuda = model.device.type == "cuda"
@@ -40,7 +40,7 @@ class FastSampler:
         self._kept_tokens = 0
 
     def refresh(self) -> None:
-        """The weights have changed."""
+        """Drop all that was computed from the previous weights."""
         decode_linear.refresh(self._model)
         self._prefix_cache, self._kept_tokens = {}, 0
         self._features.clear()
@@ -60,7 +60,7 @@ class FastSampler:
             yield from self._decode(batch) if alike[0].given is None else self._score(batch)
 
     def _with_usable_parent(self, request: Request) -> Request:
-        """Only a lane can hold images, so a parent is of no use unless it agrees with the prompt past them."""
+        """Only the prefix KV can hold images, so drop a parent unless it agrees with the prompt past them."""
         vision = self._model.vision
         if not (vision and request.images) or request.parent is None:
             return request
@@ -73,7 +73,7 @@ class FastSampler:
         return 0 if moved is None else int(moved[0, -1])
 
     def _score(self, batch: DecodeBatch) -> list[Sample]:
-        """One pass over the suffixes, which end in the given tokens."""
+        """Score the given tokens in one pass over the suffixes, which end in them."""
         cache, feed = self._open([start for start, _ in batch], most_rows=len(batch), more_tokens=0)
         hidden, requests = cache.forward(self._model, feed), [start.request for start, _ in batch]
         ends = [states[-len(r.given) :] for states, r in zip(hidden, requests, strict=True) if r.given is not None]
@@ -102,7 +102,7 @@ class FastSampler:
                     self._keep(prefix_key(whole, request.images), cache.sequence(row))
             if not going.any():
                 return [sampler.samples[continuation] for continuation in range(len(batch))]
-            # A child is a row and the token drawn in it: members who drew the same one stay together.
+            # A child is a row and the token sampled in it, so continuations that agree keep sharing a row.
             children, child_of = np.unique(rows[going] << 32 | tokens[going], return_inverse=True)
             child_rows = cache.fork(children >> 32)
             rows, feed = child_rows[child_of], (children & 0xFFFFFFFF)[np.argsort(child_rows), None]
@@ -111,7 +111,7 @@ class FastSampler:
         return self._model.head(hidden[rows])
 
     def _open(self, starts: Sequence[SplitRequest], most_rows: int, more_tokens: int) -> tuple[DecodeCache, Tokens]:
-        """A cache with a row for each start, and the suffixes to feed it."""
+        """Return a KV cache with a row for each request, and the suffixes to feed it."""
         prefixes = {start.key: start.prefix for start in starts}
         numbers = {key: number for number, key in enumerate(prefixes)}
         width = max(len(start.suffix) for start in starts)
@@ -147,7 +147,7 @@ class FastSampler:
 
     @cached_property
     def _one_token(self) -> Tensor:
-        """Shows the shape of this model's cache."""
+        """The KV of one token shows the shape and size of this model's cache."""
         return prefill(self._model, [as_tokens([0])])[0]
 
     @property

@@ -1,7 +1,7 @@
-"""The sampler's key-value cache, in float32.
+"""The sampler keeps its KV cache in float32.
 
-A *lane* holds the keys and values of a beginning that many rows share: a prompt, or a whole earlier response. Each
-*row* sees its lane up to a cut, and has a preallocated *tail* for its own tokens. No lane is ever copied per row.
+The prefix KV belongs to tokens that many rows share: a prompt, or a whole earlier response. Each row attends to its
+prefix up to a cut, and has a preallocated suffix KV for its own tokens. No prefix is ever copied per row.
 """
 
 from collections.abc import Sequence
@@ -18,7 +18,7 @@ from stridewise.engine.sampler.token_sampling import places_within
 
 
 class _PrefillLayout(Packing):
-    """A Packing that keeps the keys and values which pass through it."""
+    """This layout keeps the keys and values that pass through it."""
 
     def __init__(self, sequences: Sequence[Tokens], device: torch.device) -> None:
         super().__init__([(sequence, []) for sequence in sequences], device)
@@ -30,14 +30,14 @@ class _PrefillLayout(Packing):
 
 
 def prefill(model: Model, sequences: Sequence[Tokens], images: Sequence[Images] = ()) -> list[Tensor]:
-    """Each sequence's keys and values: [layers, 2, heads, tokens, dim]."""
+    """Return each sequence's keys and values, as [layers, 2, heads, tokens, dim]."""
     layout = _PrefillLayout(sequences, model.device)
     model.packed_hidden(layout, images)
     return list(torch.stack(layout.layers).split([len(sequence) for sequence in sequences], dim=3))
 
 
 class DecodeCache:
-    """The layout of decoding. Rows begin with their suffixes padded on the left, so all tails are equally long."""
+    """Decoding uses this AttentionLayout. Suffixes are padded on the left, so they are all equally long."""
 
     def __init__(
         self,
@@ -49,7 +49,7 @@ class DecodeCache:
         most_rows: int,
         most_tokens: int,
     ) -> None:
-        """`lane`, `cut`, `padding` and `shift` have an entry for each of the first rows.
+        """`prefix`, `cut`, `padding` and `shift` have an entry for each of the first rows.
 
         `shift` is how far a row's rotary positions are from its indices, after images whose positions form a grid.
         """
@@ -66,7 +66,7 @@ class DecodeCache:
         self._index_rows()
 
     def forward(self, model: Model, tokens: Tokens) -> Tensor:
-        """Add [rows, count] tokens to the tails, and return their hidden states."""
+        """Append [rows, count] tokens to the suffixes, and return their hidden states."""
         self._new = tokens.shape[1]
         self._filled += self._new
         self._biases.clear()
@@ -79,7 +79,7 @@ class DecodeCache:
         keys[:, :, -count:], values[:, :, -count:] = key, value
         prefix_keys, prefix_values = self._prefix_kv[layer].flatten(1, 2)
 
-        query = (query.float() * scale).reshape(rows * self._heads, -1, dim)  # grouped heads are further queries
+        query = (query.float() * scale).reshape(rows * self._heads, -1, dim)  # Grouped heads count as more queries.
         scores = torch.cat([self._by_prefix(query, prefix_keys.mT), torch.bmm(query, keys.flatten(0, 1).mT)], dim=-1)
         scores.view(rows, query_heads, count, -1).add_(self._bias(window))
         on_prefix, on_suffix = scores.softmax(dim=-1).split([prefix_keys.shape[1], self._filled], dim=-1)
@@ -87,7 +87,7 @@ class DecodeCache:
         return output.view(rows, query_heads, count, dim).transpose(1, 2)
 
     def fork(self, parents: Tokens) -> Tokens:
-        """Replace the rows by children of these parents, moving as few tails as can be. Returns each child's row."""
+        """Replace the rows by children of these parents, copying as little as possible, and return each child's row."""
         count = len(parents)
         if count == len(self._prefix_of) and np.array_equal(parents, np.arange(count)):
             return parents
@@ -106,19 +106,19 @@ class DecodeCache:
         return rows
 
     def sequence(self, row: int) -> Tensor:
-        """All that a row attends to, as a lane for later requests."""
+        """Return all the KV that a row attends to, as a prefix for later requests."""
         prefix = self._prefix_kv[:, :, self._prefix_of[row], :, : self._cut[row]]
         return torch.cat([prefix, self._suffix_kv[:, :, row, :, self._padding[row] : self._filled]], dim=3)
 
     def _by_prefix(self, per_row: Tensor, per_prefix: Tensor) -> Tensor:
-        """Multiply each row's [m, a] by its lane's [a, b]. A lane's rows go in one product, which reads it once."""
+        """Multiply each row's [m, a] by its prefix's [a, b]. A prefix's rows share one matmul, which reads it once."""
         _, m, a = per_row.shape
         width = len(self._to_prefixes) // len(per_prefix)
         result = torch.bmm(per_row.index_select(0, self._to_prefixes).view(len(per_prefix), width * m, a), per_prefix)
         return result.view(len(self._to_prefixes), m, per_prefix.shape[2]).index_select(0, self._to_rows)
 
     def _index_rows(self) -> None:
-        """The maps between [rows, heads] and [lanes, heads, rows of a lane], both flattened."""
+        """Build the maps between [rows, heads] and [prefixes, heads, rows of a prefix], both flattened."""
         places, heads = places_within(self._prefix_of), np.arange(self._heads)
         width = int(places.max()) + 1
         to_rows = ((self._prefix_of[:, None] * self._heads + heads) * width + places[:, None]).ravel()
@@ -127,7 +127,7 @@ class DecodeCache:
         self._to_rows, self._to_prefixes = self._on_device(to_rows), self._on_device(to_prefixes)
 
     def _suffix_positions(self) -> Tokens:
-        """[rows, filled], with -1 for padding."""
+        """Return the positions as [rows, filled], with -1 for padding."""
         own = np.arange(self._filled) - self._padding[:, None]
         return np.where(own >= 0, self._cut[:, None] + own, -1)
 
@@ -137,7 +137,7 @@ class DecodeCache:
             keys = np.concatenate([np.where(prefix < self._cut[:, None], prefix, -1), suffix], axis=1)[:, None, None, :]
             queries = suffix[:, None, -self._new :, None]
             seen = (keys >= (np.maximum(queries - window + 1, 0) if window else 0)) & (keys <= queries)
-            # Finite, so that a padding query, which sees nothing, gives numbers that no one reads instead of NaN.
+            # The bias is finite, so that a padding query, which attends to nothing, gives unread numbers and not NaN.
             self._biases[window] = self._on_device(np.where(seen, np.float32(0), np.float32(-1e30)))
         return self._biases[window]
 

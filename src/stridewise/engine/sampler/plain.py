@@ -1,4 +1,4 @@
-"""The Sampler for architectures that the fast path does not serve: `generate` runs the model, and we draw."""
+"""This sampler serves architectures off the fast path. `generate` runs the model, and we sample the tokens."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -17,10 +17,10 @@ from stridewise.engine.sampler.token_sampling import Continuation, TokenSampler,
 class PlainSampler:
     def __init__(self, model: Model) -> None:
         self._model = model
-        model.module.generation_config = GenerationConfig()  # the model's own would add penalties and forced tokens
+        model.module.generation_config = GenerationConfig()  # The model's own would add penalties and forced tokens.
 
     def refresh(self) -> None:
-        """It samples from the learner's own modules, so there is nothing to take up."""
+        """Nothing needs refreshing, because this samples from the learner's own modules."""
 
     @catch_oom("sample", "Lower --group-size or --max-new-tokens.")
     def sample(self, requests: Sequence[Request]) -> list[list[Sample]]:
@@ -44,7 +44,7 @@ class PlainSampler:
             hidden[:] = inputs
 
         def choose(_tokens: Tensor, logits: Tensor) -> Tensor:
-            """Scores that leave greedy decoding no choice but our draw."""
+            """Return scores that leave greedy decoding no choice but the sampled token."""
             live, chosen = sampler.live, np.zeros(request.count, np.int64)
             if len(live):
                 with torch.autocast(device.type, enabled=False):

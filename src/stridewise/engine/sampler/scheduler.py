@@ -1,4 +1,4 @@
-"""Which continuations decode together, and on which lanes. This is plain bookkeeping, with no model."""
+"""Decide which continuations decode together, and on which prefixes. This needs no model."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -10,7 +10,7 @@ from stridewise.engine.model.vision import Images
 from stridewise.engine.sampler.token_sampling import Continuation
 
 PrefixKey = tuple[bytes, Images]
-"""Tokens alone do not name a lane: all images of one size have the same placeholders."""
+"""Tokens alone do not identify a prefix, since all images of one size have the same placeholders."""
 
 
 def prefix_key(tokens: Tokens, images: Images) -> PrefixKey:
@@ -19,7 +19,7 @@ def prefix_key(tokens: Tokens, images: Images) -> PrefixKey:
 
 @dataclass(frozen=True, eq=False)
 class SplitRequest:
-    """How a request begins: it sees the first `cut` tokens of a lane, and then feeds in its own suffix."""
+    """A request attends to the first `cut` tokens of a prefix, and then feeds in its own suffix."""
 
     request: Request
     prefix: Tokens
@@ -27,7 +27,7 @@ class SplitRequest:
 
     @classmethod
     def of(cls, request: Request) -> "SplitRequest":
-        # A sequence's last token has not been through the model, so no lane holds it.
+        # A sequence's last token has not been through the model, so no prefix KV holds it.
         prefix = (request.prompt if request.parent is None else request.parent)[:-1]
         return cls(request, prefix, common_length(prefix, request.prompt[:-1]))
 
@@ -45,10 +45,10 @@ DecodeBatch = list[tuple[SplitRequest, Continuation]]
 
 
 def schedule(requests: Sequence[Request], capacity: int) -> Iterator[DecodeBatch]:
-    """In order, as many as fit into a cache of `capacity` tokens, and always at least one."""
+    """Yield batches in order, each as large as fits into a KV cache of `capacity` tokens, and never empty."""
     batch: DecodeBatch = []
     prefixes: set[PrefixKey] = set()
-    longest = np.zeros(3, np.int64)  # lane, suffix, continuation
+    longest = np.zeros(3, np.int64)  # These are the lengths of a prefix, a suffix and a continuation.
     for start in map(SplitRequest.of, requests):
         prefix, sizes = start.key, np.array([len(start.prefix), len(start.suffix), start.request.max_new_tokens])
         for index in range(start.request.count):

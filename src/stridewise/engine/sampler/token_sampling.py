@@ -1,4 +1,4 @@
-"""Drawing tokens, and keeping count of continuations under way. Both of the sampler's paths share it."""
+"""Sample tokens and track the continuations that are under way, for both samplers."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -16,14 +16,14 @@ from stridewise.utils.errors import RunError
 
 @dataclass(frozen=True, eq=False)
 class Continuation:
-    """One of a request's continuations. Its random numbers are its own, whatever it is batched with."""
+    """Each of a request's continuations has its own random numbers, whatever it is batched with."""
 
     request: Request
     index: int
 
 
 def places_within(rows: Tokens) -> Tokens:
-    """For each entry, how many entries before it have the same value."""
+    """Count, for each entry, the earlier entries with the same value."""
     order = np.argsort(rows, kind="stable")
     places = np.empty_like(rows)
     places[order] = np.arange(len(rows)) - np.searchsorted(rows[order], rows[order])
@@ -31,7 +31,7 @@ def places_within(rows: Tokens) -> Tokens:
 
 
 def scored(logits: Tensor, request: Request) -> Sample:
-    """A request's given continuation, from the logits that predict its tokens."""
+    """Score a request's given continuation from the logits that predict its tokens."""
     assert request.given is not None
     targets = torch.from_numpy(request.given).to(logits.device)
     logprobs, entropy = token_statistics(logits, targets, request.temperature or 1.0)
@@ -39,7 +39,7 @@ def scored(logits: Tensor, request: Request) -> Sample:
 
 
 class TokenSampler:
-    """Continuations that advance together, one token a turn. They all have the same guide, or none."""
+    """It advances continuations together, one token at a time. They all have the same guide, or none."""
 
     def __init__(self, continuations: Sequence[Continuation]) -> None:
         self._requests = [continuation.request for continuation in continuations]
@@ -60,9 +60,9 @@ class TokenSampler:
         self.samples: dict[int, Sample] = {}
 
     def advance(self, hidden: Tensor, logits_of: Callable[[slice], Tensor], rows: Tokens) -> tuple[Tokens, Mask]:
-        """Draw a token for each live member from the logits of its row of `hidden`, which members may share.
+        """Sample a token for each live continuation from its row of `hidden`, which several may share.
 
-        Returns the tokens, and which of the members go on.
+        Return the tokens, and which of the continuations go on.
         """
         live, position, device = self.live, self._length, hidden.device
         places = places_within(rows)
@@ -114,12 +114,11 @@ class TokenSampler:
 
 @dataclass(frozen=True, eq=False)
 class _GuidedRows:
-    """The draws among some rows that a guide reshapes."""
+    """A guide adds `bias`, of [continuations, vocabulary], to these rows' log-probs."""
 
     rows: Tensor
     places: Tensor
     bias: Tensor
-    """[draws, vocabulary]"""
 
     @classmethod
     def among(cls, logit_bias: LogitBias, rows: Tokens, places: Tokens, count: int) -> "_GuidedRows":
@@ -132,7 +131,7 @@ class _GuidedRows:
 def _sample_tokens(
     logits: Tensor, temperatures: Tensor, uniforms: Tensor, any_greedy: bool, guided_rows: _GuidedRows | None
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """Tokens, their log-probs, each row's entropy, and the tokens' log π - log μ.
+    """Return the tokens, their log-probs, each row's entropy, and the tokens' log π - log μ.
 
     A greedy row reports the log-probs and the entropy of temperature 1.
     """

@@ -1,1 +1,1 @@
-"""Rollouts from vLLM servers, over HTTP."""
+"""These modules get rollouts from vLLM servers over HTTP."""

@@ -1,4 +1,4 @@
-"""The Sampler of vLLM servers. Token ids go in and come out, and every sampling setting is stated."""
+"""Sample from vLLM servers. Token ids go in and come out, and every sampling setting is stated."""
 
 import base64
 import io
@@ -27,15 +27,15 @@ PLAIN = {
     "ignore_eos": True,
     "logprobs": 0,
 }
-"""The model's own distribution, whatever the server's defaults. Only a request's `stop_ids` end a response."""
+"""These give the model's own distribution, whatever the server's defaults. Only `stop_ids` end a response."""
 
 
 @dataclass(frozen=True)
 class Weights:
-    """How to ask for one version of a model's weights."""
+    """A request names one version of a model's weights with these fields."""
 
     salt: str
-    """New for each version, so that the prefix cache never serves an earlier one."""
+    """Each version has a new salt, so that the prefix cache never serves an earlier one."""
     adapter: str | None = None
 
 
@@ -44,7 +44,7 @@ class _Choice:
     tokens: Tokens
     logprobs: list[float]
     asked: Mapping[int, float]
-    """At the first token, the log-probs of `logprob_token_ids`."""
+    """These are the log-probs of `logprob_token_ids` at the first token."""
 
 
 class ServerSampler:
@@ -56,7 +56,7 @@ class ServerSampler:
     def use(self, weights: Weights) -> None:
         self._weights = weights
         self._cached_on: dict[int, Server] = {}
-        """By the hash of a prompt and its continuation, the server whose prefix cache has them."""
+        """This maps the hash of a prompt and its continuation to the server whose prefix cache has them."""
 
     def sample(self, requests: Sequence[Request]) -> list[list[Sample]]:
         assert not any(request.guide for request in requests), "a guide needs the logits"
@@ -73,12 +73,12 @@ class ServerSampler:
         return results
 
     def draw(self, server: Server, request: Request) -> list[Sample]:
-        if request.count > 1 and not request.temperature:  # vLLM refuses to repeat itself
+        if request.count > 1 and not request.temperature:  # vLLM refuses several greedy samples.
             return self.draw(server, replace(request, count=1)) * request.count
         return [_ended(choice, request) for choice in self._complete(server, request)]
 
     def _score(self, server: Server, request: Request) -> list[Sample]:
-        """Token by token, since the log-probs of a prompt ignore the temperature and the prefix cache."""
+        """Score token by token, since the log-probs of a prompt ignore the temperature and the prefix cache."""
         given, logprobs = request.given, []
         assert given is not None
         for place, token in enumerate(given.tolist()):
@@ -95,7 +95,7 @@ class ServerSampler:
             "n": request.count,
             "max_tokens": request.max_new_tokens,
             "temperature": request.temperature,
-            "seed": request.seed % 2**62,  # each continuation adds its number
+            "seed": request.seed % 2**62,  # The server adds the index of each continuation.
             "stop_token_ids": sorted(request.stop_ids),
             **more,
         }
@@ -176,7 +176,7 @@ def _unknown(length: int) -> Any:
 
 @lru_cache(maxsize=64)
 def _data_url(image: bytes) -> str:
-    """The pixels that the learner sees."""
+    """Encode the pixels that the learner sees."""
     file = io.BytesIO()
     upright(image).save(file, "PNG", compress_level=1)
     return f"data:image/png;base64,{base64.b64encode(file.getvalue()).decode()}"

@@ -1,4 +1,4 @@
-"""One model's servers through a run: what they are checked for at the start, and the parts that use them."""
+"""Check one model's servers at the start of a run, and build the parts that use them."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -32,14 +32,14 @@ class Service:
         folder: Path,
         ranks: Ranks,
     ) -> None:
-        """`folder` is this model's own, for the weights on their way. The servers are checked, and not yet changed."""
+        """New weights go through `folder`, which is this model's own. The servers are checked, and not yet changed."""
         self._servers, self._source, self._ranks = servers, source, ranks
         self.correction = TruncatedIS(settings.gap_cap, settings.max_gap)
         self.sampler = ServerSampler(servers, source, settings.requests, ranks.index, ranks.lead(token_hex))
         self._weight_sync = WeightSync(servers, folder, f"stridewise-{derive(str(folder.resolve())):x}-", lora)
         with _as_input_error():
             self.context: int = min(min(own) for own in ranks.each(lambda: self._on_all(self._check)))
-            """The most tokens that all the servers take."""
+            """All the servers take at least this many tokens."""
 
     @contextmanager
     def borrowed(self) -> Iterator[None]:
@@ -62,8 +62,8 @@ class Service:
             learner.publish()
 
     def _check_weights(self, learner: TorchLearner, temperature: float) -> None:
-        """Names prove nothing, so log-probs are compared."""
-        for tried in [1.0] if temperature == 1 else [1.0, 2.0]:  # the hottest that vLLM takes, where it shows most
+        """Compare log-probs, since a model's name proves nothing."""
+        for tried in [1.0] if temperature == 1 else [1.0, 2.0]:  # A fault shows most at 2, vLLM's highest temperature.
             with _as_input_error():
                 trials = self._ranks.lead(partial(self._on_all, partial(self._test_group, tried)))
             for server, group in zip(self._servers, trials, strict=True):
@@ -85,7 +85,7 @@ class Service:
         return Group(Problem("", (), ""), prompt, tuple(map(Rollout.of, samples)))
 
     def _check(self, server: Server) -> int:
-        """Returns its context."""
+        """Check the server's tokenizer, and return its context length."""
         card, tokenizer = base_card(server), self._source.tokenizer
         size = len(tokenizer.hf)
         text = f"{TEST_PROMPT} {tokenizer.decode(as_tokens(range(0, size, max(1, size // 64))))}"

@@ -1,4 +1,4 @@
-"""New weights for the servers. The first rank writes them to a folder that the servers can read, and has them loaded.
+"""The first rank writes new weights to a folder that the servers can read, and has the servers load them.
 
 Every version has a path and a name of its own, since a server caches by those.
 """
@@ -29,13 +29,13 @@ class Publisher:
     def __init__(
         self, model: Model, weight_sync: "WeightSync", ranks: Ranks, on_published: Callable[[Weights], None]
     ) -> None:
-        """`network` is not sharded yet. Its form is kept, to write the weights by the names of its own files."""
+        """`model` is not sharded yet. Its empty modules are kept, to write the weights under their files' names."""
         self._skeleton = model.copied(_on_meta)
         self._weight_sync, self._ranks, self._on_published = weight_sync, ranks, on_published
 
     def publish(self, model: Model) -> None:
         adapter, tensors = model.adapter, {}
-        by_weight: dict[int, Tensor] = {}  # tied weights stay one tensor
+        by_weight: dict[int, Tensor] = {}  # Tied weights stay one tensor.
         for name, weight in (model.trainable() if adapter else model.module.state_dict(keep_vars=True)).items():
             if id(weight) not in by_weight:
                 whole = gathered(weight)
@@ -46,7 +46,7 @@ class Publisher:
         self._on_published(self._ranks.lead(lambda: self._weight_sync.send(write)))
 
     def _write_adapter(self, tensors: dict[str, Tensor], folder: Path) -> None:
-        """As PEFT does, which would ask for the sharded weights too."""
+        """Write the files that PEFT would. PEFT itself would also gather the sharded base weights."""
         config = copy.copy(self._skeleton.adapter.active_peft_config)
         config.target_modules = {name.partition(".lora_")[0].rpartition(".")[2] for name in tensors}
         config.save_pretrained(folder)
@@ -64,7 +64,7 @@ def _on_meta(tensor: Tensor) -> Tensor:
 
 
 class WeightSync:
-    """One model's versions, on disk and on the servers. Only the first rank uses it."""
+    """It manages one model's versions on disk and on the servers. Only the first rank uses it."""
 
     def __init__(self, servers: Sequence[Server], folder: Path, prefix: str, lora: bool) -> None:
         """`prefix` begins the names of this model's adapters, also after a resume."""
@@ -93,12 +93,12 @@ class WeightSync:
             self._on_all(partial(self._replace, name, folder) if self._lora else partial(_reload, path=str(folder)))
         except ServerError as error:
             raise ServerError(f"{error} It must be able to read {folder}.") if error.status else error from None
-        for older in set(self._folder.iterdir()) - {folder}:  # the newest stays: a server may read an adapter again
+        for older in set(self._folder.iterdir()) - {folder}:  # The newest stays, since a server may read it again.
             shutil.rmtree(older, ignore_errors=True)
         return Weights(version, name if self._lora else None)
 
     def _replace(self, name: str, folder: Path, server: Server) -> None:
-        body = {"lora_name": name, "lora_path": str(folder), "load_inplace": True}  # so that a retry does no harm
+        body = {"lora_name": name, "lora_path": str(folder), "load_inplace": True}  # This makes a retry harmless.
         _call_optional(server, "/v1/load_lora_adapter", body, "--enable-lora and VLLM_ALLOW_RUNTIME_LORA_UPDATING=1")
         self._unload(server, kept=name)
 
@@ -112,7 +112,7 @@ class WeightSync:
 
 
 def base_card(server: Server) -> dict[str, Any]:
-    """What the server says of the model with which it was started."""
+    """Return what the server says about the model with which it was started."""
     try:
         card = next(card for card in server.call("/v1/models")["data"] if not card.get("parent"))
         return {name: card[name] for name in ("root", "max_model_len")}
@@ -125,7 +125,7 @@ def base_card(server: Server) -> dict[str, Any]:
 def _reload(server: Server, path: str) -> None:
     body = {"method": "reload_weights", "kwargs": {"weights_path": path}}
     _call_optional(server, "/collective_rpc", body, "VLLM_SERVER_DEV_MODE=1")
-    for cache in ("prefix", "mm", "encoder"):  # else an image that it has seen before crashes the server
+    for cache in ("prefix", "mm", "encoder"):  # Otherwise an image that it has seen before crashes the server.
         server.call(f"/reset_{cache}_cache", {})
 
 
