@@ -7,8 +7,9 @@ import torch
 
 from stridewise.core.types import Request, as_tokens
 from stridewise.engine.actors import sampler_for
-from stridewise.engine.learner.passes import micro_batches, run_pass
-from stridewise.engine.model import attention, spans
+from stridewise.engine.learner.partition import micro_batches
+from stridewise.engine.learner.passes import run_pass
+from stridewise.engine.model import attention, packing
 from stridewise.engine.model.logprobs import token_statistics
 
 WINDOW = {"sliding_window": 5}
@@ -103,7 +104,7 @@ def test_sampler_gives_the_plain_logprobs_and_entropies(models):
 def test_long_responses_take_the_causal_kernel_and_agree(tmp_path, kind):
     folder = tiny.save_model(tmp_path, kind, **FAST[kind])
     rng = np.random.default_rng(0)
-    group = tiny.group([tiny.rollout(rng.integers(3, 12, n)) for n in (spans.LONG + 90, 3, spans.LONG + 10)])
+    group = tiny.group([tiny.rollout(rng.integers(3, 12, n)) for n in (packing.LONG + 90, 3, packing.LONG + 10)])
     plain = tiny.plain_model(folder)
     expected = [tiny.plain_logprobs(plain, group.prompt, r.tokens)[range(r.length), r.tokens] for r in group.rollouts]
     torch.testing.assert_close(run_pass(tiny.network(folder), [group], 1.0)[0], torch.cat(expected), atol=2e-5, rtol=0)

@@ -12,9 +12,9 @@ from vision.seeing import noise
 
 from stridewise.core.types import Group, Message, Problem, Request, as_tokens
 from stridewise.engine.actors import actor_for, sampler_for
-from stridewise.engine.learner.passes import micro_batches, run_pass
-from stridewise.engine.model import image_processor as image_processor
-from stridewise.engine.model import vision as vision
+from stridewise.engine.learner.partition import micro_batches
+from stridewise.engine.learner.passes import run_pass
+from stridewise.engine.model import image_processor, vision
 from stridewise.engine.model.model import load_model
 from stridewise.engine.model.source import ModelSource
 from stridewise.engine.settings import LearnerSettings, ModelSettings
@@ -185,12 +185,17 @@ def test_a_large_image_is_not_computed_again_for_each_response():
     assert len(list(micro_batches([group], 1024))) == 1
 
 
-def test_the_memory_forgets_what_was_used_longest_ago(monkeypatch):
-    monkeypatch.setattr(vision, "CACHE_BYTES", 8)
-    memory, encoded = vision.FeatureCache(), []
-    for image in (b"a", b"b", b"a", b"c", b"a", b"b"):
-        memory.recall(image, lambda image: encoded.append(image) or torch.zeros(1))
-    assert encoded == [b"a", b"b", b"c", b"b"]
+def test_the_cache_forgets_the_image_that_was_used_longest_ago(vision_model, monkeypatch):
+    def encodings(*seeds):
+        before = seen["tower"]
+        features = model.vision.features(model.module, [noise(seed) for seed in seeds])
+        return seen["tower"] - before, features.nbytes
+
+    model, _ = loaded(vision_model)
+    seen = count_encodings(model)
+    monkeypatch.setattr(vision, "CACHE_BYTES", encodings(0, 1)[1])
+    model = replace(model, vision=replace(model.vision, cache=vision.feature_cache()))
+    assert [encodings(seed)[0] for seed in (0, 1, 0, 2, 0, 1)] == [1, 1, 0, 1, 0, 1]
 
 
 def test_a_size_that_the_model_cannot_take_and_a_typed_placeholder_are_refused(vision_models):

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from stridewise.core.protocols import Actor, Sampler
 from stridewise.core.ranks import ALONE, Ranks
@@ -13,7 +13,7 @@ from stridewise.core.types import Request, Sample
 from stridewise.engine.cpu.memory import catch_oom
 from stridewise.engine.learner.checkpoint import gathered
 from stridewise.engine.learner.learner import TorchLearner
-from stridewise.engine.model.model import Model
+from stridewise.engine.model.model import Model, like
 from stridewise.engine.sampler.fast import FastSampler
 from stridewise.engine.sampler.plain import PlainSampler
 from stridewise.engine.settings import LearnerSettings
@@ -41,7 +41,7 @@ def actor_for(
     shard = ranks.count > 1 and (not settings.lora if settings.shard is None else settings.shard)
     reference = None
     if needs_reference and not model.adapter:
-        reference = _placed(model.copied(lambda tensor: _like(tensor, tensor.detach().clone(), False)), shard)
+        reference = _placed(model.copied(lambda tensor: like(tensor, tensor.detach().clone(), False)), shard)
     publisher = service.publisher(model) if service else None
     unsharded = _for_sampling(model) if shard and (guided or not service) else None
     model = _placed(model, shard)
@@ -80,13 +80,9 @@ def _for_sampling(model: Model) -> Model:
         if not tensor.requires_grad:
             return tensor
         dtype = tensor.dtype if tensor.ndim < 2 else model.dtype
-        return _like(tensor, tensor.detach().to(dtype, copy=True), True)
+        return like(tensor, tensor.detach().to(dtype, copy=True), True)
 
     return model.copied(converted)
-
-
-def _like(tensor: Tensor, values: Tensor, trained: bool) -> Tensor:
-    return nn.Parameter(values, trained) if isinstance(tensor, nn.Parameter) else values
 
 
 @torch.no_grad()

@@ -6,6 +6,7 @@ import time
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from datetime import timedelta
+from itertools import accumulate, groupby
 from threading import Event, Thread
 from typing import Any, TypeVar
 
@@ -108,15 +109,9 @@ class Heartbeat:
 
 def sum_over_ranks(tensors: Sequence[Tensor]) -> None:
     """Sum the tensors in place. Small tensors share a message."""
-    buckets: list[list[Tensor]] = []
-    size = BUCKET
-    for tensor in tensors:
-        if size + tensor.numel() > BUCKET:
-            buckets.append([])
-            size = 0
-        buckets[-1].append(tensor)
-        size += tensor.numel()
-    for bucket in buckets:
+    ends = accumulate(tensor.numel() for tensor in tensors)
+    for _, pairs in groupby(zip(ends, tensors, strict=True), key=lambda pair: pair[0] // BUCKET):
+        bucket = [tensor for _, tensor in pairs]
         flat = torch.cat([tensor.flatten() for tensor in bucket])
         dist.all_reduce(flat)
         for tensor, summed in zip(bucket, flat.split([tensor.numel() for tensor in bucket]), strict=True):

@@ -10,19 +10,19 @@ from stridewise.core.settings import Hashed, Role, Settings
 
 class ModelSettings(Settings):
     model: Annotated[str, Role.PATH, Hashed("model_revision")] = Field(min_length=1)
-    """A Hugging Face id, or a folder for `from_pretrained`."""
+    """This is a Hugging Face id, or a folder for `from_pretrained`."""
     revision: str | None = None
-    """The branch, tag or commit of a model from the hub."""
+    """Load this branch, tag or commit of a model from the hub."""
     chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
-    """Arguments for the chat template, such as `chat_template_kwargs.enable_thinking = false`."""
+    """Pass these arguments to the chat template, as in `chat_template_kwargs.enable_thinking = false`."""
     device: Annotated[str, Role.FREE] = Field("auto", pattern=r"^(auto|cpu|mps|cuda(:\d+)?)$")
-    """`cpu`, `cuda`, `cuda:N` or `mps`. `auto` takes the first there is of CUDA, MPS and the CPU."""
+    """Run on `cpu`, `cuda`, `cuda:N` or `mps`. `auto` takes the first available of CUDA, MPS and the CPU."""
     dtype: Literal["auto", "bfloat16", "float32"] = "auto"
-    """Of the matrix products; trained weights are always float32. `auto` is bfloat16 where that is faster."""
+    """The matmuls use this dtype; trained weights are always float32. `auto` is bfloat16 where that is faster."""
     cache_gb: Annotated[float | None, Role.FREE] = Field(None, gt=0)
-    """Memory for the sampler's cache, in GiB. The default is 2, or a quarter of a CUDA device."""
+    """The sampler's KV cache gets this many GiB. The default is 2, or a quarter of a CUDA device."""
     image_size: int | None = Field(None, ge=1)
-    """In pixels. SmolVLM splits an image with this longest side into tiles; Qwen2.5-VL takes at most its square."""
+    """SmolVLM tiles an image with this longest side, in pixels. Qwen2.5-VL takes at most its square."""
 
     @field_validator("model")
     @classmethod
@@ -32,36 +32,36 @@ class ModelSettings(Settings):
 
 class LearnerSettings(Settings):
     lr: float = Field(1e-6, gt=0)
-    """AdamW's learning rate, constant after the warm-up. With LoRA the default is ten times as large."""
+    """AdamW keeps this learning rate after the warm-up. With LoRA the default is ten times as large."""
     warmup_steps: int = Field(0, ge=0)
-    """Steps over which the learning rate rises linearly."""
+    """The learning rate rises linearly over this many steps."""
     weight_decay: float = Field(0.0, ge=0)
-    """AdamW's weight decay."""
+    """AdamW applies this weight decay."""
     max_grad_norm: float = Field(1.0, ge=0)
     """The gradient is clipped to this norm; 0 never clips."""
     lora: int = Field(0, ge=0)
-    """The rank of a LoRA adapter on all linear layers but the output; alpha is twice that. 0 trains all weights."""
+    """Train LoRA of this rank (alpha is twice that) on all linear layers but the output. 0 trains all weights."""
     freeze_vision: bool = True
     """Leave a vision model's tower and its projection as they are, so that an image is encoded only once."""
     micro_batch_tokens: Annotated[int | None, Role.FREE] = Field(None, ge=1)
-    """Tokens in one forward pass of the learner: 1,024 by default, or 4,096 on CUDA. A response is never split."""
+    """A learner's pass takes this many tokens: 1,024 by default, or 4,096 on CUDA. A response is never split."""
     gradient_checkpointing: Annotated[bool, Role.FREE] = False
-    """Recompute each layer in the backward pass: less memory, more time."""
+    """Recompute each layer in the backward pass, which saves memory and costs time."""
     keep_uniform: bool = False
     """Run responses with no advantage through the learner too. It costs time and does not change the gradient."""
     shard: Annotated[bool | None, Role.FREE] = None
-    """With several ranks: shard the weights by FSDP2, or keep them whole on each. The default shards unless `lora`."""
+    """Shard the weights over the ranks with FSDP2, or keep them whole on each. The default shards unless `lora`."""
     patience_seconds: Annotated[float, Role.FREE] = Field(60.0, ge=1, le=86_400)
-    """A rank or a server that gives no sign of life for so long ends the run."""
+    """A rank or a server that gives no sign of life for this many seconds ends the run."""
 
 
 class ServerSettings(Settings):
     sampler: Annotated[tuple[str, ...] | None, Role.FREE] = None
-    """The addresses of vLLM servers, which then sample in place of each rank. Their key is read from `VLLM_API_KEY`."""
+    """The vLLM servers at these addresses sample in place of each rank. Their key is read from `VLLM_API_KEY`."""
     verifier_sampler: Annotated[tuple[str, ...] | None, Role.FREE] = None
-    """The same for a verifier. Without them, a second adapter shares `sampler`, and any other samples on each rank."""
+    """These servers sample a verifier. Without them, a second adapter shares `sampler`, and any other runs locally."""
     requests: Annotated[int, Role.FREE] = Field(128, ge=1, le=900)
-    """Requests that a rank has in flight to the servers. A group is one request."""
+    """A rank has this many requests in flight to the servers. A group is one request."""
     sample_ahead: Annotated[bool, Role.FREE] = False
     """The servers sample the next step while this one learns, so its rollouts are one step stale."""
     gap_cap: Annotated[float, Role.FREE] = Field(2.0, ge=1)
@@ -72,7 +72,7 @@ class ServerSettings(Settings):
     @field_validator("sampler", "verifier_sampler", mode="before")
     @classmethod
     def _listed(cls, given: Any) -> Any:
-        """One text may hold several, with commas between them."""
+        """One string may hold several addresses, with commas between them."""
         parts = [given] if isinstance(given, str) else given
         if not isinstance(parts, list | tuple) or not all(isinstance(part, str) for part in parts):
             return given

@@ -1,6 +1,6 @@
 """Split a step's groups into mini-batches, among ranks, and into micro-batches."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from itertools import groupby
 from operator import itemgetter
 
@@ -9,7 +9,6 @@ import numpy as np
 from stridewise.core.ranks import Ranks
 from stridewise.core.seeds import generator
 from stridewise.core.types import Group, Problem, Rollout, as_tokens
-from stridewise.engine.learner.passes import micro_batches
 
 _ZERO = np.zeros(1, np.float32)
 DUMMY_BATCH = [
@@ -48,6 +47,29 @@ def assign_ranks(groups: Sequence[Group], ranks: Ranks) -> list[int]:
         return owners
 
     return ranks.lead(balanced)  # A user's credit may be random, and so skip other responses on each rank.
+
+
+def micro_batches(groups: Sequence[Group], budget: int) -> Iterator[list[Group]]:
+    """Yield micro-batches in order, each within the token budget unless one response is over it.
+
+    A split group repeats its prompt. A prompt with images counts as half the budget at most, or a large image would be
+    computed again for each response.
+    """
+    batch: list[Group] = []
+    used = 0
+    for group in groups:
+        taken: list[Rollout] = []
+        prompt = min(len(group.prompt), budget // 2) if group.problem.images else len(group.prompt)
+        for rollout in group.rollouts:
+            if used and used + len(rollout.tokens) + (0 if taken else prompt) > budget:
+                yield [*batch, group.having(taken)] if taken else batch
+                batch, taken, used = [], [], 0
+            used += len(rollout.tokens) + (0 if taken else prompt)
+            taken.append(rollout)
+        if taken:
+            batch.append(group.having(taken))
+    if batch:
+        yield batch
 
 
 def own_batches(

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from stridewise.core.types import Group, Rollout, rollouts_of
+from stridewise.core.types import Group, rollouts_of
 from stridewise.engine.model.logprobs import token_statistics
 from stridewise.engine.model.model import Model
 from stridewise.engine.model.packing import Packing
@@ -16,29 +16,6 @@ LOGITS_AT_ONCE = 2**26
 
 Objective = Callable[[slice, Tensor, Tensor], Tensor]
 """An objective maps a slice of a micro-batch's policy tokens, their log-probs and their entropies to a loss."""
-
-
-def micro_batches(groups: Sequence[Group], budget: int) -> Iterator[list[Group]]:
-    """Yield micro-batches in order, each within the token budget unless one response is over it.
-
-    A split group repeats its prompt. A prompt with images counts as half the budget at most, or a large image would be
-    computed again for each response.
-    """
-    batch: list[Group] = []
-    used = 0
-    for group in groups:
-        taken: list[Rollout] = []
-        prompt = min(len(group.prompt), budget // 2) if group.problem.images else len(group.prompt)
-        for rollout in group.rollouts:
-            if used and used + len(rollout.tokens) + (0 if taken else prompt) > budget:
-                yield [*batch, group.having(taken)] if taken else batch
-                batch, taken, used = [], [], 0
-            used += len(rollout.tokens) + (0 if taken else prompt)
-            taken.append(rollout)
-        if taken:
-            batch.append(group.having(taken))
-    if batch:
-        yield batch
 
 
 def run_pass(
@@ -107,24 +84,13 @@ def _chunked_logits(model: Model, hidden: Tensor, size: int) -> Iterator[Tensor]
     """Each chunk's backward pass stops at the hidden states. The body's backward pass runs once, at the end."""
     chunks = [chunk.detach().requires_grad_(hidden.requires_grad) for chunk in hidden.split(size)]
     for chunk in chunks:
-        yield _head(model, chunk)
+        yield model.autocast()(model.head)(chunk)
     if hidden.requires_grad:
         hidden.backward(torch.cat([chunk.grad for chunk in chunks if chunk.grad is not None]))
-
-
-def _head(model: Model, hidden: Tensor) -> Tensor:
-    with model.autocast():
-        return model.head(hidden)
 
 
 def _plain_logits(model: Model, batch: Sequence[Group]) -> Iterator[Tensor]:
     """Run one response at a time through the model's own forward pass."""
     for group in batch:
         for rollout in group.rollouts:
-            tokens = torch.from_numpy(np.concatenate([group.prompt, rollout.tokens[:-1]]))[None].to(model.device)
-            logits = model.forward(partial(_all_logits, model, tokens))[0, len(group.prompt) - 1 :]
-            yield logits[torch.from_numpy(rollout.mask).to(model.device)]
-
-
-def _all_logits(model: Model, tokens: Tensor) -> Tensor:
-    return model.module(input_ids=tokens, use_cache=False).logits
+            yield model.plain_logits(group.prompt, rollout.tokens)[torch.from_numpy(rollout.mask).to(model.device)]

@@ -13,7 +13,7 @@ def rows_at_once(logits: Tensor) -> int:
 
 def distribution(logits: Tensor, temperature: float | Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """Return the log-probs, probabilities and entropies of [rows, vocabulary] logits, for sampler and learner alike."""
-    logprobs = (logits.float() / temperature).log_softmax(dim=-1).clamp_(min=-1e30)  # The clamp makes 0 * log 0 equal 0.
+    logprobs = (logits.float() / temperature).log_softmax(dim=-1).clamp_(min=-1e30)  # This makes 0 * log 0 equal 0.
     probabilities = logprobs.exp()
     return logprobs, probabilities, -torch.linalg.vecdot(probabilities, logprobs)
 

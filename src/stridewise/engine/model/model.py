@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from itertools import chain
 from typing import Any
@@ -13,11 +13,12 @@ from torch import Tensor
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from stridewise.core.seeds import derive
+from stridewise.core.types import Tokens
 from stridewise.engine.cpu.memory import catch_oom
 from stridewise.engine.model import attention
 from stridewise.engine.model.packing import Packing
 from stridewise.engine.model.source import ModelSource
-from stridewise.engine.model.vision import FeatureCache, Images, VisionEncoder, tower_modules
+from stridewise.engine.model.vision import Images, VisionEncoder, feature_cache, tower_modules
 from stridewise.engine.settings import LearnerSettings, ModelSettings
 from stridewise.utils import console
 from stridewise.utils.errors import InputError
@@ -46,7 +47,7 @@ class Model:
         if self.root:
             self.root.reshard()
 
-    def autocast(self) -> AbstractContextManager[Any]:
+    def autocast(self) -> torch.autocast:
         return torch.autocast(self.device.type, torch.bfloat16, enabled=self.dtype == torch.bfloat16)
 
     @contextmanager
@@ -94,6 +95,11 @@ class Model:
     def head(self, hidden: Tensor) -> Tensor:
         return self.module.get_output_embeddings()(hidden)
 
+    def plain_logits(self, prompt: Tokens, response: Tokens) -> Tensor:
+        """Return the logits that predict a response, from the model's own forward pass."""
+        tokens = torch.from_numpy(np.concatenate([prompt, response[:-1]]))[None].to(self.device)
+        return self.forward(lambda: self.module(input_ids=tokens, use_cache=False).logits)[0, -len(response) :]
+
     def trainable(self) -> dict[str, torch.nn.Parameter]:
         return {name: weight for name, weight in self.module.named_parameters() if weight.requires_grad}
 
@@ -108,6 +114,11 @@ class Model:
         return replace(self, module=module, adapter=adapter)
 
 
+def like(tensor: Tensor, values: Tensor, trained: bool) -> Tensor:
+    """Wrap `values` as a parameter if `tensor` is one."""
+    return torch.nn.Parameter(values, trained) if isinstance(tensor, torch.nn.Parameter) else values
+
+
 @catch_oom("load the model", "Choose a smaller one, or another device.")
 def load_model(
     source: ModelSource, settings: ModelSettings, training: LearnerSettings | None = None, seed: int = 0
@@ -115,33 +126,26 @@ def load_model(
     """Without `training`, no weight is trainable. With it, the weights stay on the host until `actor_for`."""
     device = _device(settings.device)
     dtype = _dtype(settings.dtype, device, source.config.get_text_config())
-    fast_path_blocker = attention.fast_path_blocker(source.config)
-    if fast_path_blocker and source.image_processor:
-        raise InputError(
-            f"{source.name} has {fast_path_blocker}, which is not served in a vision model. Choose another."
-        )
-    if fast_path_blocker:
-        console.note(
-            f"Taking the plain transformers path, which is slower: the fast one does not serve {fast_path_blocker}."
-        )
+    blocker = attention.fast_path_blocker(source.config)
+    if blocker and source.image_processor:
+        raise InputError(f"{source.name} has {blocker}, which is not served in a vision model. Choose another.")
+    if blocker:
+        console.note(f"Taking the plain transformers path, which is slower: the fast one does not serve {blocker}.")
     full = training is not None and not training.lora
     ours = {"text_config": attention.NAME} if source.image_processor else attention.NAME
-    options = {} if fast_path_blocker else {"attn_implementation": ours}
+    options = {} if blocker else {"attn_implementation": ours}
     module = source.load(torch.float32 if full else dtype, **options).requires_grad_(full)
     for weight in module.parameters():
-        if weight.ndim == 1 and not fast_path_blocker:  # Norms act on the float32 residual stream.
+        if weight.ndim == 1 and not blocker:  # Norms act on the float32 residual stream.
             weight.data = weight.data.float()
     frozen = training is None or training.freeze_vision
     adapter = choose_trained(module, training.lora, seed, bool(source.image_processor) and frozen) if training else None
-    module.to(
-        "cpu" if training else device
-    ).eval()  # Dropout would make the learner differ from the sampler.
+    module.to("cpu" if training else device).eval()  # Dropout would make the learner differ from the sampler.
     if training and training.gradient_checkpointing:
         _checkpoint_layers(module)
-    vision = (
-        VisionEncoder(source.image_processor, FeatureCache() if frozen else None) if source.image_processor else None
-    )
-    return Model(module, device, dtype, fast=not fast_path_blocker, adapter=adapter, vision=vision)
+    images = source.image_processor
+    vision = VisionEncoder(images, feature_cache() if frozen else None) if images else None
+    return Model(module, device, dtype, fast=not blocker, adapter=adapter, vision=vision)
 
 
 def choose_trained(module: Any, lora: int, seed: int, freeze_tower: bool) -> Any:
@@ -149,17 +153,15 @@ def choose_trained(module: Any, lora: int, seed: int, freeze_tower: bool) -> Any
     frozen = dict(tower_modules(module)) if freeze_tower else {}
     for layer in frozen.values():
         layer.requires_grad_(False)
-    return add_lora(module, lora, seed, list(frozen)) if lora else None
-
-
-def add_lora(module: Any, rank: int, seed: int, excluded: Sequence[str] = ()) -> Any:
+    if not lora:
+        return None
     from peft import LoraConfig, get_peft_model
     from transformers.pytorch_utils import Conv1D
 
     transposed = any(isinstance(layer, Conv1D) for layer in module.modules())
-    config = LoraConfig(r=rank, lora_alpha=2 * rank, target_modules="all-linear", fan_in_fan_out=transposed)
-    if excluded:
-        config.exclude_modules = rf"({'|'.join(excluded)})\..*"
+    config = LoraConfig(r=lora, lora_alpha=2 * lora, target_modules="all-linear", fan_in_fan_out=transposed)
+    if frozen:
+        config.exclude_modules = rf"({'|'.join(frozen)})\..*"
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(derive(seed, "lora"))
         return get_peft_model(module, config)

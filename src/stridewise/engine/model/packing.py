@@ -4,14 +4,15 @@ Each prompt is computed once. A response attends to its prompt and to itself, so
 number of responses and not with its square.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import scaled_dot_product_attention
 
 from stridewise.core.types import Tokens
-from stridewise.engine.model.spans import Span, SpanAttention
 
 PackedGroup = tuple[Tokens, Sequence[Tokens]]
 """A packed group is a prompt with its responses."""
@@ -50,3 +51,87 @@ class Packing:
             key, value = (part.repeat_interleave(query.shape[1] // part.shape[1], dim=1) for part in (key, value))
         with torch.autocast(query.device.type, enabled=False):
             return self._attention(query, key, value, scale, window)[None]
+
+
+LONG = 512
+"""From this length on, a causal kernel that skips half the work beats an explicit mask."""
+
+
+@dataclass(frozen=True, eq=False)
+class Span:
+    """A prompt or a response attends to the places `keys` in the row, of which the last `own` are its own."""
+
+    keys: Tokens
+    own: int
+
+    @property
+    def queries(self) -> int:
+        """A long response repeats its prompt's queries, which makes its attention plainly causal."""
+        return len(self.keys) if self.own >= max(LONG, len(self.keys) // 2) else self.own
+
+
+class _Block:
+    """A block pads spans of about one size on the right into one batch."""
+
+    def __init__(self, spans: Sequence[Span], device: torch.device) -> None:
+        self.rows, self.width = len(spans), max(span.queries for span in spans)
+        keys = np.zeros((self.rows, max(len(span.keys) for span in spans)), np.int64)
+        positions = np.zeros((self.rows, self.width), np.int64)
+        for row, span in enumerate(spans):
+            keys[row, : len(span.keys)] = span.keys
+            positions[row, : span.queries] = np.arange(len(span.keys) - span.queries, len(span.keys))
+        self.causal = all(span.queries == len(span.keys) for span in spans)
+        self.keys = torch.from_numpy(keys.ravel()).to(device)
+        self.queries = torch.from_numpy(np.take_along_axis(keys, positions, axis=1).ravel()).to(device)
+        self._positions = torch.from_numpy(positions).to(device)
+        self._biases: dict[int | None, Tensor] = {}
+
+    def bias(self, window: int | None, dtype: torch.dtype) -> Tensor | None:
+        length = len(self.keys) // self.rows
+        if self.causal and (window is None or window >= length):
+            return None
+        if window not in self._biases:
+            keys, queries = torch.arange(length, device=self.keys.device), self._positions[:, None, :, None]
+            hidden = (keys > queries) | (keys <= queries - (window or length))
+            self._biases[window] = torch.zeros_like(hidden, dtype=dtype).masked_fill_(hidden, -torch.inf)
+        return self._biases[window]
+
+
+class SpanAttention:
+    def __init__(self, spans: Sequence[Span], device: torch.device) -> None:
+        self._blocks: list[_Block] = []
+        sources, offset = np.zeros(sum(span.own for span in spans), np.int64), 0
+        for similar in _by_size(spans):
+            self._blocks.append(_Block(similar, device))
+            for span in similar:
+                sources[span.keys[-span.own :]] = offset + np.arange(span.queries - span.own, span.queries)
+                offset += self._blocks[-1].width
+        self._sources = torch.from_numpy(sources).to(device)
+
+    def __call__(self, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None) -> Tensor:
+        """The inputs and the result are [tokens, heads, dim]."""
+        outputs, grouped = [], key.shape[1] != query.shape[1]
+        for block in self._blocks:
+            q, k, v = (
+                part.index_select(0, places).unflatten(0, (block.rows, -1)).transpose(1, 2)
+                for part, places in ((query, block.queries), (key, block.keys), (value, block.keys))
+            )
+            bias = block.bias(window, query.dtype)
+            output = scaled_dot_product_attention(
+                q, k, v, bias, is_causal=bias is None, scale=scale, enable_gqa=grouped
+            )
+            outputs.append(output.transpose(1, 2).flatten(0, 1))
+        return torch.cat(outputs).index_select(0, self._sources)
+
+
+def _by_size(spans: Sequence[Span]) -> Iterator[list[Span]]:
+    """Batch the spans so that padding at most doubles their queries and keys. Very short spans go together."""
+    batches: dict[tuple[bool, int, int], list[Span]] = {}
+    for span in spans:
+        size = (
+            span.queries == len(span.keys),
+            max(span.queries - 1, 32).bit_length(),
+            max(len(span.keys) - 1, 64).bit_length(),
+        )
+        batches.setdefault(size, []).append(span)
+    yield from batches.values()

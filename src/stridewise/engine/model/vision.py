@@ -4,13 +4,13 @@ A sequence's first placeholders stand for its images, as many as those need. Any
 an ordinary token.
 """
 
-from collections import OrderedDict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
+from cachetools import LRUCache, cached
 from torch import Tensor
 
 from stridewise.core.types import Tokens
@@ -22,31 +22,14 @@ Images = tuple[bytes, ...]
 CACHE_BYTES = 2**29
 
 
-class FeatureCache:
-    """The features of the images that were used last, within MEMORY_BYTES."""
-
-    def __init__(self) -> None:
-        self._features: OrderedDict[bytes, Tensor] = OrderedDict()
-        self._bytes = 0
-
-    def recall(self, image: bytes, encode: Callable[[bytes], Tensor]) -> Tensor:
-        if image not in self._features:
-            self._features[image] = encode(image)
-            self._bytes += self._features[image].nbytes
-        self._features.move_to_end(image)
-        while self._bytes > CACHE_BYTES and len(self._features) > 1:
-            self._bytes -= self._features.popitem(last=False)[1].nbytes
-        return self._features[image]
-
-    def clear(self) -> None:
-        self._features.clear()
-        self._bytes = 0
+def feature_cache() -> LRUCache[bytes, Tensor]:
+    return LRUCache(CACHE_BYTES, getsizeof=lambda features: features.nbytes)
 
 
 @dataclass(frozen=True)
 class VisionEncoder:
     image_processor: ImageProcessor
-    cache: FeatureCache | None
+    cache: LRUCache[bytes, Tensor] | None
     """There is no cache while the tower trains, since its features then change and need a gradient."""
 
     def features(self, model: Any, images: Sequence[bytes]) -> Tensor:
@@ -57,15 +40,14 @@ class VisionEncoder:
             parts = model.base_model.get_image_features(*pixels, return_dict=True).pooler_output
             return torch.cat([part.flatten(0, -2) for part in parts]).float()
 
-        found = {i: self.cache.recall(i, encode) if self.cache else encode(i) for i in dict.fromkeys(images)}
+        lookup = encode if self.cache is None else cached(self.cache, key=lambda image: image)(encode)
+        found = {image: lookup(image) for image in dict.fromkeys(images)}
         return torch.cat([found[image] for image in images])
 
     def places(self, tokens: Tokens, images: Images) -> Tokens:
         """Return the indices of the placeholders that stand for the images."""
-        count, places = (
-            sum(map(self.image_processor.count, images)),
-            np.flatnonzero(tokens == self.image_processor.placeholder_id),
-        )
+        count = sum(map(self.image_processor.count, images))
+        places = np.flatnonzero(tokens == self.image_processor.placeholder_id)
         if len(places) < count:
             raise RunError(f"A prompt has {len(places)} placeholders for images that need {count}.")
         return places[:count]

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
+from stridewise.engine.cpu.matmul import FewRowsLinear, bfloat16_linear
 from stridewise.engine.model.model import Model
 from stridewise.engine.model.vision import tower_modules
 
@@ -27,18 +28,15 @@ class DecodeLinear(nn.Module):
     def __init__(self, *layers: Any) -> None:
         super().__init__()
         self.layers, self.weight = nn.ModuleList(layers), layers[0].weight  # PEFT reads a base layer's weight.
-        self._packed = self.weight.device.type == "cpu" and _can_pack()
         self.refresh()
 
     def refresh(self) -> None:
         weight = _joined([layer.weight.T if isinstance(layer, Conv1D) else layer.weight for layer in self.layers])
-        self._weight = torch.ops.mkldnn._reorder_linear_weight(weight.contiguous(), 32) if self._packed else weight
-        self._bias = None if self.layers[0].bias is None else _joined([layer.bias for layer in self.layers])
+        bias = None if self.layers[0].bias is None else _joined([layer.bias for layer in self.layers])
+        self._linear = bfloat16_linear(weight, bias)
 
     def forward(self, x: Tensor) -> Tensor:
-        if self._packed:
-            return torch.ops.mkldnn._linear_pointwise(x.to(torch.bfloat16), self._weight, self._bias, "none", [], "")
-        return nn.functional.linear(x.to(torch.bfloat16), self._weight, self._bias)
+        return self._linear(x.to(torch.bfloat16))
 
 
 class FusedLinearSlice(nn.Module):
@@ -55,29 +53,9 @@ class FusedLinearSlice(nn.Module):
         return self._waiting.pop(self._index)[1]
 
 
-class FewRowsLinear(nn.Module):
-    """Float32 on a CPU. For a few rows MKL computes W xᵀ twice as fast as x Wᵀ, for which it first copies W."""
-
-    def __init__(self, layer: nn.Module) -> None:
-        super().__init__()
-        self.weight, self.bias = layer.weight, layer.bias
-
-    def forward(self, x: Tensor) -> Tensor:
-        assert isinstance(self.weight, Tensor) and not isinstance(self.bias, nn.Module)
-        rows = x.reshape(-1, x.shape[-1])
-        if len(rows) not in range(4, 64):
-            return nn.functional.linear(x, self.weight, self.bias)
-        y = torch.mm(self.weight, rows.T).T.contiguous().view(*x.shape[:-1], -1)
-        return y if self.bias is None else y.add_(self.bias)
-
-
 def _joined(parts: Sequence[Any]) -> Tensor:
     cast = [part.detach().to(torch.bfloat16) for part in parts]
     return cast[0] if len(cast) == 1 else torch.cat(cast)
-
-
-def _can_pack() -> bool:
-    return torch.backends.mkldnn.is_available() and bool(torch.ops.mkldnn._is_mkldnn_bf16_supported())
 
 
 def for_decoding(model: Model) -> Model:
@@ -91,7 +69,9 @@ def for_decoding(model: Model) -> Model:
         if not exact and not f"{place}.".startswith(tower):
             _fuse_linears(parent)
         for name, layer in list(parent.named_children()):
-            if type(layer) not in (nn.Linear, Conv1D) or f"{place}.{name}".startswith(tower):  # The tower does not decode.
+            if type(layer) not in (nn.Linear, Conv1D) or f"{place}.{name}".startswith(
+                tower
+            ):  # The tower does not decode.
                 continue
             if not exact:
                 parent.add_module(name, _decode_linear(layer))

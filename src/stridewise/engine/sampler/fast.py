@@ -10,15 +10,16 @@ from functools import cached_property, partial
 
 import numpy as np
 import torch
+from cachetools import LRUCache
 from torch import Tensor
 
 from stridewise.core.types import Request, Sample, Tokens, as_tokens
 from stridewise.engine.cpu.memory import catch_oom
 from stridewise.engine.model.model import Model
-from stridewise.engine.model.vision import FeatureCache
+from stridewise.engine.model.vision import feature_cache
 from stridewise.engine.sampler import decode_linear
 from stridewise.engine.sampler.kv_cache import DecodeCache, prefill
-from stridewise.engine.sampler.scheduler import DecodeBatch, PrefixKey, SplitRequest, prefix_key, schedule
+from stridewise.engine.sampler.scheduler import DecodeBatch, PrefixKey, SplitRequest, schedule
 from stridewise.engine.sampler.token_sampling import TokenSampler, scored
 
 PREFILL_TOKENS = 2048
@@ -28,21 +29,20 @@ PREFILL_TOKENS = 2048
 class FastSampler:
     def __init__(self, model: Model, cache_gb: float | None) -> None:
         self._model = decode_linear.for_decoding(model)
-        self._features = FeatureCache()
+        self._features = feature_cache()
         """The features of a tower that trains are valid until the next update. A frozen tower has its own cache."""
-        if model.vision and not model.vision.cache:
+        if model.vision and model.vision.cache is None:
             self._model = replace(self._model, vision=replace(model.vision, cache=self._features))
         on_cuda = model.device.type == "cuda"
         default = torch.cuda.get_device_properties(model.device).total_memory / 4 if on_cuda else 2 * 2**30
         self._bytes = cache_gb * 2**30 if cache_gb else default
-        self._prefix_cache: dict[PrefixKey, Tensor] = {}
-        """Lanes of ended continuations, oldest first. They get as much memory again as a wave."""
-        self._kept_tokens = 0
+        self._prefix_cache: LRUCache[PrefixKey, Tensor] = LRUCache(self._bytes, getsizeof=lambda kv: kv.nbytes)
+        """This keeps the KV of ended continuations, in as much memory again as a batch gets."""
 
     def refresh(self) -> None:
         """Drop all that was computed from the previous weights."""
         decode_linear.refresh(self._model)
-        self._prefix_cache, self._kept_tokens = {}, 0
+        self._prefix_cache.clear()
         self._features.clear()
 
     @torch.inference_mode()
@@ -56,7 +56,8 @@ class FastSampler:
         return [[next(streams[kind]) for _ in range(r.count)] for r, kind in zip(requests, kinds, strict=True)]
 
     def _run(self, alike: Sequence[Request]) -> Iterator[Sample]:
-        for batch in schedule([self._with_usable_parent(request) for request in alike], self._capacity):
+        capacity = int(self._bytes // self._one_token.nbytes)
+        for batch in schedule([self._with_usable_parent(request) for request in alike], capacity):
             yield from self._decode(batch) if alike[0].given is None else self._score(batch)
 
     def _with_usable_parent(self, request: Request) -> Request:
@@ -79,9 +80,8 @@ class FastSampler:
         ends = [states[-len(r.given) :] for states, r in zip(hidden, requests, strict=True) if r.given is not None]
         samples: list[Sample] = []
         for start in range(0, len(ends), 64):
-            logits = self._model.head(torch.cat(ends[start : start + 64])).split(
-                [len(end) for end in ends[start : start + 64]]
-            )
+            chunk = ends[start : start + 64]
+            logits = self._model.head(torch.cat(chunk)).split([len(end) for end in chunk])
             samples += map(scored, logits, requests[start : start + 64])
         return samples
 
@@ -89,17 +89,15 @@ class FastSampler:
         first_rows = {start: row for row, start in enumerate(dict.fromkeys(start for start, _ in batch))}
         longest = max(start.request.max_new_tokens for start in first_rows)
         cache, feed = self._open(list(first_rows), most_rows=len(batch), more_tokens=longest)
-        sampler, rows = (
-            TokenSampler([continuation for _, continuation in batch]),
-            as_tokens([first_rows[start] for start, _ in batch]),
-        )
+        sampler = TokenSampler([(start.request, index) for start, index in batch])
+        rows = as_tokens([first_rows[start] for start, _ in batch])
         while True:
-            continuations, hidden = sampler.live, cache.forward(self._model, feed)[:, -1]
+            live, hidden = sampler.live, cache.forward(self._model, feed)[:, -1]
             tokens, going = sampler.advance(hidden, partial(self._logits, hidden), rows)
-            for continuation, row in zip(continuations[~going].tolist(), rows[~going].tolist(), strict=True):
-                if (request := batch[continuation][0].request).keep:
-                    whole = np.concatenate([request.prompt, sampler.samples[continuation].tokens[:-1]])
-                    self._keep(prefix_key(whole, request.images), cache.sequence(row))
+            for ended, row in zip(live[~going].tolist(), rows[~going].tolist(), strict=True):
+                if (request := batch[ended][0].request).keep and (kv := cache.sequence(row)).nbytes <= self._bytes:
+                    whole = np.concatenate([request.prompt, sampler.samples[ended].tokens[:-1]])
+                    self._prefix_cache[whole.tobytes(), request.images] = kv
             if not going.any():
                 return [sampler.samples[continuation] for continuation in range(len(batch))]
             # A child is a row and the token sampled in it, so continuations that agree keep sharing a row.
@@ -138,18 +136,7 @@ class FastSampler:
             found.update(zip(keys, filled, strict=True))
         return [found[key] for key in wanted]
 
-    def _keep(self, key: PrefixKey, prefix: Tensor) -> None:
-        if key not in self._prefix_cache:
-            self._prefix_cache[key] = prefix
-            self._kept_tokens += prefix.shape[3]
-        while self._kept_tokens > self._capacity:
-            self._kept_tokens -= self._prefix_cache.pop(next(iter(self._prefix_cache))).shape[3]
-
     @cached_property
     def _one_token(self) -> Tensor:
         """The KV of one token shows the shape and size of this model's cache."""
         return prefill(self._model, [as_tokens([0])])[0]
-
-    @property
-    def _capacity(self) -> int:
-        return int(self._bytes // self._one_token.nbytes)

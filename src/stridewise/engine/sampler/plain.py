@@ -11,7 +11,7 @@ from transformers import GenerationConfig
 from stridewise.core.types import Request, Sample, Tokens
 from stridewise.engine.cpu.memory import catch_oom
 from stridewise.engine.model.model import Model
-from stridewise.engine.sampler.token_sampling import Continuation, TokenSampler, scored
+from stridewise.engine.sampler.token_sampling import TokenSampler, scored
 
 
 class PlainSampler:
@@ -28,16 +28,12 @@ class PlainSampler:
 
     @torch.no_grad()
     def _score(self, request: Request, given: Tokens) -> Sample:
-        tokens = torch.from_numpy(np.concatenate([request.prompt, given[:-1]]))[None].to(self._model.device)
-        with self._model.autocast():
-            logits = self._model.module(input_ids=tokens, use_cache=False).logits[0, -len(given) :]
-        return scored(logits, request)
+        return scored(self._model.plain_logits(request.prompt, given), request)
 
     @torch.no_grad()
     def _continue(self, request: Request) -> list[Sample]:
         device = self._model.device
-        sampler = TokenSampler([Continuation(request, index) for index in range(request.count)])
-
+        sampler = TokenSampler([(request, index) for index in range(request.count)])
         hidden: list[Tensor] = []
 
         def note_hidden(_head: Any, inputs: tuple[Tensor]) -> None:

@@ -7,14 +7,9 @@ import numpy as np
 
 from stridewise.core.types import Request, Tokens, common_length
 from stridewise.engine.model.vision import Images
-from stridewise.engine.sampler.token_sampling import Continuation
 
 PrefixKey = tuple[bytes, Images]
 """Tokens alone do not identify a prefix, since all images of one size have the same placeholders."""
-
-
-def prefix_key(tokens: Tokens, images: Images) -> PrefixKey:
-    return tokens.tobytes(), images
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,7 +28,7 @@ class SplitRequest:
 
     @property
     def key(self) -> PrefixKey:
-        return prefix_key(self.prefix, self.request.images)
+        return self.prefix.tobytes(), self.request.images
 
     @property
     def suffix(self) -> Tokens:
@@ -41,7 +36,8 @@ class SplitRequest:
         return own if given is None else np.concatenate([own, given[:-1]])
 
 
-DecodeBatch = list[tuple[SplitRequest, Continuation]]
+DecodeBatch = list[tuple[SplitRequest, int]]
+"""Each entry is a request and the index of one of its continuations."""
 
 
 def schedule(requests: Sequence[Request], capacity: int) -> Iterator[DecodeBatch]:
@@ -59,7 +55,7 @@ def schedule(requests: Sequence[Request], capacity: int) -> Iterator[DecodeBatch
             if batch and need > capacity:
                 yield batch
                 batch, prefixes, longest = [], set(), sizes
-            batch.append((start, Continuation(start.request, index)))
+            batch.append((start, index))
             prefixes.add(prefix)
     if batch:
         yield batch

@@ -13,13 +13,8 @@ from stridewise.core.types import Mask, Request, Sample, Tokens
 from stridewise.engine.model.logprobs import distribution, rows_at_once, token_statistics
 from stridewise.utils.errors import RunError
 
-
-@dataclass(frozen=True, eq=False)
-class Continuation:
-    """Each of a request's continuations has its own random numbers, whatever it is batched with."""
-
-    request: Request
-    index: int
+Continuation = tuple[Request, int]
+"""A request and an index set a continuation's random numbers, whatever it is batched with."""
 
 
 def places_within(rows: Tokens) -> Tokens:
@@ -42,19 +37,16 @@ class TokenSampler:
     """It advances continuations together, one token at a time. They all have the same guide, or none."""
 
     def __init__(self, continuations: Sequence[Continuation]) -> None:
-        self._requests = [continuation.request for continuation in continuations]
+        self._requests = [request for request, _ in continuations]
         self._limits = np.array([request.max_new_tokens for request in self._requests])
         self._temperatures = np.array([request.temperature for request in self._requests], np.float32)
         shape = len(continuations), int(self._limits.max())
-        self._uniforms = np.stack(
-            [np.random.default_rng([m.request.seed, m.index]).random(shape[1], np.float32) for m in continuations]
-        )
+        seeds = [(request.seed, index) for request, index in continuations]
+        self._uniforms = np.stack([np.random.default_rng(seed).random(shape[1], np.float32) for seed in seeds])
         self._tokens = np.zeros(shape, np.int64)
         self._logprobs, self._entropy, self._logratios = (np.zeros(shape, np.float32) for _ in range(3))
         guide = self._requests[0].guide
-        self._steering = (
-            guide.begin([derive(m.request.seed, m.index) for m in continuations], self._limits) if guide else None
-        )
+        self._steering = guide.begin([derive(*seed) for seed in seeds], self._limits) if guide else None
         self._length = 0
         self.live = np.arange(len(continuations))
         self.samples: dict[int, Sample] = {}
@@ -71,22 +63,16 @@ class TokenSampler:
         temperatures = np.ones((len(hidden), 1), np.float32)
         temperatures[rows, 0] = self._temperatures[live]
         all_uniforms, all_temperatures = (torch.from_numpy(values).to(device) for values in (uniforms, temperatures))
-        logit_bias = (
-            self._steering.logit_bias(live, hidden[torch.from_numpy(rows).to(device)]) if self._steering else None
-        )
+        bias = self._steering.logit_bias(live, hidden[torch.from_numpy(rows).to(device)]) if self._steering else None
 
-        drawn = []
+        drawn, greedy = [], not temperatures.all()
         for start in range(0, len(hidden), 256):
             logits = logits_of(slice(start, start + 256))
             size = rows_at_once(logits)
             for offset, part in zip(range(start, start + len(logits), size), logits.split(size), strict=True):
                 chosen = slice(offset, offset + len(part))
-                guided_rows = _GuidedRows.among(logit_bias, rows - offset, places, len(part)) if logit_bias else None
-                drawn.append(
-                    _sample_tokens(
-                        part, all_temperatures[chosen], all_uniforms[chosen], not temperatures.all(), guided_rows
-                    )
-                )
+                guided = _GuidedRows.among(bias, rows - offset, places, len(part)) if bias else None
+                drawn.append(_sample_tokens(part, all_temperatures[chosen], all_uniforms[chosen], greedy, guided))
         tokens, logprobs, entropy, logratios = (torch.cat(parts).cpu().numpy() for parts in zip(*drawn, strict=True))
         if np.isnan(entropy).any():
             raise RunError("The model's output is not finite. If training made it so, try a lower --lr.")

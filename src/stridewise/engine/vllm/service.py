@@ -1,11 +1,10 @@
 """Check one model's servers at the start of a run, and build the parts that use them."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from secrets import token_hex
-from typing import Any
 
 from stridewise.core.ranks import Ranks
 from stridewise.core.seeds import derive
@@ -14,9 +13,9 @@ from stridewise.engine.learner.learner import TorchLearner, TruncatedIS
 from stridewise.engine.model.model import Model
 from stridewise.engine.model.source import ModelSource
 from stridewise.engine.settings import ServerSettings
-from stridewise.engine.vllm.client import Server, ServerError, run_calls
+from stridewise.engine.vllm.client import Server, ServerError
 from stridewise.engine.vllm.sampler import ServerSampler
-from stridewise.engine.vllm.weight_sync import Publisher, WeightSync, base_card
+from stridewise.engine.vllm.weight_sync import Publisher, WeightSync, base_card, on_all
 from stridewise.utils.errors import InputError
 
 TEST_PROMPT = "What is 17 × 23? Say so in words, 日本語 too."
@@ -38,7 +37,7 @@ class Service:
         self.sampler = ServerSampler(servers, source, settings.requests, ranks.index, ranks.lead(token_hex))
         self._weight_sync = WeightSync(servers, folder, f"stridewise-{derive(str(folder.resolve())):x}-", lora)
         with _as_input_error():
-            self.context: int = min(min(own) for own in ranks.each(lambda: self._on_all(self._check)))
+            self.context: int = min(min(own) for own in ranks.each(lambda: on_all(servers, self._check)))
             """All the servers take at least this many tokens."""
 
     @contextmanager
@@ -65,7 +64,7 @@ class Service:
         """Compare log-probs, since a model's name proves nothing."""
         for tried in [1.0] if temperature == 1 else [1.0, 2.0]:  # A fault shows most at 2, vLLM's highest temperature.
             with _as_input_error():
-                trials = self._ranks.lead(partial(self._on_all, partial(self._test_group, tried)))
+                trials = self._ranks.lead(partial(on_all, self._servers, partial(self._test_group, tried)))
             for server, group in zip(self._servers, trials, strict=True):
                 if (found := learner.gap([group], tried)) <= self.correction.max_gap:
                     continue
@@ -96,9 +95,6 @@ class Service:
                 f"{self._source.name}. Start it with that model."
             )
         return int(card["max_model_len"])
-
-    def _on_all(self, work: Callable[[Server], Any]) -> list[Any]:
-        return run_calls(self._servers, [partial(work, server) for server in self._servers], len(self._servers))
 
 
 @contextmanager

@@ -15,11 +15,11 @@ from typing import Any
 
 import torch
 from safetensors.torch import save_file
-from torch import Tensor, nn
+from torch import Tensor
 
 from stridewise.core.ranks import Ranks
 from stridewise.engine.learner.checkpoint import gathered, writing
-from stridewise.engine.model.model import Model
+from stridewise.engine.model.model import Model, like
 from stridewise.engine.model.source import no_progress_bars
 from stridewise.engine.vllm.client import Server, ServerError, run_calls
 from stridewise.engine.vllm.sampler import Weights
@@ -30,7 +30,7 @@ class Publisher:
         self, model: Model, weight_sync: "WeightSync", ranks: Ranks, on_published: Callable[[Weights], None]
     ) -> None:
         """`model` is not sharded yet. Its empty modules are kept, to write the weights under their files' names."""
-        self._skeleton = model.copied(_on_meta)
+        self._skeleton = model.copied(lambda old: like(old, torch.empty_like(old, device="meta"), old.requires_grad))
         self._weight_sync, self._ranks, self._on_published = weight_sync, ranks, on_published
 
     def publish(self, model: Model) -> None:
@@ -58,11 +58,6 @@ class Publisher:
             self._skeleton.module.save_pretrained(folder, state_dict=tensors)
 
 
-def _on_meta(tensor: Tensor) -> Tensor:
-    empty = torch.empty_like(tensor, device="meta")
-    return nn.Parameter(empty, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else empty
-
-
 class WeightSync:
     """It manages one model's versions on disk and on the servers. Only the first rank uses it."""
 
@@ -72,7 +67,7 @@ class WeightSync:
 
     def reset(self) -> None:
         """Leave the servers as they were started, and no files."""
-        self._on_all(partial(self._unload, kept=None) if self._lora else lambda s: _reload(s, base_card(s)["root"]))
+        on_all(self._servers, partial(self._unload, kept=None) if self._lora else _reload)
         shutil.rmtree(self._folder, ignore_errors=True)
 
     def close(self) -> None:
@@ -89,8 +84,9 @@ class WeightSync:
         folder.mkdir(parents=True)
         with writing():
             write(folder)
+        load = partial(self._replace, name, folder) if self._lora else partial(_reload, path=str(folder))
         try:
-            self._on_all(partial(self._replace, name, folder) if self._lora else partial(_reload, path=str(folder)))
+            on_all(self._servers, load)
         except ServerError as error:
             raise ServerError(f"{error} It must be able to read {folder}.") if error.status else error from None
         for older in set(self._folder.iterdir()) - {folder}:  # The newest stays, since a server may read it again.
@@ -107,8 +103,9 @@ class WeightSync:
             if card["id"].startswith(self._prefix) and card["id"] != kept:
                 server.call("/v1/unload_lora_adapter", {"lora_name": card["id"]})
 
-    def _on_all(self, work: Callable[[Server], None]) -> None:
-        run_calls(self._servers, [partial(work, server) for server in self._servers], len(self._servers))
+
+def on_all(servers: Sequence[Server], work: Callable[[Server], Any]) -> list[Any]:
+    return run_calls(servers, [partial(work, server) for server in servers], len(servers))
 
 
 def base_card(server: Server) -> dict[str, Any]:
@@ -122,8 +119,8 @@ def base_card(server: Server) -> dict[str, Any]:
         ) from None
 
 
-def _reload(server: Server, path: str) -> None:
-    body = {"method": "reload_weights", "kwargs": {"weights_path": path}}
+def _reload(server: Server, path: str | None = None) -> None:
+    body = {"method": "reload_weights", "kwargs": {"weights_path": path or base_card(server)["root"]}}
     _call_optional(server, "/collective_rpc", body, "VLLM_SERVER_DEV_MODE=1")
     for cache in ("prefix", "mm", "encoder"):  # Otherwise an image that it has seen before crashes the server.
         server.call(f"/reset_{cache}_cache", {})
