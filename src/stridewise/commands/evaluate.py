@@ -15,6 +15,7 @@ from stridewise.methods.phrase_files import finder_for, read_library
 from stridewise.methods.registry import verifier
 from stridewise.runs.folder import EvalFolder
 from stridewise.runs.manifest import FORMAT, claim, read_manifest, refuse_changes, versions
+from stridewise.session.code import refuse_edited_code, running_code
 from stridewise.session.data import fitting_problems, gradable_problems, task_for
 from stridewise.session.resume import with_recorded
 from stridewise.tasks.data.problems import ProblemSet
@@ -105,11 +106,12 @@ def _store(
         yield [None] * len(sets)
         return
     identity = {"model_revision": revision, "data_hashes": [found.digest for found in sets]}
-    with claim(out, EvalFolder.MANIFEST):
+    with claim(out, EvalFolder.MANIFEST), running_code(recipe) as code:
         if (out / EvalFolder.MANIFEST).exists():
             before = read_manifest(out / EvalFolder.MANIFEST)
             refuse_changes(out, {key: before[key] for key in identity}, identity)
-        record = {"settings": recipe.model_dump(mode="json"), "given": given, "versions": versions()}
+            refuse_edited_code(out, before, code, "choose another --out to evaluate again")
+        record = {"settings": recipe.model_dump(mode="json"), "given": given, "code": code, "versions": versions()}
         files.write_json(out / EvalFolder.MANIFEST, {"format": FORMAT, **identity, **record})
         yield [EvalFolder(out).responses(place) for place in range(len(sets))]
 

@@ -43,6 +43,9 @@ class EvalRecipe(verifier.VerifierSettings, TaskRecipe):
 class RunRecipe(RunSettings, LearnerSettings, TaskRecipe):
     """Every command that trains a model has these settings."""
 
+    accept_edited_code: Annotated[bool, Role.FREE] = False
+    """Resume the run although your reward, credit or loss function has changed since its last step."""
+
     @classmethod
     def implied(cls, given: Mapping[str, Any]) -> dict[str, Any]:
         return {"lr": 10 * cls.model_fields["lr"].default} if str(given.get("lora", 0)) != "0" else {}

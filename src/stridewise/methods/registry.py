@@ -26,6 +26,7 @@ from stridewise.methods.spec import CreditMethod, Extension, Method, Needs, Reso
 from stridewise.methods.vineppo import VinePpo
 from stridewise.trainer.plan import Phase, Plan
 from stridewise.utils.errors import suggest
+from stridewise.utils.user_code import names_function
 
 __all__ = ["EntropyControl", "verifier"]  # `audit` uses the control; `eval`, `sft` and `verify` use a verifier alone
 
@@ -57,10 +58,6 @@ def tables_of(spec: Any) -> dict[str, Any]:
     return {f.name: f.type for f in fields(spec) if isinstance(f.type, type) and issubclass(f.type, Settings)}
 
 
-def _is_function(name: str) -> bool:
-    return ".py" in name
-
-
 class _Choice(Settings):
     method: Annotated[str, Role.FUNCTION] = Field(
         DEFAULT, description=f"A preset of the other settings: {', '.join(PRESETS)}; or your credit, file.py:function."
@@ -74,7 +71,7 @@ class _Choice(Settings):
     @field_validator("method", "credit")
     @classmethod
     def _known(cls, name: str, info: ValidationInfo) -> str:
-        if _is_function(name):
+        if names_function(name):
             return name
         name, known = name.strip().lower(), PRESETS if info.field_name == "method" else CREDITS
         if name not in known:
@@ -95,7 +92,7 @@ class MethodSettings(_Tables):
     @classmethod
     def implied(cls, given: Mapping[str, Any]) -> dict[str, Any]:
         method = str(given.get("method", DEFAULT))
-        preset = {"credit": method} if _is_function(method) else PRESETS.get(method.strip().lower(), {})
+        preset = {"credit": method} if names_function(method) else PRESETS.get(method.strip().lower(), {})
         return super().implied(given) | preset
 
     @classmethod

@@ -10,6 +10,7 @@ ADDED_SETTINGS: list[tuple[str, Any, tuple[str, ...]]] = [
     ("loss.kind", "ppo", TRAIN),
     ("loss.mini_batches", 1, TRAIN),
     ("loss.mask_cut_off", False, TRAIN),
+    ("accept_edited_code", False, RUNS),
 ]
 """Each line has a setting that the first release lacked, the value that gives the old behaviour, and its commands.
 
@@ -21,6 +22,7 @@ of a new method, which no earlier run uses.
 def migrate(manifest: dict[str, Any], command: str) -> dict[str, Any]:
     """Fill in what the manifest of a run or an evaluation predates."""
     manifest.setdefault("given", [])  # format 1 did not record which settings the user gave
+    manifest.setdefault("code", {})  # nor the fingerprints of the user's functions
     for name, value, commands in ADDED_SETTINGS:
         table, _, key = name.rpartition(".")
         if command in commands:

@@ -10,6 +10,7 @@ from stridewise.config.resolve import fields_of, nested
 from stridewise.core.settings import Hashed, Role, Settings
 from stridewise.runs.folder import RunFolder
 from stridewise.runs.manifest import refuse_changes
+from stridewise.session.code import fingerprints, refuse_edited_code
 from stridewise.utils import console, files
 from stridewise.utils.errors import InputError
 
@@ -60,6 +61,9 @@ def check_resume(folder: RunFolder, job: str, recipe: R) -> tuple[R, dict[str, A
     recipe = with_recorded(recipe, before, folder.path, hashed_inputs(recipe))
     if bool(before["settings"]["eval_data"]) != bool(recipe.eval_data):
         refuse_changes(folder.path, {"eval_data": before["settings"]["eval_data"]}, {"eval_data": recipe.eval_data})
+    if not recipe.accept_edited_code:
+        fix = "choose another --out, or go on with the new code by --set accept_edited_code=true"
+        refuse_edited_code(folder.path, before, fingerprints(recipe), fix)
     reached = max(folder.saved_step, folder.model_step)
     if recipe.steps < reached:
         raise InputError(f"{folder.path} has reached step {reached}, past steps={recipe.steps}. Raise --steps.")

@@ -20,6 +20,7 @@ from stridewise.methods.phrases import Library
 from stridewise.runs import trackers
 from stridewise.runs.folder import RunFolder
 from stridewise.runs.manifest import FORMAT, claim, revision_key, versions
+from stridewise.session.code import running_code
 from stridewise.session.export import export_checkpoint
 from stridewise.session.launch import ranks_of, refuse_differences, refuse_unshared
 from stridewise.session.resume import check_resume, hashed_inputs, refuse_other_inputs, values_of
@@ -76,6 +77,7 @@ class Session(Generic[R]):
         self._inputs = hashed_inputs(recipe)
         refuse_differences({name: v for name, v in values_of(recipe).items() if name not in self._inputs}, ranks)
         self.recipe, self._before = ranks.lead(lambda: check_resume(folder, job, recipe))
+        self._code = stack.enter_context(running_code(self.recipe))
         self.reward_manager = stack.enter_context(RewardManager(self.recipe))
 
     def pinned(self, model: str) -> str | None:
@@ -181,6 +183,7 @@ class Session(Generic[R]):
             **identity,
             "settings": nested(settings),
             "given": self._given,
+            "code": self._code,
             "versions": versions(),
         }
 

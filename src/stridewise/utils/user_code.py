@@ -15,6 +15,11 @@ from stridewise.utils.errors import InputError, brief, suggest
 _LOADING = threading.RLock()
 
 
+def names_function(setting: str) -> bool:
+    """Return whether a setting names a user's function, and not something built in."""
+    return ".py" in setting
+
+
 def load_function(spec: str) -> Callable[..., Any]:
     """Return the function that `file.py:function` names. Each file runs once, and may import the files beside it."""
     file, _, name = (part.strip() for part in spec.rpartition(":"))

@@ -23,7 +23,7 @@ class GradingSettings(Settings):
     """Grade every problem with math, choice, text, table, code, code-output or code-input, whatever its data says."""
     strict: bool = False
     """Take marked answers only: a box, an <answer> tag, #### or "answer is", and never just the last number."""
-    reward: Annotated[tuple[str, ...], Role.PATH] = ()
+    reward: Annotated[tuple[str, ...], Role.FUNCTION] = ()
     """Score with these functions, each file.py:function[=WEIGHT], and not the grader. grader[=WEIGHT] adds it back."""
     grading_seconds: float = Field(default=5.0, gt=0, le=86_400)
     """Limit the time for comparing one answer, or for one test of a program. Waiting for a worker does not count."""

@@ -1,0 +1,63 @@
+"""A folder records fingerprints of the user's functions, so that work is never continued with edited ones."""
+
+import platform
+import re
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from functools import reduce
+from pathlib import Path
+from typing import Any
+
+from stridewise.config.resolve import fields_of
+from stridewise.core.settings import Role, Settings
+from stridewise.utils import console
+from stridewise.utils.errors import InputError
+from stridewise.utils.fingerprint import fingerprint, ignore_own_changes
+from stridewise.utils.user_code import load_function, names_function
+
+_WEIGHT = re.compile(r"=[^:=]*$")
+
+Fingerprints = dict[str, dict[str, str]]
+
+
+def user_functions(settings: Settings) -> dict[str, Callable[..., Any]]:
+    """Load the functions that the settings name, each under a label such as `reward file.py:length`."""
+    found: dict[str, Callable[..., Any]] = {}
+    for name, field in fields_of(type(settings)):
+        value: Any = reduce(getattr, name.split("."), settings)
+        if Role.FUNCTION in field.metadata and name != "method":  # a method that is a function is also the credit
+            for spec in filter(names_function, value if isinstance(value, tuple) else [value]):
+                label = f"{name} {spec}"
+                found[label + "'" * sum(other.startswith(label) for other in found)] = load_function(
+                    _WEIGHT.sub("", spec)
+                )
+    return found
+
+
+def fingerprints(settings: Settings) -> Fingerprints:
+    return {label: fingerprint(function) for label, function in user_functions(settings).items()}
+
+
+@contextmanager
+def running_code(settings: Settings) -> Iterator[Fingerprints]:
+    """Yield the fingerprints for a job. What the functions do to their own variables during it is no edit."""
+    functions = user_functions(settings)
+    before = {label: fingerprint(function) for label, function in functions.items()}
+    try:
+        yield before
+    finally:
+        for label, function in functions.items():
+            ignore_own_changes(function, before[label])
+
+
+def refuse_edited_code(folder: Path, manifest: Mapping[str, Any], now: Fingerprints, fix: str) -> None:
+    then, version = manifest["code"], manifest["versions"]["python"]
+    if then and version.split(".")[:2] != list(platform.python_version_tuple()[:2]):
+        console.warn(f"{folder} was begun under Python {version}, so edits to your functions cannot be noticed.")
+        return
+    for label in then.keys() & now.keys():
+        if changed := [name for name in then[label] | now[label] if then[label].get(name) != now[label].get(name)]:
+            raise InputError(
+                f"The {label} has changed since {folder} was begun, in {', '.join(changed[:5])}. "
+                f"Put that back, or {fix}."
+            )
