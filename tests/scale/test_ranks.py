@@ -47,7 +47,7 @@ def test_a_run_goes_on_with_another_number_of_ranks(settings, tmp_path):
     for place in (0, 1):
         damaged = shutil.copytree(tmp_path / "2-1", tmp_path / f"damaged-{place}")
         sorted(damaged.glob("checkpoints/*/policy/optimizer/*"))[place].unlink()
-        with pytest.raises(stridewise.InputError, match="cannot be read"):
+        with pytest.raises(stridewise.InputError, match=r"optimizer/.*\.safetensors is missing"):
             alone(damaged, settings)
 
     for name in ("2-1", "whole-on-2-1", "1-3", "2-3"):

@@ -8,7 +8,7 @@ from stridewise.engine.settings import ModelSettings
 from stridewise.methods.registry import MethodSettings
 from stridewise.runs.folder import RunFolder
 from stridewise.runs.manifest import revision_key
-from stridewise.session.export import Precision, export_checkpoint
+from stridewise.session.export import Precision, export_checkpoint, whole_weights
 from stridewise.utils.errors import InputError
 from stridewise.utils.paths import PathLike
 
@@ -28,20 +28,19 @@ def export(
     verifier = MethodSettings.recorded(settings).needs.verifier
     if model not in ((POLICY, VERIFIER) if verifier else (POLICY,)):
         raise InputError(f"{run} has no model '{model}'. Export its policy; only some methods train a verifier.")
-    if not (folder.saved_step or folder.model_step):
-        raise InputError(f"{run} has no checkpoint yet. Let it train until it saves one.")
     if out.exists() and (not out.is_dir() or any(out.iterdir())):
         raise InputError(f"{out} already holds something. Export to a new or empty folder.")
+    step, merged = whole_weights(folder, model)
 
     from stridewise.engine.model.source import ModelSource
 
-    if folder.model_step >= folder.saved_step:  # then the starting model need not exist any more
+    if merged:
         source = ModelSource(ModelSettings(model=str(folder.exported(model))))
-        export_checkpoint(folder, source, model, out, dtype, merged=True)
+        export_checkpoint(folder, source, model, out, step, dtype, merged=True)
         return out
     name = (verifier.model if verifier and model == VERIFIER else None) or settings["model"]
     source = ModelSource(ModelSettings(model=name), manifest[revision_key(model)])
     if settings["lora"] and source.revision != manifest[revision_key(model)]:
         raise InputError(f"{name} has changed since {run} began, so its adapter does not fit. Put it back.")
-    export_checkpoint(folder, source, model, out, dtype)
+    export_checkpoint(folder, source, model, out, step, dtype)
     return out

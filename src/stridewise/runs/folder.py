@@ -1,17 +1,29 @@
 """These classes say where everything lies in an output folder. A run's folder also saves and restores it."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from stridewise.core.protocols import POLICY, Stateful
 from stridewise.core.ranks import Ranks
+from stridewise.runs.checksums import damage_in, set_aside, write_checksums
 from stridewise.runs.manifest import read_manifest
-from stridewise.utils import files
-from stridewise.utils.errors import InputError
+from stridewise.utils import console, files
+from stridewise.utils.errors import InputError, brief
 
 Parts = Mapping[str, Stateful]
+STAMP = "stridewise.json"
+"""This file says which step an exported model is from."""
+
+
+def checkpoint_damage(checkpoint: Path, model: str | None = None) -> str | None:
+    """Say what is damaged in a checkpoint, or in one model's weights alone. Return None if nothing is."""
+    if damage := damage_in(checkpoint, f"{model}/weights*" if model else "*"):
+        return damage
+    needed = [f"{model}/weights"] if model else [f"{POLICY}/weights", f"{POLICY}/optimizer"]
+    absent = [name for name in needed if not any(checkpoint.glob(f"{name}*"))]  # It may have no checksums to tell.
+    return f"{checkpoint / absent[0]}.safetensors is missing" if absent else None
 
 
 class RunFolder:
@@ -73,9 +85,11 @@ class RunFolder:
 
     @property
     def model_step(self) -> int:
-        """`model/` holds the weights of this step. It is 0 if there is no model."""
-        stamp = self.model / "stridewise.json"
-        return files.read_json(stamp)["step"] if stamp.is_file() else 0
+        """`model/` holds the weights of this step. It is 0 if there is no model, or its stamp is damaged."""
+        try:
+            return int(files.read_json(self.model / STAMP)["step"])
+        except (OSError, ValueError, LookupError, TypeError):
+            return 0
 
     def save(self, step: int, learners: Parts, state: Parts, ranks: Ranks) -> None:
         """All ranks write a learner. A method's `state` is the same on all, so the first rank writes it."""
@@ -86,8 +100,36 @@ class RunFolder:
                 learner.save(scratch / name)
             for name, part in state.items():
                 ranks.lead(partial(part.save, scratch / name))
+            ranks.gather(None)  # Every rank has written its shards.
+            ranks.lead(lambda: write_checksums(scratch))
+
+    def fall_back(self) -> None:
+        """Set damaged checkpoints aside until the last one is whole. If none is, change nothing and raise an error."""
+        damaged = {}
+        for step in reversed(self.steps("checkpoints")):
+            if not (damage := checkpoint_damage(self.checkpoint(step))):
+                break
+            damaged[step] = damage
+        else:
+            if damaged:
+                raise InputError(
+                    f"{self.path} has no whole checkpoint: {'; '.join(damaged.values())}. "
+                    "Restore one from a copy, or begin again in another --out."
+                )
+        for step, damage in damaged.items():
+            moved = set_aside(self.checkpoint(step))
+            console.warn(f"{damage}. That checkpoint is now {moved}, and the run goes on from an earlier one.")
+
+    def set_aside_damaged(self, models: Iterable[str]) -> None:
+        """Set the exported models aside if they are damaged, so that they are written again."""
+        for path in map(self.exported, models):
+            if damage := damage_in(path):
+                if not self.saved_step:
+                    raise InputError(f"{damage}. The run has no checkpoint left, so restore that from a copy.")
+                console.warn(f"{damage}. That model is now {set_aside(path)}, and is written again from a checkpoint.")
 
     def prune(self, keep: int) -> None:
+        """Remove all but the last checkpoints. The very last is whole: it has just been saved, or been checked."""
         for step in self.steps("checkpoints")[:-keep]:
             files.remove(self.checkpoint(step))
 
@@ -96,7 +138,7 @@ class RunFolder:
         step = ranks.lead(lambda: self.saved_step)
         if step:
             for name, part in {**learners, **state}.items():
-                part.load(self.checkpoint(step) / name)
+                load_part(part, self.checkpoint(step) / name)
         ranks.lead(lambda: self._drop_after(step))
         return step
 
@@ -106,6 +148,15 @@ class RunFolder:
             for later in self.steps(kind):
                 if later > step:
                     path(later).unlink()
+
+
+def load_part(part: Stateful, folder: Path) -> None:
+    try:
+        part.load(folder)
+    except OSError as error:
+        raise InputError(
+            f"{folder} cannot be read: {brief(error)}. Remove its checkpoint to use the one before."
+        ) from None
 
 
 class EvalFolder:

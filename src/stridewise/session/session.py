@@ -1,6 +1,6 @@
 """A session is one process's use of a run's folder, by `train` or `sft`: it checks a resume, fits and exports."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from datetime import UTC, datetime
@@ -101,11 +101,13 @@ class Session(Generic[R]):
         hashes = {**hashes, "eval_data_hash": held_out.digest if held_out else None}
         manifest = self._manifest(sources, hashes)
         refuse_differences({key: manifest.get(key) for key in self._inputs.values()}, ranks)
-        if not ranks.lead(self._is_finished):
+        ranks.lead(lambda: folder.set_aside_damaged(sources))
+        if not ranks.lead(lambda: self._is_finished(sources)):
             ranks.lead(lambda: self._begin(manifest))  # first, since `build` may write into the folder
             self._train(sources, build, held_out, library)  # it frees the models, or the export would hold them twice
+            step = ranks.lead(lambda: folder.saved_step)
             for name in reversed(list(sources)):  # the policy comes last, since its folder marks the run as finished
-                ranks.lead(partial(export_checkpoint, folder, sources[name], name, folder.exported(name)))
+                ranks.lead(partial(export_checkpoint, folder, sources[name], name, folder.exported(name), step))
         else:
             ranks.lead(lambda: self._write_vocabularies(sources))
         return (
@@ -151,9 +153,10 @@ class Session(Generic[R]):
             if self._job == "train" and not (self._before and self.folder.vocabulary(name).is_file()):
                 self.folder.write_vocabulary(name, source.tokenizer.token_bytes)
 
-    def _is_finished(self) -> bool:
+    def _is_finished(self, models: Iterable[str]) -> bool:
         evaluated = not self.recipe.eval_data or self.folder.evaluation(self.recipe.steps).exists()
-        return bool(self._before and self.folder.model_step == self.recipe.steps and evaluated)
+        exported = all(self.folder.exported(name).exists() for name in models)
+        return bool(self._before and self.folder.model_step == self.recipe.steps and evaluated and exported)
 
     def _result(self) -> Run:
         before, after = (stored_evaluation(self.folder, self.recipe, step) for step in (0, self.recipe.steps))
@@ -161,8 +164,9 @@ class Session(Generic[R]):
 
     def _begin(self, manifest: Mapping[str, Any]) -> None:
         folder = self.folder
-        if folder.model_step and not folder.saved_step:
+        if folder.model.exists() and not folder.saved_step:
             raise InputError(f"{folder.path} has no checkpoint left. Train on from {folder.model} in another --out.")
+        folder.fall_back()
         if not self._before:
             folder.evaluation(0).unlink(missing_ok=True)
         files.write_json(folder.path / RunFolder.MANIFEST, manifest)

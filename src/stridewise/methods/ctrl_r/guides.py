@@ -17,6 +17,7 @@ from stridewise.methods.ctrl_r.automaton import compile_library
 from stridewise.methods.ctrl_r.settings import CtrlRSettings
 from stridewise.methods.phrases import usual_tokens
 from stridewise.methods.spec import Resources
+from stridewise.runs.checksums import set_aside
 from stridewise.trainer.context import StepContext
 from stridewise.utils import console, files
 from stridewise.utils.errors import InputError, brief
@@ -46,12 +47,16 @@ def read_hmm(source: str | Path, tokenizer: Tokenizer) -> tuple[hmm.Hmm, str]:
     file = path / FILE if path.is_dir() else path
     try:
         with safe_open(file, "np") as stored:
-            fitted_for, origin = ((stored.metadata() or {})[key] for key in ("tokenizer", "origin"))
+            metadata = stored.metadata() or {}
+            fitted_for, origin = metadata["tokenizer"], metadata["origin"]
             model = hmm.Hmm(*(stored.get_tensor(field.name) for field in fields(hmm.Hmm)))
     except (OSError, KeyError, SafetensorError) as error:
         raise InputError(
-            f"{file} is not the HMM of a ctrl-r run: {brief(error)}. Leave it out, and one will be fitted."
+            f"{file} is damaged, or is not the HMM of a ctrl-r run: {brief(error)}. "
+            "Leave it out, and one will be fitted."
         ) from None
+    if "sha256" in metadata and metadata["sha256"] != _checksum(model):
+        raise InputError(f"{file} is damaged: it does not match its checksum. Leave it out, and one will be fitted.")
     if fitted_for != _fingerprint(tokenizer):
         raise InputError(f"The HMM {file} was fitted for another tokenizer. Leave it out, and one will be fitted.")
     return model, origin
@@ -63,7 +68,7 @@ def _hmm_for(settings: CtrlRSettings, resources: Resources) -> hmm.Hmm:
     file = resources.folder and resources.folder / FILE
     own = settings.states, settings.fit_tokens, settings.haste, settings.hmm
     origin = f"{derive(*resources.origin, repr(own)):016x}"
-    if file and ranks.lead(file.exists):
+    if file and ranks.lead(lambda: _is_usable(file, tokenizer)):
         kept, its_origin = read_hmm(file, tokenizer)
         if its_origin == origin:
             return kept
@@ -76,9 +81,25 @@ def _hmm_for(settings: CtrlRSettings, resources: Resources) -> hmm.Hmm:
     return model
 
 
+def _is_usable(file: Path, tokenizer: Tokenizer) -> bool:
+    """Return whether the run has a whole HMM. A damaged one is set aside, since the same fit can be made again."""
+    if not file.exists():
+        return False
+    try:
+        read_hmm(file, tokenizer)
+    except InputError:
+        console.warn(f"{file} is damaged, or not this run's. It is now {set_aside(file)}, and the HMM is made again.")
+        return False
+    return True
+
+
+def _checksum(model: hmm.Hmm) -> str:
+    return hashlib.sha256(b"".join(values.tobytes() for values in vars(model).values())).hexdigest()
+
+
 def _keep(model: hmm.Hmm, file: Path, metadata: dict[str, str]) -> None:
     with files.atomic_write(file) as scratch:
-        scratch.write_bytes(save(vars(model), metadata))
+        scratch.write_bytes(save(vars(model), metadata | {"sha256": _checksum(model)}))
 
 
 def _fit(settings: CtrlRSettings, context: StepContext) -> hmm.Hmm:
