@@ -11,6 +11,7 @@ def brevity(completions, **kwargs):
 
 
 def compute_score(data_source, solution_str, ground_truth, extra_info=None):
-    """verl's signature: one response at a time. Here 1 if its last word is the gold answer."""
+    """verl's signature: one response at a time. `acc` says whether it is right, which gives an accuracy."""
     words = solution_str.rstrip(". \n").split()
-    return float(words[-1:] == [str(ground_truth)])
+    right = words[-1:] == [str(ground_truth)]
+    return {"score": float(right), "acc": right}

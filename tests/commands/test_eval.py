@@ -72,7 +72,7 @@ def test_failed_rewards_are_left_out_and_scores_give_no_accuracy(options, tmp_pa
         "def half(completions, **_): return [None if n % 2 else 1 for n, _ in enumerate(completions)]\n"
         "def score(completions, **_): return [0.5] * len(completions)\n"
     )
-    [result] = stridewise.evaluate(**options, reward=f"{tmp_path}/r.py:half")
+    [result] = stridewise.evaluate(**options, reward=f"{tmp_path}/r.py:half", settings={"reward_threshold": 1})
     assert (result.accuracy, result.unjudged, list(result.pass_at_k)) == (1, 20, [1, 2])
     [result] = stridewise.evaluate(**options, reward=f"{tmp_path}/r.py:score")
     assert (result.accuracy, result.reward) == (None, 0.5)

@@ -1,6 +1,6 @@
 """Read studies, runs and evaluations from their folders, as arms to compare."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import cache
 from pathlib import Path
@@ -78,7 +78,7 @@ def _run(run: RunFolder) -> Trace:
     points = []
     for step in run.steps("evals"):
         tokens, seconds = (sum(line[key] for line in metrics[:step]) for key in ("sampled_tokens", "seconds"))
-        points.append(Point(step, tokens, seconds, _reader([run.evaluation(step)])))
+        points.append(Point(step, tokens, seconds, _reader([run.evaluation(step)], settings)))
     return Trace(str(run.path), held_out_sampling(settings), points)
 
 
@@ -87,14 +87,15 @@ def _evaluation(folder: EvalFolder) -> Trace:
     settings = read_manifest(folder.path / EvalFolder.MANIFEST)["settings"]
     if not folder.results.exists():
         raise InputError(f"{folder.path} has not finished. Run its `eval` command again.")
-    reader = _reader([folder.responses(place) for place in range(len(settings["data"]))])
+    reader = _reader([folder.responses(place) for place in range(len(settings["data"]))], settings)
     return Trace(str(folder.path), held_out_sampling(settings), [Point(0, 0, 0.0, reader)])
 
 
-def _reader(paths: Sequence[Path]) -> Callable[[], Sequence[Answered]]:
+def _reader(paths: Sequence[Path], settings: Mapping[str, Any]) -> Callable[[], Sequence[Answered]]:
     """Return a lazy reader. It drops the responses' text, which is most of a file and which no comparison needs."""
 
     def without_text(line: dict[str, Any]) -> Answered:
-        return Answered.restored(line | {"question": "", "responses": [r | {"text": ""} for r in line["responses"]]})
+        responses = [reply | {"text": "", "logged": {}} for reply in line["responses"]]
+        return Answered.restored(line | {"question": "", "responses": responses}, settings)
 
     return cache(lambda: [without_text(line) for path in paths for line in files.read_lines(path)])

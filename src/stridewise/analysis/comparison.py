@@ -1,14 +1,14 @@
 """Compare arms with a baseline, at equal steps and at equal sampled tokens."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
 from stridewise.analysis.differences import Difference, difference
-from stridewise.analysis.evaluation import Answered, pattern_use
+from stridewise.analysis.evaluation import Answered, judged_by_grader, pattern_use
 from stridewise.core.types import Floats
 from stridewise.utils.errors import InputError
 
@@ -43,7 +43,7 @@ class Standing:
     arm: str
     seeds: int
     accuracy: float
-    """This is the mean reward under a reward function that does not say right or wrong."""
+    """This is the figure that was compared, so it repeats `reward` if the comparison's `measure` is the reward."""
     accuracy_sd: float | None
     """The standard deviation is over seeds."""
     tokens: float
@@ -55,6 +55,10 @@ class Standing:
     pass_at_k_difference: Difference | None
     pattern_use: Mapping[str, float] = field(default_factory=dict)
     """This gives the share of held-out responses that contain each pattern that was counted."""
+    reward: float | None = None
+    """The mean reward, its spread and its difference are set if the comparison's `measure` is the reward."""
+    reward_sd: float | None = None
+    reward_difference: Difference | None = None
 
 
 @dataclass(frozen=True)
@@ -70,6 +74,8 @@ class Comparison:
     equal_tokens: Sequence[Standing]
     """This is empty if the runs cannot be interpolated to equal tokens."""
     notes: Sequence[str]
+    measure: Literal["accuracy", "reward"] = "accuracy"
+    """The mean reward is compared unless every evaluation has an accuracy."""
 
 
 Mixture = Sequence[tuple[float, Point]]
@@ -79,15 +85,16 @@ Mixture = Sequence[tuple[float, Point]]
 def held_out_sampling(settings: Mapping[str, Any]) -> dict[str, Any]:
     """Return the settings with which a run or an evaluation samples and judges its held-out problems."""
     temperature = settings.get("eval_temperature")
-    rewards = settings["reward"]
-    judged_by_grader = not rewards or any(spec.partition("=")[0].strip() == "grader" for spec in rewards)
+    by_grader = judged_by_grader(settings)
     return {
         "temperature": settings["temperature"] if temperature is None else temperature,
         "max_new_tokens": settings.get("eval_max_new_tokens") or settings["max_new_tokens"],
         "samples": settings.get("eval_samples") or settings["samples"],
         "grader": settings["grader"],
         "strict": settings["strict"],
-        "reward": None if judged_by_grader else [Path(spec).name for spec in rewards],
+        "reward": None if by_grader else [Path(spec).name for spec in settings["reward"]],
+        "reward_threshold": settings["reward_threshold"],
+        "reward_acc_key": None if by_grader else settings["reward_acc_key"] or "acc",
     }
 
 
@@ -111,7 +118,12 @@ def compare_arms(arms: Mapping[str, Sequence[Trace]]) -> Comparison:
     elif all(trace.points[-1].sampled_tokens for trace in traces):
         notes.append("No comparison at equal tokens: the runs were not evaluated near the same count. Set eval_every.")
     comparisons = (len(arms) - 1) * len(views)
-    standings = [_standings(arms, view, comparisons) for view in views]
+    scored = any(_is_scored(point) for view in views for mixture in view.values() for _, point in mixture)
+    standings = [_standings(arms, view, comparisons, scored) for view in views]
+    if scored:
+        notes.append(
+            "The mean reward is compared. For an accuracy, return acc, add the grader or set reward_threshold."
+        )
 
     if single := [name for name, seeds in arms.items() if len(seeds) == 1]:
         notes.append(
@@ -121,7 +133,8 @@ def compare_arms(arms: Mapping[str, Sequence[Trace]]) -> Comparison:
     if comparisons > 1:
         notes.append(f"Intervals are 95% for all {comparisons} comparisons of a measure at once (Bonferroni).")
     k, by_tokens = len(problems[0].responses), standings[1] if budget else []
-    return Comparison(next(iter(arms)), len(problems), k, step, standings[0], budget, by_tokens, notes)
+    measure: Literal["accuracy", "reward"] = "reward" if scored else "accuracy"
+    return Comparison(next(iter(arms)), len(problems), k, step, standings[0], budget, by_tokens, notes, measure)
 
 
 def _check_comparable(traces: Sequence[Trace]) -> Sequence[Answered]:
@@ -162,14 +175,18 @@ def _at_tokens(trace: Trace, budget: int) -> Mixture:
     return [(1 - share, below[0]), (share, above)]
 
 
-def _scores(point: Point) -> Floats:
-    """Return [problems, 3] scores: accuracy, tokens and pass@k, with NaN for what could not be judged."""
+def _is_scored(point: Point) -> bool:
+    """Say whether some response has a reward, but is neither right nor wrong."""
+    return any(r.correct is None and r.reward is not None for problem in point.answered() for r in problem.responses)
+
+
+def _scores(point: Point, scored: bool) -> Floats:
+    """Return [problems, 3] scores: accuracy or reward, tokens and pass@k, with NaN for what could not be judged."""
     answered = sorted(point.answered(), key=lambda problem: problem.key)
-    binary = all(reply.correct is not None or reply.reward is None for p in answered for reply in p.responses)
     rows = []
     for problem in answered:
-        values = [r.correct if binary else r.reward for r in problem.responses if r.reward is not None]
-        passed = problem.pass_at(len(problem.responses)) if binary else None
+        values = [r.reward if scored else r.correct for r in problem.responses if r.reward is not None]
+        passed = None if scored else problem.pass_at(len(problem.responses))
         rows.append([np.mean(np.array(values, float)) if values else None, problem.tokens, passed])
     return np.array(rows, dtype=float)
 
@@ -182,9 +199,11 @@ def _pattern_use(seeds: Sequence[Mixture]) -> dict[str, float]:
     return use
 
 
-def _standings(arms: Mapping[str, Sequence[Trace]], view: Mapping[str, Mixture], comparisons: int) -> list[Standing]:
+def _standings(
+    arms: Mapping[str, Sequence[Trace]], view: Mapping[str, Mixture], comparisons: int, scored: bool
+) -> list[Standing]:
     tables = {
-        name: np.array([sum(weight * _scores(point) for weight, point in view[trace.name]) for trace in seeds])
+        name: np.array([sum(weight * _scores(point, scored) for weight, point in view[trace.name]) for trace in seeds])
         for name, seeds in arms.items()
     }
     judged = ~np.isnan(np.concatenate(list(tables.values()))).any(axis=0)  # [problems, 3]: every run judged it.
@@ -214,4 +233,9 @@ def _standings(arms: Mapping[str, Sequence[Trace]], view: Mapping[str, Mixture],
                 pattern_use=_pattern_use([view[trace.name] for trace in seeds]),
             )
         )
+    if scored:
+        return [
+            replace(s, reward=s.accuracy, reward_sd=s.accuracy_sd, reward_difference=s.accuracy_difference)
+            for s in standings
+        ]
     return standings

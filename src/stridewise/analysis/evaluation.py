@@ -3,7 +3,7 @@
 import hashlib
 import json
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from functools import partial
 from typing import Any, Self
 
@@ -14,12 +14,24 @@ from stridewise.core.protocols import Env, Finder, Sampler, Tokenizer
 from stridewise.core.ranks import ALONE, Ranks
 from stridewise.core.seeds import derive
 from stridewise.core.types import Group, Problem, Reason, Rollout, Verdict
-from stridewise.trainer.metrics import mean
+from stridewise.trainer.metrics import mean, mean_by_name
+from stridewise.trainer.reward_failures import RewardFailures
 from stridewise.trainer.rollout import Sampling, roll_out
 
 RESPONSES_AT_ONCE = 256
 
 SameAnswer = Callable[[Problem, str, str], bool]
+
+
+def judged_by_grader(settings: Mapping[str, Any]) -> bool:
+    """Say whether the grader decides right and wrong under these stored settings."""
+    rewards = settings["reward"]
+    has_grader = not rewards or any(spec.partition("=")[0].strip() == "grader" for spec in rewards)
+    return has_grader and settings["reward_threshold"] is None
+
+
+def may_have_accuracy(settings: Mapping[str, Any]) -> bool:
+    return judged_by_grader(settings) or settings["reward_threshold"] is not None or bool(settings["reward_acc_key"])
 
 
 @dataclass(frozen=True)
@@ -34,6 +46,9 @@ class Reply:
     turns: int = 1
     phrase_tokens: Mapping[str, int] = field(default_factory=dict)
     """This counts the tokens inside each pattern's phrases."""
+    metrics: Mapping[str, float] = field(default_factory=dict)
+    """This and `logged` are those of the verdict."""
+    logged: Mapping[str, Any] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -54,13 +69,21 @@ class Answered:
         return asdict(self)
 
     @classmethod
-    def restored(cls, line: Mapping[str, Any]) -> Self:
-        return cls(**{**line, "responses": tuple(Reply(**reply) for reply in line["responses"])})
+    def restored(cls, line: Mapping[str, Any], settings: Mapping[str, Any]) -> Self:
+        """The first release stored a lone function's 1 or 0 as right or wrong, and the settings reveal that."""
+        replies = [Reply(**reply) for reply in line["responses"]]
+        if not may_have_accuracy(settings):
+            replies = [r if r.reward is None else replace(r, reason=Reason.SCORED, correct=None) for r in replies]
+        return cls(**{**line, "responses": tuple(replies)})
 
     @property
     def verdicts(self) -> list[bool]:
         """Return whether each response is right, leaving out those that could not be judged."""
         return [reply.correct for reply in self.responses if reply.correct is not None]
+
+    @property
+    def reward(self) -> float | None:
+        return mean(reply.reward for reply in self.responses)
 
     @property
     def tokens(self) -> float:
@@ -105,7 +128,7 @@ class Evaluation:
     problems: int
     samples: int
     accuracy: float | None
-    """This is None under a reward function that does not say right or wrong."""
+    """This is None under reward functions alone, unless they return `acc` or `reward_threshold` is set."""
     accuracy_interval: Interval | None
     pass_at_k: Mapping[int, float]
     pass_at_k_intervals: Mapping[int, Interval]
@@ -131,6 +154,9 @@ class Evaluation:
     """This is the mean number of a response's tokens inside phrases of the verification pattern."""
     retrial: Retrial | None = None
     """This is set if a verifier was given."""
+    reward_interval: Interval | None = None
+    metrics: Mapping[str, float] = field(default_factory=dict)
+    """This has each reward function's mean score as `reward/NAME`, and the numbers that it logged as `logged/NAME`."""
 
     @property
     def score(self) -> float | None:
@@ -151,14 +177,19 @@ class Evaluator:
     def answer(self, problems: Sequence[Problem], done: int = 0) -> Iterator[list[Answered]]:
         """Yield batches of answers, from the `done`-th problem on. Resuming does not move where batches begin."""
         size = max(1, RESPONSES_AT_ONCE // self.sampling.group_size) * self.ranks.count
+        failures = RewardFailures()
         for start in range(done - done % size, len(problems) if done < len(problems) else 0, size):
             places = range(start, min(start + size, len(problems)))
-            yield self.ranks.spread(places, partial(self._answer, problems))[max(done - start, 0) :]
+            answered, verdicts = zip(*self.ranks.spread(places, partial(self._answer, problems)), strict=True)
+            failures.count(verdicts, start, enough=places.stop == len(problems))
+            yield list(answered[max(done - start, 0) :])
 
-    def _answer(self, problems: Sequence[Problem], places: Sequence[int]) -> list[Answered]:
+    def _answer(
+        self, problems: Sequence[Problem], places: Sequence[int]
+    ) -> list[tuple[Answered, list[Verdict | None]]]:
         seeds = [derive(self.seed, "evaluation", place) for place in places]
         groups = roll_out([problems[p] for p in places], seeds, self.sampler, self.env, self.tokenizer, self.sampling)
-        return [self._answered(group) for group in groups]
+        return [(self._answered(group), [r.verdict for r in group.rollouts]) for group in groups]
 
     def _answered(self, group: Group) -> Answered:
         problem = group.problem
@@ -169,8 +200,19 @@ class Evaluator:
         return Answered(problem.id, f"{key:016x}", problem.question, problem.answer, majority, replies, problem.subject)
 
     def _reply(self, r: Rollout, verdict: Verdict) -> Reply:
-        reason, phrases = verdict.reason.value, self._phrase_tokens(r)
-        return Reply(r.text, r.length, r.cut_off, verdict.extracted, reason, r.correct, r.reward, r.turns, phrases)
+        return Reply(
+            text=r.text,
+            tokens=r.length,
+            cut_off=r.cut_off,
+            extracted=verdict.extracted,
+            reason=verdict.stated_reason.value,
+            correct=None if verdict.inferred else r.correct,
+            reward=r.reward,
+            turns=r.turns,
+            phrase_tokens=self._phrase_tokens(r),
+            metrics=verdict.metrics,
+            logged=verdict.logged,
+        )
 
     def _phrase_tokens(self, rollout: Rollout) -> dict[str, int]:
         if not self.finder:
@@ -211,6 +253,7 @@ def summarise(data: str, answered: Sequence[Answered], sampling: Sampling, seed:
     means = {k: float(np.mean(shares)) for k, shares in passes.items() if shares}
     intervals = {k: share_interval(passes[k], samples // k) for k in means}
     votes = [problem.majority for problem in answered if problem.majority is not None and binary]
+    rewards = [reward for problem in answered if (reward := problem.reward) is not None]
     return Evaluation(
         data=data,
         problems=len(answered),
@@ -221,7 +264,9 @@ def summarise(data: str, answered: Sequence[Answered], sampling: Sampling, seed:
         pass_at_k_intervals=intervals,
         majority=mean(votes) if len(votes) == len(answered) else None,
         majority_interval=share_interval(votes) if len(votes) == len(answered) else None,
-        reward=mean(reply.reward for reply in replies),
+        reward=mean(rewards),
+        reward_interval=mean_interval(rewards),
+        metrics=mean_by_name([reply.metrics for reply in replies]),
         tokens=float(np.mean([reply.tokens for reply in replies])),
         tokens_interval=mean_interval([problem.tokens for problem in answered]),
         cut_off=float(np.mean([reply.cut_off for reply in replies])),

@@ -3,6 +3,7 @@
 import io
 import os
 import sys
+import threading
 from collections.abc import Callable, Container, Sequence
 from functools import wraps
 from importlib import import_module
@@ -10,21 +11,27 @@ from typing import Annotated, Any
 
 import typer
 
+from stridewise.cli import json_stream
 from stridewise.cli.options import add_flags
 from stridewise.utils import console
 from stridewise.utils.errors import InputError, RunError
 
 COMMANDS = "train eval ground sft study compare report check grade credit audit verify export".split()  # noqa: SIM905
 """Each is the function of that name in the module of that name, except that `eval` is spelt `evaluate`."""
+_ALWAYS_JSON = ("grade", "credit")
+_EXIT_SECONDS = 2.0
 
 
 def _with_exit_codes(command: Callable[..., None]) -> Callable[..., None]:
     @wraps(command)
     def run(**arguments: Any) -> None:
+        if arguments.get("as_json") or command.__name__ in _ALWAYS_JSON:
+            json_stream.reserve()
         try:
             command(**arguments)
+            json_stream.stream().flush()
         except BrokenPipeError:  # The reader has what it wanted, as with `| head`.
-            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+            os.dup2(os.open(os.devnull, os.O_WRONLY), json_stream.stream().fileno())
         except (InputError, RunError, OSError) as error:
             console.note(f"error: {error}")
             sys.exit(2 if isinstance(error, InputError) else 1)
@@ -64,4 +71,26 @@ def main(arguments: Sequence[str] | None = None) -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # A model's text must not crash a terminal that lacks UTF-8.
     words = [word for word in (sys.argv[1:] if arguments is None else arguments) if not word.startswith("-")]
-    application(runnable=words[:1])(arguments, prog_name="stridewise")
+    try:
+        application(runnable=words[:1])(arguments, prog_name="stridewise")
+    except SystemExit as ended:
+        if arguments is None:
+            _exit_despite_threads(ended.code if isinstance(ended.code, int) else 1)
+        raise
+    finally:
+        if arguments is not None:  # The caller's process goes on.
+            json_stream.release()
+
+
+def _exit_despite_threads(code: int) -> None:
+    """A user's function that was cut short may have left a thread that Python would wait for without end."""
+    from stridewise.utils.user_calls import cut_short
+
+    def end() -> None:
+        if any(not thread.daemon and thread is not threading.main_thread() for thread in threading.enumerate()):
+            os._exit(code)
+
+    if cut_short.is_set():
+        timer = threading.Timer(_EXIT_SECONDS, end)
+        timer.daemon = True
+        timer.start()

@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 from typing import TYPE_CHECKING, Any
 
+from stridewise.cli import json_stream
 from stridewise.utils.console import printable
 
 if TYPE_CHECKING:
@@ -22,11 +23,17 @@ _SKIPPED = {
 
 def print_json(*results: Any) -> None:
     for result in results:
-        print(json.dumps(result if isinstance(result, Mapping) else asdict(result), default=str))
+        print(
+            json.dumps(result if isinstance(result, Mapping) else asdict(result), default=str),
+            file=json_stream.stream(),
+        )
 
 
 def print_path(name: str, path: object, as_json: bool = False) -> None:
-    print(json.dumps({name: str(path)}) if as_json else printable(f"The {name} is in {path}"))
+    if as_json:
+        print_json({name: str(path)})
+    else:
+        print(printable(f"The {name} is in {path}"))
 
 
 def print_table(rows: Sequence[Sequence[str]]) -> None:
@@ -72,14 +79,18 @@ def print_evaluations(named: Sequence[tuple[str, "Evaluation"]], title: str) -> 
     sampling = f"{first.samples} per problem at temperature {first.temperature:g}" if first.temperature else "greedy"
     sampling += f", at most {first.max_new_tokens} tokens, seed {first.seed}"
     print(f"95% intervals over problems. Responses: {sampling}.")
+    if any(result.accuracy is None for result in results):
+        print("For an accuracy, return acc from the reward function, add --reward grader, or set reward_threshold.")
 
 
 def _evaluation_row(result: "Evaluation", results: Sequence["Evaluation"]) -> dict[str, str]:
     """An optional column is included if any of the table's `results` needs it."""
-    row = {"problems": f"{result.problems:,}", "accuracy": estimate(result.accuracy, result.accuracy_interval)}
-    if any(other.accuracy is None for other in results):
-        row["reward"] = estimate(result.reward, form=".3f")
-    if (k := results[0].samples) > 1:
+    row = {"problems": f"{result.problems:,}"}
+    if has_accuracy := any(other.accuracy is not None for other in results):
+        row["accuracy"] = estimate(result.accuracy, result.accuracy_interval)
+    if any(other.accuracy is None or other.metrics for other in results):
+        row["mean reward"] = estimate(result.reward, result.reward_interval, ".3f")
+    if has_accuracy and (k := results[0].samples) > 1:
         row[f"pass@{k}"] = estimate(result.pass_at_k.get(k), result.pass_at_k_intervals.get(k))
         row["majority"] = estimate(result.majority, result.majority_interval)
     row |= {"tokens": estimate(result.tokens, result.tokens_interval, ".1f"), "cut off": f"{result.cut_off:.1%}"}

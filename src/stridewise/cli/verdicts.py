@@ -2,7 +2,8 @@
 
 import re
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from dataclasses import asdict
+from typing import TYPE_CHECKING, Any
 
 from stridewise.cli.output import estimate, print_table
 from stridewise.utils.console import printable
@@ -10,6 +11,14 @@ from stridewise.utils.console import printable
 if TYPE_CHECKING:
     from stridewise.analysis.comparison import Comparison, Standing
     from stridewise.analysis.differences import Difference
+
+
+def comparison_json(comparison: "Comparison") -> dict[str, Any]:
+    """A mean reward is given only under its own name, although `Standing.accuracy` repeats it."""
+    record = asdict(comparison)
+    for standing in [*record["equal_steps"], *record["equal_tokens"]] if comparison.measure == "reward" else []:
+        standing.update(accuracy=None, accuracy_sd=None, accuracy_difference=None)
+    return record
 
 
 def print_comparison(comparison: "Comparison", markdown: bool) -> None:
@@ -36,12 +45,13 @@ def _rows(standings: Sequence["Standing"], k: int) -> list[list[str]]:
     used = dict.fromkeys(name for s in standings for name, share in s.pattern_use.items() if share >= 0.001)
     rows = []
     for s in standings:
-        spread = "" if s.accuracy_sd is None else f" ± {100 * s.accuracy_sd:.1f}"
+        title, scale, form = ("accuracy %", 100, ".1f") if s.reward is None else ("mean reward", 1, ".3f")
+        spread = "" if s.accuracy_sd is None else f" ± {scale * s.accuracy_sd:{form}}"
         row = {
             "arm": s.arm,
             "seeds": str(s.seeds),
-            "accuracy %": f"{100 * s.accuracy:.1f}{spread}",
-            "difference": _difference(s.accuracy_difference, 100),
+            title: f"{scale * s.accuracy:{form}}{spread}",
+            "difference": _difference(s.accuracy_difference, scale, form),
             "verdict": _verdict(s.accuracy_difference),
             "tokens": f"{s.tokens:.1f}",
             "token difference": _difference(s.tokens_difference, 1),
@@ -55,8 +65,10 @@ def _rows(standings: Sequence["Standing"], k: int) -> list[list[str]]:
     return [list(rows[0]), *(list(row.values()) for row in rows)]
 
 
-def _difference(found: "Difference | None", scale: float) -> str:
-    return estimate(scale * found.mean, (scale * found.interval[0], scale * found.interval[1]), "+.1f") if found else ""
+def _difference(found: "Difference | None", scale: float, form: str = ".1f") -> str:
+    if found is None:
+        return ""
+    return estimate(scale * found.mean, (scale * found.interval[0], scale * found.interval[1]), f"+{form}")
 
 
 def _verdict(found: "Difference | None") -> str:

@@ -1,5 +1,6 @@
 """`audit` measures whether a method puts credit where it belongs."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Unpack
@@ -23,6 +24,7 @@ from stridewise.trainer.context import RolloutContext, StepContext
 from stridewise.trainer.data_order import Order
 from stridewise.trainer.metrics import why_no_signal
 from stridewise.trainer.plan import Phase, with_credit
+from stridewise.trainer.reward_failures import RewardFailures
 from stridewise.trainer.rollout import Sampling
 from stridewise.utils import console
 from stridewise.utils.errors import InputError, RunError
@@ -104,7 +106,15 @@ def audit(
         phases[CONTROL] = Phase(EntropyControl(), build_loss(LossSettings(), base.max_new_tokens))
         order, probe = Order(problems, base.prompts, base.seed), next(filter(None, probes), None)
         sampling = Sampling(base.group_size, base.max_new_tokens, base.temperature, keep=True)
-        rollouts = RolloutContext(env, env.tokenizer, order, sampling, base.seed, answer_probe=probe)
+        rollouts = RolloutContext(
+            env,
+            env.tokenizer,
+            order,
+            sampling,
+            base.seed,
+            answer_probe=probe,
+            steps=math.ceil(len(problems) / base.prompts),
+        )
         return _audit(base, rollouts, sampler_for(load_model(source, base), base.cache_gb), problems, phases)
 
 
@@ -128,11 +138,12 @@ def _audit(
     seen: list[Group] = []
     truths: list[Truth | None] = []
     credits: dict[str, list[Floats]] = {name: [] for name in phases}
-    sampled = 0
+    sampled, failures = 0, RewardFailures()
     with console.Progress("problem", len(problems), log_every=10) as progress:
         for step, start in enumerate(range(0, len(problems), recipe.prompts), 1):
             context = StepContext(rollouts, {POLICY: sampler}, step)
             groups = context.roll_out(problems[start : start + recipe.prompts], "rollout")
+            failures.count([[r.verdict for r in group.rollouts] for group in groups], start)
             probed = {
                 prober: prober.probe(groups, context)[0]
                 for prober in dict.fromkeys(p.prober for p in phases.values())

@@ -20,6 +20,7 @@ from stridewise.tasks.envs.question import QuestionEnv
 from stridewise.tasks.envs.sources import is_environment
 from stridewise.tasks.graders.manager import Completion, RewardManager
 from stridewise.trainer.metrics import why_no_signal
+from stridewise.trainer.reward_failures import RewardFailures
 from stridewise.utils import console
 from stridewise.utils.paths import PathLike
 
@@ -88,7 +89,7 @@ def check(
         survey = _Survey(resolved, reward_manager, env)
         report = survey.report()
         if resolved.reward and survey.sample:
-            report = _with_warnings(report, _try_reward(reward_manager, survey.sample))
+            report = _with_warnings(report, _try_reward(reward_manager, survey.sample, decisive=not source))
         if source and env and survey.first and report.ok:
             report = _try_step(report, resolved, source, env, survey.first, survey.sample)
     return report
@@ -205,12 +206,14 @@ def _with_warnings(report: CheckReport, warnings: Sequence[str]) -> CheckReport:
     return replace(report, warnings=(*report.warnings, *warnings))
 
 
-def _try_reward(reward_manager: RewardManager, problems: Sequence[Problem]) -> list[str]:
-    """Call the reward functions on responses that just state the gold answer."""
+def _try_reward(reward_manager: RewardManager, problems: Sequence[Problem], decisive: bool) -> list[str]:
+    """Call the reward functions on responses that just state the gold answer. A model's own responses say more."""
     texts = [f"The answer is \\boxed{{{problem.answer}}}." for problem in problems]
     verdicts = reward_manager.judge(
         [Completion(p, t, False, False, as_tokens([0])) for p, t in zip(problems, texts, strict=True)]
     )
+    if decisive:
+        RewardFailures().count([[verdict] for verdict in verdicts], enough=True)
     failed = [verdict.detail for verdict in verdicts if verdict.reward is None]
     return (
         [f"The reward gave no score to {len(failed)} of {len(verdicts)} made-up responses: {failed[0]}"]

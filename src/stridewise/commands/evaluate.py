@@ -67,10 +67,14 @@ def evaluate(
                 finder_for(library, env.tokenizer),
             )
             results = [
-                summarise(found.name, _answer(evaluator, found, store), sampling, recipe.seed)
+                summarise(found.name, _answer(evaluator, found, store, recipe), sampling, recipe.seed)
                 for found, store in zip(sets, stores, strict=True)
             ]
-            if critic:
+            if critic and any(result.accuracy is None for result in results):
+                console.warn(
+                    "Retries are left out, since they compare accuracies. Return acc, or set reward_threshold."
+                )
+            elif critic:
                 client = verifier.VerifierClient(recipe.verifier, critic.tokenizer, recipe.max_new_tokens)
                 its_sampler, once = (
                     sampler_for(load_model(critic, recipe), recipe.cache_gb),
@@ -116,12 +120,13 @@ def _store(
         yield [EvalFolder(out).responses(place) for place in range(len(sets))]
 
 
-def _answer(evaluator: Evaluator, found: ProblemSet, store: Path | None) -> list[Answered]:
+def _answer(evaluator: Evaluator, found: ProblemSet, store: Path | None, recipe: EvalRecipe) -> list[Answered]:
     answered = []
     if store:
         lines = files.read_lines(store)
         files.write_lines(store, lines)  # without a torn last line
-        answered = [Answered.restored(line) for line in lines]
+        settings = recipe.model_dump()
+        answered = [Answered.restored(line, settings) for line in lines]
     with console.Progress(f"{found.name}: problem", len(found.problems), len(answered), log_every=10) as progress:
         for batch in evaluator.answer(found.problems, len(answered)):
             answered += batch

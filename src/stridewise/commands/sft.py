@@ -67,7 +67,9 @@ def sft(
             loss = build_loss(LossSettings(), resolved.max_new_tokens)
             phase = Phase(imitation, loss, explorers=(imitation,), group_size=0)
             order = Order[Problem]([], 0, resolved.seed)
-            rollouts = RolloutContext(env, env.tokenizer, order, resolved.held_out_sampling, resolved.seed, ranks=ranks)
+            rollouts = RolloutContext(
+                env, env.tokenizer, order, resolved.held_out_sampling, resolved.seed, ranks=ranks, steps=resolved.steps
+            )
             return SftTrainer(Plan(lambda _: phase), {POLICY: actor}, rollouts)
 
         return session.fit({POLICY: source}, {"data_hash": digest}, build, held_out, read_library(resolved.patterns))

@@ -9,6 +9,7 @@ from typing import Any
 
 from stridewise.analysis.comparison import Comparison
 from stridewise.analysis.duplicates import count_overlap
+from stridewise.analysis.evaluation import Evaluation
 from stridewise.commands.compare import compare
 from stridewise.commands.options import MoreSettings
 from stridewise.config.recipes import TrainRecipe
@@ -103,10 +104,11 @@ def _tune(plan: StudyPlan, folder: StudyFolder, run: Callable[[Sequence[StudyRun
         for rate in plan.settings.learning_rates
     }
     finished = run([trial for tries in trials.values() for trial in tries])
+    results = {key: list(map(_result, tries)) for key, tries in trials.items() if {t.out for t in tries} <= finished}
+    measure = "reward" if any(result.accuracy is None for own in results.values() for result in own) else "accuracy"
     scores: dict[str, dict[float, float]] = {}
-    for (arm, rate), tries in trials.items():
-        if all(trial.out in finished for trial in tries):
-            scores.setdefault(arm, {})[rate] = fmean(map(_score, tries))
+    for (arm, rate), own in results.items():
+        scores.setdefault(arm, {})[rate] = fmean(getattr(result, measure) or 0.0 for result in own)
     chosen = {arm: max(tried, key=tried.__getitem__) for arm, tried in scores.items()}
     for arm, tried in scores.items():
         listed = ", ".join(f"{rate:g} ({score:.3f})" for rate, score in tried.items())
@@ -114,9 +116,9 @@ def _tune(plan: StudyPlan, folder: StudyFolder, run: Callable[[Sequence[StudyRun
     return chosen
 
 
-def _score(trial: StudyRun) -> float:
+def _result(trial: StudyRun) -> Evaluation:
     recipe = resolve(TrainRecipe, trial.settings)
-    return stored_evaluation(RunFolder(trial.out), recipe, recipe.steps).score or 0.0
+    return stored_evaluation(RunFolder(trial.out), recipe, recipe.steps)
 
 
 def _run(

@@ -8,6 +8,7 @@ from typing import Protocol, runtime_checkable
 from stridewise.core.guidance import LogitsGuide
 from stridewise.core.loss import Loss
 from stridewise.core.types import (
+    UNTRAINED,
     Assignment,
     Group,
     Message,
@@ -18,6 +19,7 @@ from stridewise.core.types import (
     Rollout,
     Sample,
     Tokens,
+    TrainerState,
     Verdict,
 )
 
@@ -92,6 +94,7 @@ class Attempt:
     problem: Problem
     prompt: Tokens
     rollout: Rollout
+    trainer_state: TrainerState = UNTRAINED
 
 
 class Env(Protocol):

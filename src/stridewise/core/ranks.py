@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import TypeVar
 
-from stridewise.utils.errors import InputError, RunError
+from stridewise.utils.errors import InputError, Interrupted, RunError
 
 T = TypeVar("T")
 U = TypeVar("U")
@@ -28,14 +28,14 @@ class Ranks:
         """Return every rank's result. If one fails, all raise its error, so that none is left waiting."""
         if self.count == 1:
             return [work()]
-        result: T | Exception
+        result: T | BaseException
         try:
             result = work()
-        except (InputError, RunError, OSError) as error:
+        except (InputError, RunError, OSError, Interrupted) as error:
             result = error
         results = []
         for theirs in self.gather(result):
-            if isinstance(theirs, Exception):
+            if isinstance(theirs, BaseException):
                 raise theirs
             results.append(theirs)
         return results

@@ -75,6 +75,14 @@ class Verdict:
     reward: float | None
     extracted: str | None = None
     detail: str = ""
+    inferred: bool = field(default=False, compare=False)
+    """Only a lone function's score of 1 or 0 says right or wrong. Methods use that, but it gives no accuracy."""
+    metrics: Mapping[str, float] = field(default_factory=dict, compare=False)
+    """This has each function's unweighted score as `reward/NAME`, and the numbers that it logged as `logged/NAME`."""
+    logged: Mapping[str, Any] = field(default_factory=dict, compare=False)
+    """This has what the functions gave to `log_extra`, or returned beside their `score`."""
+    failures: Mapping[str, str] = field(default_factory=dict, compare=False)
+    """This maps each function that failed to the cause."""
 
     @classmethod
     def of(cls, reason: Reason, extracted: str | None = None, detail: str = "") -> Self:
@@ -83,7 +91,34 @@ class Verdict:
 
     @property
     def correct(self) -> bool | None:
-        return None if self.reason in (Reason.GRADER_ERROR, Reason.SCORED) else self.reason is Reason.RIGHT
+        unknown = self.reward is None or self.reason in (Reason.GRADER_ERROR, Reason.SCORED)
+        return None if unknown else self.reason is Reason.RIGHT
+
+    @property
+    def stated_reason(self) -> Reason:
+        """Accuracies and counts of right answers are made from this."""
+        return Reason.SCORED if self.inferred else self.reason
+
+
+NO_REWARD = ""
+"""This is the key in `Verdict.failures` if no function failed, but none applied to the response."""
+
+
+@dataclass(frozen=True)
+class TrainerState:
+    """A reward function gets this as `trainer_state`. The names are those of transformers' `TrainerState`."""
+
+    global_step: int = 0
+    """This counts the steps that came before, so it is 0 during the first."""
+    max_steps: int = 1
+    epoch: float = 0.0
+    num_train_epochs: int = 1
+    logging_steps: int = 1
+    is_world_process_zero: bool = True
+
+
+UNTRAINED = TrainerState()
+"""This is the state outside a run."""
 
 
 @dataclass(frozen=True, eq=False)

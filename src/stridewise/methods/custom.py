@@ -10,6 +10,7 @@ from stridewise.methods.grpo import GrpoSettings, group_advantages
 from stridewise.methods.spec import CreditMethod, Resources
 from stridewise.trainer.plan import Plan
 from stridewise.utils.errors import InputError, brief
+from stridewise.utils.user_calls import UserCall
 from stridewise.utils.user_code import load_function
 
 
@@ -62,10 +63,13 @@ class FunctionCredit(CreditMethod):
             for place, r in enumerate(group.rollouts)
             if r.reward is not None
         }
+
+        def call() -> list[Floats]:
+            return [np.asarray(value, np.float64) for value in self._function(list(judged.values()))]
+
         try:
-            results = self._function(list(judged.values())) if judged else []
-            values = [np.asarray(value, np.float64) for value in results]
-        except Exception as error:
+            values = UserCall("credit", self.credit).run(call) if judged else []
+        except (Exception, SystemExit) as error:
             raise InputError(
                 f"The credit {self.credit} failed on {problem.id}: {type(error).__name__}: {brief(error)}. "
                 "It gets a list of stridewise.Response, and returns a number or an array for each."

@@ -18,6 +18,7 @@ from pydantic import Field, field_validator
 from stridewise.core.loss import Loss, LossInputs
 from stridewise.core.settings import Role, Settings
 from stridewise.utils.errors import InputError, brief, suggest
+from stridewise.utils.user_calls import UserCall
 from stridewise.utils.user_code import load_function
 
 CLIPS = ("clip_low", "clip_high")
@@ -134,8 +135,9 @@ def _user_function(name: str) -> tuple[Callable[..., Any], tuple[str, ...]]:
 
 
 def _call(function: Callable[..., Any], asked: tuple[str, ...], settings: LossSettings, x: LossInputs) -> Any:
+    arguments = {name: getattr(settings if name in CLIPS else x, name) for name in asked}
     try:
-        return function(**{name: getattr(settings if name in CLIPS else x, name) for name in asked}), None
+        return UserCall("loss", settings.kind).run(partial(function, **arguments)), None
     except (Exception, SystemExit) as error:
         raise InputError(
             f"The loss {settings.kind} raised {type(error).__name__}: {brief(error)}. Fix that function."

@@ -11,6 +11,9 @@ ADDED_SETTINGS: list[tuple[str, Any, tuple[str, ...]]] = [
     ("loss.mini_batches", 1, TRAIN),
     ("loss.mask_cut_off", False, TRAIN),
     ("accept_edited_code", False, RUNS),
+    ("reward_threshold", None, RUNS_AND_EVAL),
+    ("reward_seconds", None, RUNS_AND_EVAL),
+    ("reward_acc_key", "acc", RUNS_AND_EVAL),  # This is for work with no reward function; `migrate` has the rest.
 ]
 """Each line has a setting that the first release lacked, the value that gives the old behaviour, and its commands.
 
@@ -23,6 +26,8 @@ def migrate(manifest: dict[str, Any], command: str) -> dict[str, Any]:
     """Fill in what the manifest of a run or an evaluation predates."""
     manifest.setdefault("given", [])  # format 1 did not record which settings the user gave
     manifest.setdefault("code", {})  # nor the fingerprints of the user's functions
+    if command in RUNS_AND_EVAL and manifest["settings"].get("reward"):
+        manifest["settings"].setdefault("reward_acc_key", "")  # `acc` was ignored, and methods learn from it now.
     for name, value, commands in ADDED_SETTINGS:
         table, _, key = name.rpartition(".")
         if command in commands:

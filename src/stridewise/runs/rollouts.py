@@ -1,5 +1,6 @@
 """A step's rollouts are stored as Parquet, with a row for each."""
 
+import json
 from collections.abc import Sequence
 from dataclasses import asdict
 from typing import Any
@@ -45,6 +46,7 @@ _SCHEMA = pa.schema(
         "guide_logratio": _VALUES,
         "phrases": pa.list_(_PHRASE),
         "weights_step": pa.int32(),
+        "logged": pa.string(),
     }
 )
 
@@ -86,6 +88,7 @@ def write_rollouts(
             "guide_logratio": r.guidance and _values(r.guidance.logratios),
             "phrases": None if r.phrases is None else [asdict(phrase) for phrase in r.phrases],
             "weights_step": step - 1 - r.stale,
+            "logged": json.dumps(r.verdict.logged) if r.verdict and r.verdict.logged else None,
             **{column.name: _stored(column.get(r), column.kind) for column in columns},
         }
         for number, group in enumerate(groups)

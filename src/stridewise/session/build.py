@@ -72,7 +72,9 @@ def build_trainer(
     order = Order(problems, recipe.prompts, recipe.seed)
     sampling = Sampling(recipe.group_size, recipe.max_new_tokens, recipe.temperature, keep=needs.branching)
     finder = PhraseFinder(inputs.library, env.tokenizer) if needs.phrases or recipe.patterns else None
-    rollouts = RolloutContext(env, env.tokenizer, order, sampling, recipe.seed, finder, ranks, answer_probe)
+    rollouts = RolloutContext(
+        env, env.tokenizer, order, sampling, recipe.seed, finder, ranks, answer_probe, recipe.steps
+    )
 
     actors = _load_actors(recipe, inputs.sources, ranks, services)
     sampled_with = recipe.seed, recipe.temperature, recipe.max_new_tokens, recipe.system_prompt

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from functools import partial
 from pathlib import Path
@@ -26,6 +26,7 @@ from stridewise.session.launch import ranks_of, refuse_differences, refuse_unsha
 from stridewise.session.resume import check_resume, hashed_inputs, refuse_other_inputs, values_of
 from stridewise.tasks.data.problems import ProblemSet
 from stridewise.tasks.graders.manager import RewardManager
+from stridewise.trainer.context import RolloutContext
 from stridewise.trainer.trainer import Trainer
 from stridewise.utils import console, files
 from stridewise.utils.errors import InputError
@@ -135,17 +136,20 @@ class Session(Generic[R]):
             sampler, env, tokenizer, same_answer, recipe.held_out_sampling, recipe.seed, finder, self.ranks
         )
         with keeping_freed_memory():
-            trainer.fit(self.folder, recipe, partial(self._evaluate, evaluator, held_out))
+            trainer.fit(self.folder, recipe, partial(self._evaluate, evaluator, trainer.rollouts, held_out))
 
-    def _evaluate(self, evaluator: Evaluator, held_out: ProblemSet | None, step: int) -> Metrics:
+    def _evaluate(
+        self, evaluator: Evaluator, rollouts: RolloutContext, held_out: ProblemSet | None, step: int
+    ) -> Metrics:
         assert held_out
+        evaluator = replace(evaluator, sampling=replace(evaluator.sampling, trainer_state=rollouts.trainer_state(step)))
         console.note(f"Evaluating {len(held_out.problems):,} held-out problems at step {step}.")
         answered = [problem for batch in evaluator.answer(held_out.problems) for problem in batch]
         self.ranks.lead(lambda: files.write_lines(self.folder.evaluation(step), (p.stored() for p in answered)))
         result = summarise(held_out.name, answered, evaluator.sampling, evaluator.seed)
         figures = {name: getattr(result, name) for name in ("accuracy", "reward", "tokens", "cut_off")}
         console.note("held-out  " + "  ".join(f"{name} {v:.3f}" for name, v in figures.items() if v is not None))
-        return {f"held_out/{name}": value for name, value in figures.items()}
+        return {f"held_out/{name}": value for name, value in (figures | dict(result.metrics)).items()}
 
     def _write_vocabularies(self, sources: Mapping[str, "ModelSource"]) -> None:
         """Only `train` stores rollouts, which need them."""
@@ -196,5 +200,6 @@ class Session(Generic[R]):
 
 
 def stored_evaluation(folder: RunFolder, recipe: RunRecipe, step: int) -> Evaluation:
-    answered = [Answered.restored(line) for line in files.read_lines(folder.evaluation(step))]
+    settings = recipe.model_dump()
+    answered = [Answered.restored(line, settings) for line in files.read_lines(folder.evaluation(step))]
     return summarise(recipe.eval_data or "", answered, recipe.held_out_sampling, recipe.seed)

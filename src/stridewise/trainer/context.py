@@ -1,5 +1,6 @@
 """The contexts hold what rollouts need: the parts that are fixed for a run, and one step's view of them."""
 
+import math
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -10,7 +11,7 @@ import numpy as np
 from stridewise.core.protocols import POLICY, AnswerProbe, Env, Finder, Guide, Sampler, Tokenizer
 from stridewise.core.ranks import ALONE, Ranks
 from stridewise.core.seeds import derive
-from stridewise.core.types import Group, Metrics, Problem, Request, Sample, Tokens, rollouts_of
+from stridewise.core.types import Group, Metrics, Problem, Request, Sample, Tokens, TrainerState, rollouts_of
 from stridewise.trainer.continuations import Prefix, continue_and_grade
 from stridewise.trainer.data_order import Order
 from stridewise.trainer.rollout import Sampling, collect_groups, roll_out
@@ -26,6 +27,18 @@ class RolloutContext:
     finder: Finder | None = None
     ranks: Ranks = ALONE
     answer_probe: AnswerProbe | None = None
+    steps: int = 1
+    """This is the run's last step."""
+
+    def trainer_state(self, done: int) -> TrainerState:
+        """Return what reward functions are told once `done` steps are over."""
+        return TrainerState(
+            global_step=done,
+            max_steps=self.steps,
+            epoch=self.order.epochs(done),
+            num_train_epochs=max(1, math.ceil(self.order.epochs(self.steps))),
+            is_world_process_zero=not self.ranks.index,
+        )
 
 
 class StepContext:
@@ -36,6 +49,7 @@ class StepContext:
     ) -> None:
         self.rollouts, self._samplers, self.step, self._guide = rollouts, samplers, step, guide
         self.tokenizer, self.temperature = rollouts.tokenizer, rollouts.sampling.temperature
+        self._sampling = replace(rollouts.sampling, trainer_state=rollouts.trainer_state(max(step - 1, 0)))
         self.sampled_tokens = 0
         self._ranks, self._started = rollouts.ranks, time.perf_counter()
         self._seconds: dict[str, float] = {}
@@ -57,7 +71,7 @@ class StepContext:
     def continue_and_grade(self, prefixes: Sequence[Prefix], count: int, purpose: str) -> list[Group]:
         """Sample `count` continuations of each prefix, and grade the whole responses that they make."""
         seeds = [self.seed(purpose, number) for number in range(len(prefixes))]
-        sampling = replace(self.rollouts.sampling, group_size=count)
+        sampling = replace(self._sampling, group_size=count)
         return continue_and_grade(prefixes, seeds, self, self.rollouts.env, self.tokenizer, sampling, self._ranks)
 
     def grade_forced(self, answers: Sequence[tuple[Problem, Tokens]]) -> list[bool | None]:
@@ -73,7 +87,7 @@ class StepContext:
     def own_groups(self, problems: Sequence[Problem], purpose: str, group_size: int | None) -> list[Group]:
         """Roll out this rank's share of the problems. It waits for no other rank, and so can run in a thread."""
         run, own = self.rollouts, self._ranks.own
-        sampling = replace(run.sampling, group_size=group_size or run.sampling.group_size, guide=self._guide)
+        sampling = replace(self._sampling, group_size=group_size or run.sampling.group_size, guide=self._guide)
         seeds = [self.seed(purpose, place) for place in own(range(len(problems)))]
         groups = roll_out(own(problems), seeds, self._samplers[POLICY], run.env, run.tokenizer, sampling)
         if finder := run.finder:

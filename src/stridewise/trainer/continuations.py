@@ -45,7 +45,13 @@ def continue_and_grade(
     requests = [request(prefix, seed) for prefix, seed in zip(prefixes, seeds, strict=True)]
     sampled = sampler.sample(requests)
     attempts = [
-        Attempt((number, member), prefix.problem, prefix.prompt, extended(EMPTY, prefix.tokens, sample, tokenizer))
+        Attempt(
+            (number, member),
+            prefix.problem,
+            prefix.prompt,
+            extended(EMPTY, prefix.tokens, sample, tokenizer),
+            sampling.trainer_state,
+        )
         for number, (prefix, samples) in enumerate(zip(prefixes, sampled, strict=True))
         for member, sample in enumerate(samples)
     ]

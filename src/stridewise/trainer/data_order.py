@@ -20,6 +20,10 @@ class Order(Generic[T]):
     def batch(self, step: int) -> list[T]:
         return [self._at(place) for place in range((step - 1) * self._per_step, step * self._per_step)]
 
+    def epochs(self, steps: int) -> float:
+        """Return how often these steps go through the records."""
+        return steps * self._per_step / len(self._records) if self._records else 0.0
+
     def spare(self, count: int, step: int, purpose: str) -> list[T]:
         """Draw further records, and leave the order as it is."""
         size = len(self._records)

@@ -1,7 +1,7 @@
 """Describe graded groups, in numbers and in words."""
 
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
 
@@ -28,10 +28,16 @@ def mean(values: Iterable[float | None]) -> float | None:
     return float(np.mean(known)) if known else None
 
 
+def mean_by_name(records: Sequence[Mapping[str, float]]) -> dict[str, float]:
+    """Average each value over the records that have it."""
+    names = dict.fromkeys(name for record in records for name in record)
+    return {name: float(np.mean([record[name] for record in records if name in record])) for name in names}
+
+
 def describe(groups: Sequence[Group]) -> Metrics:
     rollouts = list(rollouts_of(groups))
     verdicts = [r.verdict for r in rollouts if r.verdict]
-    reasons = Counter(verdict.reason for verdict in verdicts)
+    reasons = Counter(verdict.stated_reason for verdict in verdicts)
     entropy = np.concatenate([np.zeros(0), *(r.entropy[r.mask] for r in rollouts)])
     metrics: Metrics = {
         "reward": mean(verdict.reward for verdict in verdicts),
@@ -42,7 +48,8 @@ def describe(groups: Sequence[Group]) -> Metrics:
         "no_answer": reasons[Reason.NO_ANSWER] / len(rollouts) if rollouts else None,
         "uniform_groups": mean(group.uniform for group in groups),
         "time_outs": reasons[Reason.TIME_OUT],
-        "missing_rewards": reasons[Reason.GRADER_ERROR],
+        "missing_rewards": sum(verdict.reward is None for verdict in verdicts),
+        **mean_by_name([verdict.metrics for verdict in verdicts]),
     }
     if any(r.phrases is not None for r in rollouts):
         metrics["pattern_rate"] = mean(bool(r.phrases) for r in rollouts)
@@ -77,11 +84,12 @@ class IdleSteps:
 
 def why_no_signal(groups: Sequence[Group]) -> str:
     """Say why groups whose responses all earn the same teach nothing, and what to try."""
-    reasons = Counter(r.verdict.reason for r in rollouts_of(groups) if r.verdict)
+    verdicts = [r.verdict for r in rollouts_of(groups) if r.verdict]
+    reasons = Counter(verdict.stated_reason for verdict in verdicts)
     total = reasons.total()
     if all(len(group.rollouts) == 1 for group in groups):
         return "A group of one response has nothing to be compared with: raise --group-size."
-    if reasons[Reason.GRADER_ERROR] > total / 2:
+    if sum(verdict.reward is None for verdict in verdicts) > total / 2:
         return "Most responses could not be judged: fix the reward function or the gold answers."
     if reasons[Reason.CUT_OFF] > total / 2:
         return "Most responses were cut off: raise --max-new-tokens, or ask for brevity with --system-prompt."

@@ -7,6 +7,7 @@ from dataclasses import replace
 from threading import Thread
 
 from stridewise.core.types import Group
+from stridewise.runs.interrupts import reward_delays_stop
 from stridewise.trainer.context import StepContext
 
 PURPOSE = "rollout"
@@ -48,4 +49,5 @@ class RolloutPrefetcher:
 
         Thread(target=sample, daemon=True).start()
         yield
-        wait([ready])
+        while wait([ready], 0.5).not_done and not reward_delays_stop():
+            pass

@@ -10,6 +10,7 @@ from stridewise.core.protocols import Attempt, Env, Guide, Sampler, Tokenizer
 from stridewise.core.ranks import Ranks
 from stridewise.core.seeds import derive
 from stridewise.core.types import (
+    UNTRAINED,
     Group,
     Problem,
     Reason,
@@ -17,6 +18,7 @@ from stridewise.core.types import (
     Rollout,
     Sample,
     Tokens,
+    TrainerState,
     Verdict,
     as_tokens,
     common_length,
@@ -35,6 +37,7 @@ class Sampling:
     keep: bool = False
     """Later requests will branch from these responses."""
     guide: Guide | None = None
+    trainer_state: TrainerState = UNTRAINED
 
 
 class LiveEnv(Protocol):
@@ -128,7 +131,13 @@ def _play(
     ]
     first = sampler.sample(requests) if requests else []
     attempts = [
-        Attempt((g, member), problems[g], prompts[g], extended(EMPTY, opening[len(prompts[g]) :], turn, tokenizer))
+        Attempt(
+            (g, member),
+            problems[g],
+            prompts[g],
+            extended(EMPTY, opening[len(prompts[g]) :], turn, tokenizer),
+            sampling.trainer_state,
+        )
         for ((g, _), (opening, members)), turns in zip(alike.items(), first, strict=True)
         for member, turn in zip(members, turns, strict=True)
     ]

@@ -9,13 +9,14 @@ from stridewise.core.columns import Column
 from stridewise.core.protocols import POLICY, Actor, Stateful, Summarised
 from stridewise.core.types import Group, Metrics
 from stridewise.runs.folder import RunFolder
-from stridewise.runs.interrupts import Interrupts
+from stridewise.runs.interrupts import Abandoned, Interrupts
 from stridewise.runs.rollouts import write_rollouts
 from stridewise.runs.trackers import Track, tracking
 from stridewise.trainer.context import RolloutContext, StepContext
 from stridewise.trainer.metrics import IdleSteps, describe, progress_line
 from stridewise.trainer.plan import Plan, with_credit
 from stridewise.trainer.prefetch import RolloutPrefetcher
+from stridewise.trainer.reward_failures import RewardFailures
 from stridewise.trainer.settings import RunSettings
 from stridewise.utils import console, files
 from stridewise.utils.errors import RunError
@@ -31,6 +32,7 @@ class Trainer:
     """These columns of the methods are stored with the rollouts."""
     done: int = 0
     """The last step that has been recorded."""
+    _failures: RewardFailures = field(default_factory=RewardFailures)
 
     def step(self, step: int, commit: Callable[[], None] = lambda: None) -> tuple[list[Group], Metrics]:
         """Run one step, and return its credited groups and its metrics.
@@ -42,6 +44,7 @@ class Trainer:
 
         with context.timing("rollout"):
             groups = self.actors[POLICY].learner.score(self.prefetcher.groups(context, phase.group_size))
+            self._failures.count_step(groups, self.rollouts.trainer_state(step - 1))
             metrics = describe(groups)  # before an explorer picks among them, so that methods compare fairly
             for explorer in phase.explorers:
                 groups, explored = explorer.explore(groups, context)
@@ -78,15 +81,16 @@ class Trainer:
         with tracking(tracker, folder.path, manifest, self.done) as track, Interrupts(ranks) as interrupts:
             try:
                 self._run_steps(folder, settings, evaluate, track, interrupts)
+            except Abandoned:
+                console.note(f"Stopped. {_what_is_saved(folder)}")
+                raise
             except KeyboardInterrupt:
                 self._save(folder, settings)
                 console.note(f"Stopped after step {self.done}, with nothing lost. The same command goes on from there.")
                 raise
             except (RunError, OSError) as error:
                 cause = f"Cannot write to {folder.path}: {error}. Make room there."
-                saved = folder.saved_step
-                left = f"The checkpoint of step {saved} is whole." if saved else "No checkpoint had been saved yet."
-                raise RunError(f"{error if isinstance(error, RunError) else cause} {left}") from None
+                raise RunError(f"{error if isinstance(error, RunError) else cause} {_what_is_saved(folder)}") from None
 
     def record(self, folder: RunFolder, step: int, groups: Sequence[Group], metrics: Metrics) -> None:
         """Store what a step made. Only the first rank calls this."""
@@ -141,3 +145,8 @@ class Trainer:
     @property
     def _learners(self) -> dict[str, Stateful]:
         return {name: actor.learner for name, actor in self.actors.items()}
+
+
+def _what_is_saved(folder: RunFolder) -> str:
+    saved = folder.saved_step
+    return f"The checkpoint of step {saved} is whole." if saved else "No checkpoint had been saved yet."

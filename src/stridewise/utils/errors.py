@@ -14,6 +14,13 @@ class RunError(RuntimeError):
     """A job that started well cannot go on. What it had saved is intact. The command exits with 1."""
 
 
+class Interrupted(KeyboardInterrupt):
+    """A signal stopped the job. The command exits with 128 plus the signal's number."""
+
+    def __init__(self, number: int) -> None:
+        self.exit_code = 128 + number
+
+
 def suggest(word: str, known: Iterable[str]) -> str:
     """Return a sentence that gives the name nearest to a misspelt one, or else all the names."""
     names = list(known)

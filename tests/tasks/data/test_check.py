@@ -72,8 +72,8 @@ def test_a_program_without_tests_is_ungradable(save):
 
 def test_a_reward_that_fails_is_found_without_a_model(save):
     reward = save("reward.py", "def score(completions, level, **_):\n    return [1 / n for n in level]\n")
-    report = check(data=save("a.jsonl", [{"prompt": "Go.", "level": 0}]), reward=f"{reward}:score")
-    assert report.problems == 1 and "ZeroDivisionError" in report.warnings[-1]
+    report = check(data=save("a.jsonl", [{"prompt": f"Go {n}.", "level": n} for n in (0, 1)]), reward=f"{reward}:score")
+    assert report.problems == 2 and "ZeroDivisionError" in report.warnings[-1]
 
 
 def test_a_recipe_without_a_model_needs_no_torch(save):

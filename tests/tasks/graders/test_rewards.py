@@ -1,6 +1,7 @@
 """Users' reward functions."""
 
 import textwrap
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -30,6 +31,28 @@ async def loyal(completions):
     return [seen.setdefault("loop", asyncio.get_running_loop()) is asyncio.get_running_loop()]
 def verl(data_source, solution_str, ground_truth, extra_info=None):
     return {"score": float(solution_str == ground_truth) + extra_info["bonus"], "source": data_source}
+def sleeps(completions):
+    __import__("time").sleep(999 * ("slow" in completions))
+    return [0.5] * len(completions)
+async def waits(completions):
+    await asyncio.sleep(999 * ("slow" in completions))
+    return [0.5] * len(completions)
+async def blocks(completions):
+    return sleeps(completions)
+async def exits_in_a_task(completions):
+    async def leave():
+        raise SystemExit(3)
+    await asyncio.gather(leave())
+def logs(completions, log_metric, log_extra):
+    import numpy
+    log_metric("size", numpy.float32(len(completions)))
+    log_metric("size", 4)
+    log_metric("word", "many")
+    log_extra("number", numpy.array([float(text) for text in completions]))
+    log_extra("short", [])
+    return [0.5] * len(completions)
+def spoils(data_source, solution_str, ground_truth, extra_info):
+    return ground_truth["tests"].pop() + extra_info["reward_model"]["ground_truth"]["tests"].pop()
 def odd(text, gold):
     return 1
 """
@@ -51,6 +74,60 @@ def judged(file):
         return [(verdict.reason, verdict.reward) for verdict in verdicts]
 
     return judged
+
+
+def verdicts(rewards, *texts, problem=PROBLEM, **settings):
+    with RewardManager(GradingSettings(reward=rewards, **settings)) as reward_manager:
+        return reward_manager.judge([Completion(problem, text) for text in texts])
+
+
+def test_only_a_lone_one_or_zero_is_inferred(file):
+    assert [v.inferred for v in verdicts([f"{file}:value"], "1", "0", "0.5")] == [True, True, False]
+    assert not verdicts(["grader", f"{file}:value"], "1")[0].inferred
+
+
+def test_the_threshold_is_on_the_sum_and_outranks_the_grader(file):
+    rewards = [f"{file}:value={weight}" for weight in (0.7, 0.2, 0.1)]
+    assert [v.stated_reason for v in verdicts(rewards, "1", "0.9", reward_threshold=1)] == ["right", "wrong"]
+    found = verdicts(["grader", f"{file}:half"], "1", "?", reward_threshold=2)
+    assert [v.reason for v in found] == ["wrong", "no answer"]
+
+
+def test_each_function_has_a_metric_of_its_own(file):
+    other = file.with_name("other.py")
+    other.write_text(FUNCTIONS)
+    [verdict] = verdicts(["grader=2", f"{file}:value=3", *[f"{file}:half"] * 2, f"{other}:half"], "1")
+    halves = {f"reward/{name}": 0.5 for name in ("rewards.half", "rewards.half.2", "other.half")}
+    assert verdict.metrics == {"reward/grader": 1, "reward/value": 1, **halves}
+
+
+def test_logs_that_cannot_be_used_are_named_and_cost_no_reward(file, capsys):
+    first, second = verdicts([f"{file}:logs"], "1", "nan")
+    assert (first.reward, first.metrics) == (0.5, {"reward/logs": 0.5, "logged/size": 3})
+    assert (first.logged, second.logged) == ({"number": 1}, {"number": None})
+    said = capsys.readouterr().err
+    assert "'word'" in said and "'short'" in said
+
+
+def test_a_verl_function_cannot_change_the_record(file):
+    problem = Problem("p", (), "", columns={"reward_model": {"ground_truth": {"tests": [1, 2]}}})
+    assert [v.reward for v in verdicts([f"{file}:spoils"], "a", "b", problem=problem)] == [4, 4]
+
+
+@pytest.mark.parametrize(("name", "in_a_thread"), [("sleeps", False), ("sleeps", True), ("waits", False)])
+def test_a_slow_response_does_not_cost_the_others_their_rewards(file, name, in_a_thread):
+    def rewards():
+        return [v.reward for v in verdicts([f"{file}:{name}"], "slow", "quick", reward_seconds=0.3)]
+
+    with ThreadPoolExecutor() as pool:
+        assert (pool.submit(rewards).result() if in_a_thread else rewards()) == [None, 0.5]
+
+
+def test_a_blocked_or_exited_event_loop_does_not_stop_later_calls(file):
+    assert verdicts([f"{file}:blocks"], "slow", reward_seconds=0.1)[0].reason is Reason.TIME_OUT
+    with pytest.raises(InputError, match=r"sys.exit\(3\)"):
+        verdicts([f"{file}:exits_in_a_task"], "a")
+    assert verdicts([f"{file}:waits"], "quick")[0].reward == 0.5
 
 
 def test_one_function(judged):

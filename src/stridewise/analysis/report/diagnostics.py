@@ -68,8 +68,8 @@ def diagnose(lines: Sequence[Line]) -> Iterator[Diagnostic]:
     if count := int(sum(_values(lines, "time_outs"))):
         yield Diagnostic(
             "The grader timed out",
-            f"It gave up on {_responses(count)}, which earned nothing even if right.",
-            "Read them under the outcome 'time-out', and raise grading_seconds if they are sound.",
+            f"It, or a reward function, gave up on {_responses(count)}, which earned nothing even if right.",
+            "Read them under the outcome 'time-out', and raise grading_seconds or reward_seconds if they are sound.",
             "time_outs",
         )
     if count := int(sum(_values(lines, "missing_rewards"))):

@@ -2,13 +2,13 @@
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, partial
 from pathlib import Path
 from typing import Any, Literal
 
 from stridewise.analysis.comparison import Point, Standing, Trace, compare_arms, held_out_sampling
-from stridewise.analysis.evaluation import Answered, Evaluation, summarise
+from stridewise.analysis.evaluation import Answered, Evaluation, may_have_accuracy, summarise
 from stridewise.analysis.report.curves import GENERATOR, Curve, Line, known, metric_curves, phase_of, steps_per_point
 from stridewise.analysis.report.diagnostics import Diagnostic, diagnose
 from stridewise.analysis.report.groups import Decoder
@@ -38,6 +38,15 @@ class History:
     def spent(self, key: str, step: int) -> float:
         return sum(line[key] for line in self.metrics if line["step"] <= step and known(line.get(key)))
 
+    @property
+    def scored(self) -> bool:
+        return any(result.accuracy is None for result in self.evaluations.values())
+
+    def without_accuracy(self) -> "History":
+        """A page shows all evaluations by their mean reward if one of them has no accuracy."""
+        blank = {step: replace(e, accuracy=None, pass_at_k={}) for step, e in self.evaluations.items()}
+        return replace(self, evaluations=blank)
+
 
 @dataclass(frozen=True)
 class RunPage:
@@ -65,6 +74,7 @@ class RunPage:
 def run_page(run: RunFolder, settings: Mapping[str, Any], steps: Iterable[int], problems: Sequence[str]) -> RunPage:
     manifest, stored, asked = run.manifest(), run.steps("rollouts"), _stored_steps(run, steps)
     history, decoder = read_history(run), Decoder(run)
+    history = history.without_accuracy() if history.scored else history
     phases = {line["step"]: phase_of(line) for line in history.metrics}
     sample = draw_sample(run, decoder, {step: phases.get(step, GENERATOR) for step in asked or stored}, problems)
     if problems and not sample.groups:
@@ -115,11 +125,15 @@ def read_history(run: RunFolder, needed: int = 0) -> History:
         for step in steps
         if step in read and (answered := _answered(run, step))
     }
-    return History(files.read_lines(run.metrics), evaluations)
+    metrics = files.read_lines(run.metrics)
+    if not may_have_accuracy(settings):  # The first release recorded a lone function's 1 or 0 as an accuracy.
+        metrics = [line | {"accuracy": None} if phase_of(line) == GENERATOR else line for line in metrics]
+    return History(metrics, evaluations)
 
 
 def _answered(run: RunFolder, step: int) -> list[Answered]:
-    return [Answered.restored(line) for line in files.read_lines(run.evaluation(step))]
+    settings = run.manifest()["settings"]
+    return [Answered.restored(line, settings) for line in files.read_lines(run.evaluation(step))]
 
 
 def page_name(path: Path) -> str:

@@ -68,12 +68,14 @@ def study_page(folder: Path) -> StudyPage:
     comparison, notes = _comparison(folder, folders)
     step = comparison.step if comparison else 0
     arms = {arm: [read_history(run, step) for run in seeds if run.begun] for arm, seeds in folders.items()}
+    if scored := any(run.scored for histories in arms.values() for run in histories):
+        arms = {arm: [run.without_accuracy() for run in histories] for arm, histories in arms.items()}
     runs = [run for histories in arms.values() for run in histories]
     width = steps_per_point(max((run.step for run in runs), default=0), MAX_POINTS)
     return StudyPage(
         name=page_name(folder),
         seeds=max(map(len, folders.values())),
-        scored=any(result.accuracy is None for run in runs for result in run.evaluations.values()),
+        scored=scored,
         comparison=comparison,
         notes=notes,
         arms=[_arm(arm, histories, comparison, width) for arm, histories in arms.items()],
@@ -118,7 +120,8 @@ def _step_summary(runs: Sequence[History], step: int) -> StepSummary | None:
         return None
 
     first = results[0]
-    score = _estimate([result.score for result in results], first.accuracy_interval)
+    interval = first.reward_interval if first.accuracy is None else first.accuracy_interval
+    score = _estimate([result.score for result in results], interval)
     if score and score.interval and first.accuracy is not None:
         score = replace(score, interval=(max(0.0, score.interval[0]), min(1.0, score.interval[1])))
     return StepSummary(

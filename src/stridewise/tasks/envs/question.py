@@ -28,7 +28,11 @@ class QuestionEnv:
         completions = []
         for attempt in attempts:
             rollout, thinking = attempt.rollout, opens_reasoning(self.tokenizer, attempt.prompt)
-            completions.append(Completion(attempt.problem, rollout.text, rollout.cut_off, thinking, rollout.tokens))
+            completions.append(
+                Completion(
+                    attempt.problem, rollout.text, rollout.cut_off, thinking, rollout.tokens, attempt.trainer_state
+                )
+            )
         return self.reward_manager.judge(completions)
 
     def longer_than(self, problems: Sequence[Problem], limit: int) -> list[tuple[Problem, int]]:

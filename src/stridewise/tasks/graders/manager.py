@@ -9,7 +9,8 @@ from stridewise.core.types import Problem, Reason, Verdict
 from stridewise.tasks.graders.catalogue import GRADERS, Grader, name_for
 from stridewise.tasks.graders.markers import AnswerText, without_thinking
 from stridewise.tasks.graders.pool import Pool
-from stridewise.tasks.graders.rewards import Completion, Rewards
+from stridewise.tasks.graders.reward_arguments import Completion
+from stridewise.tasks.graders.rewards import Rewards
 from stridewise.tasks.graders.settings import GradingSettings
 from stridewise.tasks.graders.work import Work
 from stridewise.utils.console import Warnings
@@ -22,7 +23,7 @@ class RewardManager:
 
     def __init__(self, settings: GradingSettings) -> None:
         self._settings = settings
-        self._rewards = Rewards(settings.reward)
+        self._rewards = Rewards(settings)
         self._pool = Pool(settings)
         self._warnings = Warnings()
 

@@ -1,77 +1,44 @@
 """Call users' reward functions as TRL or verl would, and take their weighted sum."""
 
-import asyncio
-import copy
-import functools
 import inspect
 import math
-import os
-import threading
 import traceback
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
 from typing import Any
 
-from stridewise.core.types import Problem, Reason, Tokens, Verdict
+from stridewise.core.types import NO_REWARD, Reason, Verdict
+from stridewise.tasks.graders.reward_arguments import Completion, RewardLog, plain, trl_arguments, verl_arguments
+from stridewise.tasks.graders.settings import GradingSettings
+from stridewise.utils import user_calls
+from stridewise.utils.console import Warnings
 from stridewise.utils.errors import InputError, brief
+from stridewise.utils.user_calls import TimedOut, UserCall, awaited, within
 from stridewise.utils.user_code import load_function
 
-_LOOP_LOCK = threading.Lock()
+_REASONS: dict[Any, Reason] = {1: Reason.RIGHT, 0: Reason.WRONG}
 
 
-@dataclass(frozen=True)
-class Completion:
-    problem: Problem
-    text: str
-    cut_off: bool = False
-    thinking: bool = False
-    """The prompt ended inside an open `<think>`."""
-    tokens: Tokens | None = None
-
-
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Score:
     """One function's score for one response. If there is no value, `cause` says why."""
 
     value: float | None
     cause: str = ""
-    failed: bool = False
-
-
-@functools.cache
-def _event_loop(pid: int) -> asyncio.AbstractEventLoop:
-    """Each process has one loop for all calls, since an async client is bound to the loop that first used it."""
-    loop = asyncio.new_event_loop()
-    threading.Thread(target=loop.run_forever, daemon=True).start()
-    return loop
-
-
-def _awaited(values: list[Any]) -> list[Any]:
-    """Await the awaitable values together. One that raises is replaced by its error."""
-    if not any(map(inspect.isawaitable, values)):
-        return values
-
-    async def result(value: Any) -> Any:
-        try:
-            return await value if inspect.isawaitable(value) else value
-        except (Exception, SystemExit) as error:
-            return error
-
-    async def results() -> list[Any]:
-        return await asyncio.gather(*map(result, values))
-
-    with _LOOP_LOCK:
-        future = asyncio.run_coroutine_threadsafe(results(), _event_loop(os.getpid()))
-    try:
-        return future.result()
-    finally:
-        future.cancel()
+    failure: Reason | None = None
+    stated: Reason | None = None
+    """The function's `acc` said that the response is right or wrong."""
+    metrics: dict[str, float] | None = None
+    logged: dict[str, Any] | None = None
 
 
 class RewardFunction:
-    def __init__(self, spec: str, weight: float) -> None:
-        self.name, self.weight = spec, weight
-        self._function = load_function(spec)
+    def __init__(self, spec: str, weight: float, settings: GradingSettings) -> None:
+        self.spec, self.weight, self._settings = spec, weight, settings
+        self._function, self._warnings = load_function(spec), Warnings()
         self._parameters = inspect.signature(self._function).parameters
         self._takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in self._parameters.values())
         self._is_verl = "solution_str" in self._parameters
@@ -82,130 +49,179 @@ class RewardFunction:
             )
 
     def scores(self, responses: Sequence[Completion]) -> list[Score]:
-        if self._is_verl:
-            values = _awaited([self._call(_verl_arguments(response)) for response in responses])
-        else:
-            values = self._batch(responses)
-        return [self._score(value) for value in values]
+        work = partial(self._verl, responses) if self._is_verl else partial(self._trl, [responses])
+        return UserCall("reward", self.spec).run(work)
 
-    def _batch(self, responses: Sequence[Completion]) -> list[Any]:
-        (values,) = _awaited([self._call(_trl_arguments(responses))])
+    def _verl(self, responses: Sequence[Completion]) -> list[Score]:
+        values = [self._call(verl_arguments(response)) for response in responses]
+        return [self._score(value) for value in awaited(values, self._settings.reward_seconds)]
+
+    def _trl(self, batches: Sequence[Sequence[Completion]]) -> list[Score]:
+        logs = [RewardLog() for _ in batches]
+        calls = [self._call(trl_arguments(batch, log, self._wants)) for batch, log in zip(batches, logs, strict=True)]
+        results = zip(batches, awaited(calls, self._settings.reward_seconds), logs, strict=True)
+        return [score for batch, values, log in results for score in self._batch_scores(batch, values, log)]
+
+    def _batch_scores(self, batch: Sequence[Completion], values: Any, log: RewardLog) -> list[Score]:
         if isinstance(values, BaseException):
-            if len(responses) == 1:
-                return [values]
+            failure = self._failure(values)
             # One bad response must not cost the others their rewards.
-            return [value for response in responses for value in self._batch([response])]
+            return [failure] if len(batch) == 1 else self._trl([[response] for response in batch])
         values = values.tolist() if hasattr(values, "tolist") else values
-        if not isinstance(values, list | tuple) or len(values) != len(responses):
+        if not isinstance(values, list | tuple) or len(values) != len(batch):
             given = f"{len(values)} values" if isinstance(values, list | tuple) else f"a {type(values).__name__}"
-            return [Score(None, f"{self.name} returned {given}, not one value per completion", True)] * len(responses)
-        return list(values)
+            cause = f"{self.spec} returned {given}, not one value per completion"
+            return [Score(None, cause, Reason.GRADER_ERROR)] * len(batch)
+        scores = [self._score(value) for value in values]
+        metrics, columns = log.read(len(batch), self._warn)
+        for place, score in enumerate(scores if metrics or columns else ()):
+            score.metrics = {**(score.metrics or {}), **metrics}
+            score.logged = {**(score.logged or {}), **{name: column[place] for name, column in columns.items()}}
+        return scores
+
+    def _warn(self, fault: str) -> None:
+        self._warnings.once(fault, f"{self.spec} {fault}, so that is not recorded.")
+
+    def _wants(self, name: str) -> bool:
+        return self._takes_any or name in self._parameters
 
     def _call(self, arguments: dict[str, Any]) -> Any:
-        wanted = {name: value for name, value in arguments.items() if self._takes_any or name in self._parameters}
+        """Return the function's result, or its error."""
+        if not self._takes_any:
+            arguments = {name: value for name, value in arguments.items() if name in self._parameters}
         try:
-            return self._function(**wanted)
-        except (Exception, SystemExit) as error:
+            if seconds := self._settings.reward_seconds:
+                return within(seconds, partial(self._function, **arguments))
+            return self._function(**arguments)
+        except (Exception, SystemExit, TimedOut) as error:
             return error
 
+    def _failure(self, error: BaseException) -> Score:
+        if isinstance(error, TimedOut) and (seconds := self._settings.reward_seconds):
+            return Score(None, f"{self.spec} took longer than reward_seconds={seconds:g}", Reason.TIME_OUT)
+        frames = traceback.extract_tb(error.__traceback__)
+        lines = [frame.lineno for frame in frames if frame.filename not in (__file__, user_calls.__file__)]
+        place = f" at line {lines[0]}" if lines else ""
+        if isinstance(error, SystemExit):
+            raise InputError(
+                f"{self.spec} called sys.exit({error.code!r}){place}. Return None or raise an error there, "
+                "or catch SystemExit if the function runs a model's code."
+            )
+        return Score(None, f"{self.spec} raised {type(error).__name__}{place}: {brief(error)}", Reason.GRADER_ERROR)
+
     def _score(self, value: Any) -> Score:
-        if isinstance(value, Score):
-            return value
+        if type(value) is float and math.isfinite(value):
+            return Score(value)
         if isinstance(value, BaseException):
-            frames = [frame for frame in traceback.extract_tb(value.__traceback__) if frame.filename != __file__]
-            place = f" at line {frames[0].lineno}" if frames else ""
-            return Score(None, f"{self.name} raised {type(value).__name__}{place}: {brief(value)}", failed=True)
-        if isinstance(value, Mapping) and "score" in value:
-            value = value["score"]
+            return self._failure(value)
+        if isinstance(value, (dict, Mapping)) and "score" in value:
+            return self._dict_score(value)
         if value is None:
-            return Score(None, f"{self.name} returned None")
+            return Score(None, f"{self.spec} returned None")
         try:
             number = None if isinstance(value, str | bytes) else float(value)
         except (TypeError, ValueError, OverflowError, RuntimeError):
             number = None
         if number is None:
-            return Score(None, f"{self.name} returned a {type(value).__name__}, not a number", failed=True)
-        if not math.isfinite(number):
-            return Score(None, f"{self.name} returned {'NaN' if math.isnan(number) else number}", math.isinf(number))
-        return Score(number)
+            return Score(None, f"{self.spec} returned a {type(value).__name__}, not a number", Reason.GRADER_ERROR)
+        if math.isinf(number):
+            return Score(None, f"{self.spec} returned {number}", Reason.GRADER_ERROR)
+        return Score(None, f"{self.spec} returned NaN") if math.isnan(number) else Score(number)
 
-
-def _verl_arguments(response: Completion) -> dict[str, Any]:
-    columns = response.problem.columns
-    stored = columns.get("reward_model")
-    gold = stored.get("ground_truth") if isinstance(stored, Mapping) else None
-    extra = copy.deepcopy(columns["extra_info"]) if columns.get("extra_info") is not None else dict(columns)
-    return {
-        "data_source": columns.get("data_source", ""),
-        "solution_str": response.text,
-        "ground_truth": response.problem.answer if gold is None else gold,
-        "extra_info": extra,
-    }
-
-
-def _trl_arguments(responses: Sequence[Completion]) -> dict[str, Any]:
-    problems = [response.problem for response in responses]
-    names = dict.fromkeys(name for problem in problems for name in problem.columns)
-    arguments: dict[str, Any] = {"answer": [problem.answer for problem in problems]}
-    for name in names:
-        if name not in ("prompt", "completion"):
-            arguments[name] = [problem.columns.get(name) for problem in problems]
-    prompts: list[Any] = []
-    completions: list[Any] = []
-    for response in responses:
-        problem = response.problem
-        if any(isinstance(problem.columns.get(name), list | tuple) for name in ("prompt", "messages")):
-            prompts.append([{"role": message.role, "content": message.content} for message in problem.messages])
-            completions.append([{"role": "assistant", "content": response.text}])
-        else:
-            prompts.append(problem.question)
-            completions.append(response.text)
-    return arguments | {
-        "prompts": prompts,
-        "completions": completions,
-        "completion_ids": [[] if response.tokens is None else response.tokens.tolist() for response in responses],
-        "trainer_state": None,
-        "log_extra": _ignore,
-        "log_metric": _ignore,
-    }
-
-
-def _ignore(*arguments: object, **keywords: object) -> None:
-    """Stand in for TRL's loggers."""
+    def _dict_score(self, result: Mapping[Any, Any]) -> Score:
+        score = self._score(result["score"])
+        score.metrics, score.logged = {}, {}
+        for key, value in result.items():
+            if key == "score":
+                continue
+            value = score.logged[str(key)] = plain(value)
+            if type(value) in (bool, int, float):
+                score.metrics[f"logged/{key}"] = value
+                if key == self._settings.reward_acc_key:
+                    score.stated = _REASONS.get(value)
+        return score
 
 
 class Rewards:
-    """Holds the terms of `--reward`. If none is given, the grader is the only term."""
+    """It holds the terms of `--reward`. If none is given, the grader is the only term."""
 
-    def __init__(self, specs: Sequence[str]) -> None:
-        self.grader_weight: float | None = None if specs else 1.0
-        self.functions: list[RewardFunction] = []
-        for name, weight in map(_weighted, specs):
-            if name == "grader":
+    def __init__(self, settings: GradingSettings) -> None:
+        self.grader_weight: float | None = None if settings.reward else 1.0
+        self._threshold = settings.reward_threshold
+        functions = []
+        for spec, weight in map(_weighted, settings.reward):
+            if spec == "grader":
                 self.grader_weight = (self.grader_weight or 0.0) + weight
             else:
-                self.functions.append(RewardFunction(name, weight))
+                functions.append(RewardFunction(spec, weight, settings))
+        self._functions = dict(zip(_metric_names([function.spec for function in functions]), functions, strict=True))
 
     def verdicts(self, responses: Sequence[Completion], graded: Sequence[Verdict] | None) -> list[Verdict]:
         """`graded` holds the grader's verdicts, if it is one of the terms."""
-        scores = [function.scores(responses) for function in self.functions]
+        scores = [function.scores(responses) for function in self._functions.values()]
         return [self._sum([own[n] for own in scores], graded[n] if graded else None) for n in range(len(responses))]
 
     def _sum(self, scores: list[Score], graded: Verdict | None) -> Verdict:
-        extracted = graded.extracted if graded else None
+        terms, causes, failures = [], [], {}
+        metrics: dict[str, float] = {}
+        logged: dict[str, Any] = {}
+        for (name, function), score in zip(self._functions.items(), scores, strict=True):
+            if score.value is None:
+                causes.append(score.cause)
+            else:
+                terms.append(function.weight * score.value)
+                metrics[f"reward/{name}"] = score.value
+            if score.failure:
+                failures[name] = score.cause
+            if score.metrics:
+                metrics |= _beside(metrics, score.metrics, name)
+            if score.logged:
+                logged |= _beside(logged, score.logged, name)
+        extracted, detail = (graded.extracted, graded.detail) if graded else (None, "")
         if graded and graded.reward is None:
-            return graded
-        if failure := next((score for score in scores if score.failed), None):
-            return Verdict.of(Reason.GRADER_ERROR, extracted, failure.cause)
-        terms = [f.weight * s.value for f, s in zip(self.functions, scores, strict=True) if s.value is not None]
-        causes = "; ".join(score.cause for score in scores if score.cause)
-        if graded:
-            total = sum(terms) + (self.grader_weight or 0.0) * (graded.reward or 0.0)
-            return Verdict(graded.reason, total, extracted, graded.detail or causes)
+            return Verdict(graded.reason, None, extracted, detail, False, metrics, logged, failures)
+        if graded and graded.reward is not None:
+            terms.append((self.grader_weight or 0.0) * graded.reward)
+            metrics["reward/grader"] = graded.reward
+        if failures:
+            reason, detail = next((score.failure, score.cause) for score in scores if score.failure)
+            return Verdict(reason, None, extracted, detail, False, metrics, logged, failures)
+        detail = detail or "; ".join(causes)
         if not terms:
-            return Verdict.of(Reason.GRADER_ERROR, detail=causes)
-        reasons = {1.0: Reason.RIGHT, 0.0: Reason.WRONG} if len(scores) == 1 else {}
-        return Verdict(reasons.get(scores[0].value or 0.0, Reason.SCORED), sum(terms), detail=causes)
+            return Verdict(Reason.GRADER_ERROR, None, None, detail, False, metrics, logged, {NO_REWARD: detail})
+        total = sum(terms)
+        stated = self._stated(total, scores, graded)
+        inferred = None if stated or len(scores) > 1 else _REASONS.get(scores[0].value)
+        reason = stated or inferred or Reason.SCORED
+        return Verdict(reason, total, extracted, detail, bool(inferred), metrics, logged, failures)
+
+    def _stated(self, total: float, scores: list[Score], graded: Verdict | None) -> Reason | None:
+        """The threshold says whether a response is right, or else the grader, or else the first function with `acc`."""
+        if self._threshold is None and graded:
+            return graded.reason
+        if self._threshold is None:
+            for score in scores:
+                if score.stated:
+                    return score.stated
+            return None
+        if round(total, 9) >= round(self._threshold, 9):  # 0.7 + 0.2 + 0.1 must reach 1.
+            return Reason.RIGHT
+        return graded.reason if graded and not graded.correct else Reason.WRONG
+
+
+def _beside(taken: Mapping[str, Any], values: dict[str, Any], function: str) -> dict[str, Any]:
+    """If an earlier function has logged under one of these names, this function's name is added to it."""
+    if taken.keys().isdisjoint(values):
+        return values
+    return {f"{key}/{function}" if key in taken else key: value for key, value in values.items()}
+
+
+def _metric_names(specs: Sequence[str]) -> list[str]:
+    """Name each function. Those that share a name get their file's name too, and then a number."""
+    parts = [(Path(file).stem, name.strip()) for file, _, name in (spec.rpartition(":") for spec in specs)]
+    counts = Counter(["grader", *(name for _, name in parts)])
+    names = [f"{file}.{name}" if counts[name] > 1 else name for file, name in parts]
+    return [f"{name}.{n + 1}" if (n := names[:place].count(name)) else name for place, name in enumerate(names)]
 
 
 def _weighted(spec: str) -> tuple[str, float]:

@@ -1,8 +1,8 @@
 """These settings say how responses are graded."""
 
-from typing import Annotated
+from typing import Annotated, Self
 
-from pydantic import Field, field_validator
+from pydantic import Field, field_validator, model_validator
 
 from stridewise.core.settings import Role, Settings
 from stridewise.utils.errors import InputError, suggest
@@ -25,6 +25,12 @@ class GradingSettings(Settings):
     """Take marked answers only: a box, an <answer> tag, #### or "answer is", and never just the last number."""
     reward: Annotated[tuple[str, ...], Role.FUNCTION] = ()
     """Score with these functions, each file.py:function[=WEIGHT], and not the grader. grader[=WEIGHT] adds it back."""
+    reward_threshold: float | None = None
+    """A response is right if the weighted sum of `reward` is at least this. That gives the reward an accuracy."""
+    reward_acc_key: str = "acc"
+    """If a reward function returns a dict, 1 or 0 under this key says whether the response is right."""
+    reward_seconds: Annotated[float | None, Role.FREE] = Field(default=None, gt=0, le=86_400)
+    """Limit the time of one call of a reward function. A response that takes longer gets no reward."""
     grading_seconds: float = Field(default=5.0, gt=0, le=86_400)
     """Limit the time for comparing one answer, or for one test of a program. Waiting for a worker does not count."""
     grading_memory_gb: float = Field(default=2.0, ge=0.25, le=4096)
@@ -41,3 +47,9 @@ class GradingSettings(Settings):
     @classmethod
     def _one_or_several_rewards(cls, value: object) -> object:
         return (value,) if isinstance(value, str) else value
+
+    @model_validator(mode="after")
+    def _threshold_needs_reward(self) -> Self:
+        if self.reward_threshold is not None and not self.reward:
+            raise InputError("reward_threshold applies to reward functions. Give --reward, or leave it out.")
+        return self

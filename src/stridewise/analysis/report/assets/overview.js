@@ -10,6 +10,7 @@ const MAIN_CURVES = [
   ["entropy", "Entropy, nats per token"],
 ];
 const METHOD_CURVES = [
+  ["Each reward function", /^reward\//],
   ["Responses with their pattern", /^pattern_rate$/],
   ["Effective sample size", /^effective_sample_size$/],
   ["Importance weights", /^weight_(min|max)$/],
@@ -37,10 +38,11 @@ function verdict() {
     return el("section", null, el("h2.headline", null, "This run has no held-out evaluation"), el("p.note", null, fix));
   }
   const scored = any.accuracy == null;
-  const [name, format] = scored ? ["reward", figure] : ["accuracy", percent];
-  const score = (result) => result && [result[name], result[`${name}_interval`]];
+  const [name, format] = scored ? ["mean reward", figure] : ["accuracy", percent];
+  const key = scored ? "reward" : "accuracy";
+  const score = (result) => result && [result[key], result[`${key}_interval`]];
   const points = scored ? (value) => signed(value, 3) : (value) => signed(100 * value, 1);
-  const [from, to] = [before, after].map((result) => format(result?.[name]));
+  const [from, to] = [before, after].map((result) => format(result?.[key]));
   const headline = !after ? `Held-out ${name} starts at ${from}; there is no later evaluation yet`
     : !change ? `Held-out ${name} is ${to} after ${count(+step, "step")}`
     : {
@@ -115,8 +117,8 @@ function heldOutChart() {
   if (evaluations.length < 3) return null;
   const name = evaluations.every(([, result]) => result.accuracy != null) ? "accuracy" : "reward";
   const line = { label: name, x: evaluations.map(([step]) => +step), y: evaluations.map(([, result]) => result[name]) };
-  const [low, high] = [0, 1].map((end) => evaluations.map(([, result]) => result.accuracy_interval?.[end]));
-  return chart(`Held-out ${name}`, [name === "accuracy" ? { ...line, low, high } : line], { format: formatOf(name), onPick: picking() });
+  const [low, high] = [0, 1].map((end) => evaluations.map(([, result]) => result[`${name}_interval`]?.[end]));
+  return chart(`Held-out ${name === "reward" ? "mean reward" : name}`, [{ ...line, low, high }], { format: formatOf(name), onPick: picking() });
 }
 
 function curves() {

@@ -68,7 +68,7 @@ function concordance(number, occurrences) {
       `${signed(pattern.salient_score, 1)} over the ${count(pattern.salient_groups, "group")} in which it was salient; `,
       `${signed(pattern.score, 1)} over all ${count(pattern.groups, "mixed group")} that held it. `,
       occurrences.length
-        ? `On this page it occurs ${count(occurrences.length, "time")}, in responses of which ${tally(responses).replace(" right", " are right")}.`
+        ? `On this page it occurs ${count(occurrences.length, "time")}, in responses ${tally(responses).replace(/^(.*) right$/, "of which $1 are right").replace(/^mean/, "with a mean")}.`
         : "It does not occur in this page's sample of rollouts.",
       stride > 1 && ` One in ${stride} is listed.`),
     occurrences.filter((_, place) => place % stride === 0).map(line),

@@ -2,16 +2,19 @@
 
 const textOf = (response) => (response.text ??= response.tokens.join(""));
 
+/** A run with no accuracy may still have stored a score of 1 or 0 as right or wrong, for its method's use. */
+const isJudged = (response) => response.correct != null && Boolean(content.curves.accuracy);
+
 function outcomeOf(response) {
-  if (response.correct != null) return response.correct ? "right" : "wrong";
+  if (isJudged(response)) return response.correct ? "right" : "wrong";
   return response.reward == null ? "not judged" : "scored";
 }
 
 const tick = (right, words) => el(right ? "span.badge.right" : "span.badge.wrong", null, `${right ? "✓" : "✗"} ${words}`);
 
 function tally(responses) {
-  const judged = responses.filter((response) => response.correct != null);
-  if (judged.length) return `${judged.filter((response) => response.correct).length} of ${judged.length} right`;
+  const judged = responses.filter(isJudged);
+  if (judged.length && !responses.some((response) => outcomeOf(response) === "scored")) return `${judged.filter((response) => response.correct).length} of ${judged.length} right`;
   return `mean reward ${fixed(average(responses.flatMap((response) => response.reward ?? [])))}`;
 }
 

@@ -1,6 +1,6 @@
 // A study's view shows the verdict, the paired differences, and curves with bands over seeds.
 
-const scoreName = () => (content.scored ? "reward" : "accuracy");
+const scoreName = () => (content.scored ? "mean reward" : "accuracy");
 const formatScore = content.scored ? figure : percent;
 const formatGain = (value) => (content.scored ? signed(value, 3) : signed(100 * value, 1));
 const armName = (name) => el("span.arm", null, swatch(look(content.arms.findIndex((arm) => arm.name === name))), name);
@@ -33,7 +33,7 @@ function studyHeadline({ baseline, equal_steps: [, ...others] }) {
 function levels() {
   const cell = (estimate, format) => (estimate ? withInterval(estimate.value, estimate.interval, format) : DASH);
   const tokens = (value) => fixed(value, 1);
-  const name = content.scored ? "Reward" : "Accuracy";
+  const name = content.scored ? "Mean reward" : "Accuracy";
   return table(["Arm", "Seeds", `${name} before`, `${name} after`, "Tokens before", "Tokens after"],
     content.arms.map(({ name, before, after }) => [
       armName(name), [`${after?.seeds ?? 0} of ${content.seeds}`, after && el("small", null, `to step ${after.step}`)],

@@ -1,0 +1,115 @@
+"""Build the arguments that TRL and verl give a reward function. Each call gets its own copy of the columns."""
+
+import copy
+import math
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from statistics import fmean
+from typing import Any
+
+from stridewise.core.types import UNTRAINED, Problem, Tokens, TrainerState
+
+_PLAIN = frozenset({str, int, bool, type(None)})
+_IMMUTABLE = _PLAIN | {float, bytes}
+
+
+@dataclass(frozen=True)
+class Completion:
+    problem: Problem
+    text: str
+    cut_off: bool = False
+    thinking: bool = False
+    """The prompt ended inside an open `<think>`."""
+    tokens: Tokens | None = None
+    trainer_state: TrainerState = UNTRAINED
+
+
+def verl_arguments(response: Completion) -> dict[str, Any]:
+    columns = response.problem.columns
+    stored, extra = columns.get("reward_model"), columns.get("extra_info")
+    gold = stored.get("ground_truth") if stored is not None and isinstance(stored, Mapping) else None
+    return {
+        "data_source": _copied(columns.get("data_source", "")),
+        "solution_str": response.text,
+        "ground_truth": response.problem.answer if gold is None else _copied(gold),
+        "extra_info": _copied(dict(columns) if extra is None else extra),
+    }
+
+
+def trl_arguments(responses: Sequence[Completion], log: "RewardLog", wanted: Callable[[str], bool]) -> dict[str, Any]:
+    problems = [response.problem for response in responses]
+    names = dict.fromkeys(name for problem in problems for name in problem.columns)
+    arguments: dict[str, Any] = {"answer": [problem.answer for problem in problems]}
+    for name in filter(wanted, names):
+        if name not in ("prompt", "completion"):
+            arguments[name] = _copied([problem.columns.get(name) for problem in problems])
+    prompts: list[Any] = []
+    completions: list[Any] = []
+    for response in responses:
+        problem, columns = response.problem, response.problem.columns
+        if isinstance(columns.get("prompt"), list | tuple) or isinstance(columns.get("messages"), list | tuple):
+            prompts.append([{"role": message.role, "content": message.content} for message in problem.messages])
+            completions.append([{"role": "assistant", "content": response.text}])
+        else:
+            prompts.append(problem.question)
+            completions.append(response.text)
+    return arguments | {
+        "prompts": prompts,
+        "completions": completions,
+        "completion_ids": [[] if response.tokens is None else response.tokens.tolist() for response in responses],
+        "trainer_state": responses[0].trainer_state,
+        "log_extra": log.log_extra,
+        "log_metric": log.log_metric,
+    }
+
+
+def _copied(value: Any) -> Any:
+    """This is `deepcopy`, but several times faster on the lists and dicts that data files hold."""
+    if type(value) in _IMMUTABLE:
+        return value
+    if type(value) is list:
+        return [item if type(item) in _IMMUTABLE else _copied(item) for item in value]
+    if type(value) is dict:
+        return {key: item if type(item) in _IMMUTABLE else _copied(item) for key, item in value.items()}
+    return copy.deepcopy(value)
+
+
+def plain(value: Any) -> Any:
+    """Convert a logged value to one that JSON can hold, and that can be sent to another rank."""
+    if type(value) in _PLAIN:
+        return value
+    if isinstance(value, float):
+        return float(value) if math.isfinite(value) else None
+    if hasattr(value, "tolist"):
+        return plain(value.tolist())
+    if isinstance(value, Mapping):
+        return {str(key): plain(item) for key, item in value.items()}
+    return list(map(plain, value)) if isinstance(value, list | tuple) else str(value)
+
+
+class RewardLog:
+    """It collects what one call logs. The methods have the names and the parameters of TRL's."""
+
+    def __init__(self) -> None:
+        self._metrics: dict[str, list[Any]] = defaultdict(list)
+        self._columns: dict[str, list[Any]] = defaultdict(list)
+
+    def log_metric(self, name: str, value: float) -> None:
+        self._metrics[str(name)].append(plain(value))
+
+    def log_extra(self, column: str, values: Iterable[Any]) -> None:
+        self._columns[str(column)] += map(plain, values) if isinstance(values, Iterable) else [plain(values)]
+
+    def read(self, count: int, warn: Callable[[str], None]) -> tuple[dict[str, float], dict[str, list[Any]]]:
+        """Return the metrics as `logged/NAME`, and the columns that have a value for each of `count` completions."""
+        metrics = {}
+        for name, values in self._metrics.items():
+            if not all(isinstance(value, int | float | None) for value in values):
+                warn(f"gave log_metric a value for '{name}' that is not a number")
+            elif known := [value for value in values if value is not None]:
+                metrics[f"logged/{name}"] = fmean(known)
+        for name, values in self._columns.items():
+            if len(values) != count:
+                warn(f"did not give log_extra one value of '{name}' per completion")
+        return metrics, {name: values for name, values in self._columns.items() if len(values) == count}
