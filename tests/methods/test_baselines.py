@@ -49,6 +49,7 @@ def test_maxrl_refuses_rewards_whose_mean_could_turn_its_sign():
 class Coins:
     """A tokenizer, a sampler and an environment. A response is three sentences, and is right if two are heads."""
 
+    until = None
     stop_ids, context = frozenset(), 100
 
     def __init__(self, unjudged=lambda text: False):

@@ -30,6 +30,7 @@ SOLUTION = "<step>one ab</step>\n<step>two</step>\n<step>three</step>\nIt is 5"
 class Bytes:
     """A byte is a token. `ab` has a token too, which `encode` never chooses."""
 
+    until = None
     stop_ids, context = frozenset({STOP}), 4000
     token_bytes = (*(bytes([byte]) for byte in range(256)), b"", b"ab")
 

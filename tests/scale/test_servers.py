@@ -265,3 +265,10 @@ def test_a_key_reaches_no_log_and_no_file(cli, tiny_model, tiny_data, tmp_path, 
     assert all("VLLM_API_KEY" in error for _, _, error in results[:3])
     assert KEY not in str(results)
     assert not [file for file in tmp_path.rglob("*") if file.is_file() and KEY.encode() in file.read_bytes()]
+
+
+def test_a_stop_string_ends_a_servers_response(train, server):
+    rows, stop = rows_of(train(server, steps=1, stop="so")), tiny.WORDS.index("so")
+    stopped = [row for row in rows if stop in row["tokens"]]
+    assert stopped and all(row["tokens"].index(stop) == len(row["tokens"]) - 1 for row in stopped)
+    assert not any(row["cut_off"] for row in stopped)

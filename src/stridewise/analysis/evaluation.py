@@ -157,6 +157,8 @@ class Evaluation:
     reward_interval: Interval | None = None
     metrics: Mapping[str, float] = field(default_factory=dict)
     """This has each reward function's mean score as `reward/NAME`, and the numbers that it logged as `logged/NAME`."""
+    warnings: tuple[str, ...] = field(default=(), compare=False)
+    """The call of `evaluate` gave these warnings, those about the data among them."""
 
     @property
     def score(self) -> float | None:

@@ -15,13 +15,15 @@ _Out = Annotated[str | None, Option(help="This is ignored, so that any train com
 @o.taking(*TrainOptions.__annotations__)
 def check(recipe: o.Recipe = None, out: _Out = None, as_json: o.Json = False, **flags: Any) -> None:
     """Find faults in data and reward before any training. With --model, try one step too."""
-    report = stridewise.check(recipe, **o.keywords(flags))
+    with console.collected() as printed:
+        report = stridewise.check(recipe, **o.keywords(flags))
     if as_json:
         print_json(report)
     else:
         _print_report(report)
     for warning in report.warnings:
-        console.warn(warning)
+        if warning not in printed:
+            console.warn(warning)
     if not report.ok:
         fix = " Fix the records, or leave them out with --set skip_bad_rows=true." if report.problems else ""
         raise InputError(f"Training would refuse this data. {report.faults[0]}{fix}")

@@ -83,7 +83,7 @@ def check(
     values = recipe_values(recipe) if recipe else {}
     values.pop("out", None)
     resolved = resolve(CheckRecipe, values, settings or {}, options, origin=recipe)
-    with RewardManager(resolved) as reward_manager, ExitStack() as stack:
+    with RewardManager(resolved) as reward_manager, ExitStack() as stack, console.collected() as printed:
         source = _source(resolved)
         env = stack.enter_context(task_for(resolved, source.tokenizer, reward_manager)) if source else None
         survey = _Survey(resolved, reward_manager, env)
@@ -92,7 +92,7 @@ def check(
             report = _with_warnings(report, _try_reward(reward_manager, survey.sample, decisive=not source))
         if source and env and survey.first and report.ok:
             report = _try_step(report, resolved, source, env, survey.first, survey.sample)
-    return report
+    return replace(report, warnings=tuple(dict.fromkeys([*printed, *report.warnings])))
 
 
 def _source(recipe: CheckRecipe) -> "ModelSource | None":
@@ -141,7 +141,7 @@ class _Survey:
             overlap=None if held_out is None else held_out[True],
             faults=(*self._faults, *(f"{source} has no usable problem." for source in empty)),
             warnings=tuple(self._warnings(seen, held_out[True] if held_out else 0)),
-            prompt=self.first.question if self.first else None,
+            prompt=f"{self.first.question}\n\n{self.first.prefill}".removesuffix("\n\n") if self.first else None,
             answer=self.first.answer if self.first else None,
             too_long=counts["too long"] if self._env else None,
         )

@@ -43,7 +43,7 @@ def evaluate(
     library = read_library(recipe.patterns)
     if recipe.samples > 1 and not recipe.temperature:
         raise InputError("Greedy responses are all the same. Use --samples 1, or a --temperature above 0.")
-    with RewardManager(recipe) as reward_manager, ExitStack() as stack:
+    with RewardManager(recipe) as reward_manager, ExitStack() as stack, console.collected() as warnings:
         sets = [gradable_problems(source, recipe, reward_manager, True, recipe.limit) for source in recipe.data]
 
         from stridewise.engine.actors import sampler_for
@@ -54,7 +54,7 @@ def evaluate(
         env = stack.enter_context(task_for(recipe, source.tokenizer, reward_manager))
         sets = [fitting_problems(found, recipe, env) for found in sets]
         critic = _verifier_source(recipe, sets) if recipe.verifier.verifier else None
-        with _store(out, recipe, given, source.revision, sets) as stores:
+        with _store(out, recipe, given, source, sets) as stores:
             sampler = sampler_for(load_model(source, recipe), recipe.cache_gb)
             sampling = Sampling(recipe.samples, recipe.max_new_tokens, recipe.temperature)
             evaluator = Evaluator(
@@ -85,7 +85,7 @@ def evaluate(
                 results = [replace(r, retrial=_retry(runner, found)) for r, found in zip(results, sets, strict=True)]
             if out:
                 files.write_lines(EvalFolder(out).results, map(asdict, results))
-    return results
+    return [replace(result, warnings=tuple(warnings)) for result in results]
 
 
 def _verifier_source(recipe: EvalRecipe, sets: Sequence[ProblemSet]) -> "ModelSource":
@@ -103,17 +103,18 @@ def _retry(runner: RetrialRunner, found: ProblemSet) -> Retrial:
 
 @contextmanager
 def _store(
-    out: Path | None, recipe: EvalRecipe, given: Sequence[str], revision: str, sets: Sequence[ProblemSet]
+    out: Path | None, recipe: EvalRecipe, given: Sequence[str], source: "ModelSource", sets: Sequence[ProblemSet]
 ) -> Iterator[Sequence[Path | None]]:
     """Yield the file for each set's responses."""
     if out is None:
         yield [None] * len(sets)
         return
-    identity = {"model_revision": revision, "data_hashes": [found.digest for found in sets]}
+    hashes = [found.digest for found in sets]
+    identity = {"model_revision": source.revision, "data_hashes": hashes, "chat_template_hash": source.template_hash}
     with claim(out, EvalFolder.MANIFEST), running_code(recipe) as code:
         if (out / EvalFolder.MANIFEST).exists():
             before = read_manifest(out / EvalFolder.MANIFEST)
-            refuse_changes(out, {key: before[key] for key in identity}, identity)
+            refuse_changes(out, {key: before.get(key) for key in identity}, identity)
             refuse_edited_code(out, before, code, "choose another --out to evaluate again")
         record = {"settings": recipe.model_dump(mode="json"), "given": given, "code": code, "versions": versions()}
         files.write_json(out / EvalFolder.MANIFEST, {"format": FORMAT, **identity, **record})

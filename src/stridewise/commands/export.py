@@ -39,7 +39,9 @@ def export(
         export_checkpoint(folder, source, model, out, step, dtype, merged=True)
         return out
     name = (verifier.model if verifier and model == VERIFIER else None) or settings["model"]
-    source = ModelSource(ModelSettings(model=name), manifest[revision_key(model)])
+    source = ModelSource(
+        ModelSettings(model=name, chat_template=settings["chat_template"]), manifest[revision_key(model)]
+    )
     if settings["lora"] and source.revision != manifest[revision_key(model)]:
         raise InputError(f"{name} has changed since {run} began, so its adapter does not fit. Put it back.")
     export_checkpoint(folder, source, model, out, step, dtype)

@@ -12,6 +12,11 @@ class TaskOptions(TypedDict, total=False):
     temperature: float
     seed: int
     system_prompt: str
+    prompt_template: str
+    chat_template: PathLike
+    stop: str | Sequence[str]
+    columns: str | Sequence[str]
+    encoding: str
     benchmark: str
     question_column: str
     answer_column: str

@@ -24,7 +24,7 @@ from stridewise.session.session import Run, open_session, run_recipe
 from stridewise.tasks.data.demonstrations import from_records, from_rollouts
 from stridewise.tasks.data.problems import ProblemSet
 from stridewise.tasks.data.readers.cells import RowError
-from stridewise.tasks.data.readers.rows import read_rows, scan_rows
+from stridewise.tasks.data.readers.rows import read_rows
 from stridewise.tasks.envs.sources import is_environment
 from stridewise.trainer.context import RolloutContext
 from stridewise.trainer.data_order import Order
@@ -83,13 +83,14 @@ def _read(recipe: SftRecipe) -> ProblemSet | Callable[[Tokenizer], list[Group]]:
     if earlier.begun:
         rows = (row for step in earlier.steps("rollouts") for row in read_rows(str(earlier.rollouts(step))))
         return lambda tokenizer: list(from_rollouts(rows, tokenizer))
-    reading = recipe.reading(held_out=False)
-    records = list(from_records(scan_rows(recipe.data, reading), recipe.question_column, recipe.answer_column))
+    records = list(from_records(recipe.data, recipe, recipe.whole_records))
     records = without(
         records, [(r, r.where, r.reason) for r in records if isinstance(r, RowError)], recipe.skip_bad_rows
     )
     lessons = taught([r for r in records if not isinstance(r, RowError)], recipe)
-    return lambda tokenizer: [lesson.tokenized(tokenizer, recipe.system_prompt) for lesson in lessons]
+    return lambda tokenizer: [
+        lesson.tokenized(tokenizer, recipe.system_prompt, recipe.whole_records) for lesson in lessons
+    ]
 
 
 def _fitting(examples: Sequence[Group], recipe: SftRecipe, context: int) -> list[Group]:

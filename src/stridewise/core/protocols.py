@@ -20,6 +20,7 @@ from stridewise.core.types import (
     Sample,
     Tokens,
     TrainerState,
+    TurnExtras,
     Verdict,
 )
 
@@ -35,6 +36,10 @@ class Tokenizer(Protocol):
     def stop_ids(self) -> frozenset[int]: ...
 
     @property
+    def until(self) -> Callable[[Tokens], bool] | None:
+        """If there are stop strings, this says whether a response has just completed one."""
+
+    @property
     def context(self) -> int:
         """The most tokens that a prompt and its response can have together."""
 
@@ -44,6 +49,11 @@ class Tokenizer(Protocol):
 
     def render(self, messages: Sequence[Message], images: Sequence[bytes] = ()) -> Tokens:
         """Return a prompt that is ready for the model to answer, with placeholders for its images."""
+
+    def render_reply(
+        self, messages: Sequence[Message], images: Sequence[bytes], extras: TurnExtras
+    ) -> tuple[Tokens, str]:
+        """Return the prompt and the text of the last turn, as the chat template renders the whole conversation."""
 
     def encode(self, text: str) -> Tokens:
         """Encode text as it would go on inside a response, so no special token is added."""

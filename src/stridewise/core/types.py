@@ -33,6 +33,21 @@ class Message:
     content: str
 
 
+@dataclass(frozen=True)
+class TurnExtras:
+    """A conversation may give its chat template more than roles and texts."""
+
+    turns: Mapping[int, Mapping[str, Any]] = field(default_factory=dict)
+    """These are further fields, such as `reasoning_content` and `tool_calls`, by the index of their turn."""
+    tools: Sequence[Any] = ()
+
+
+def with_question(messages: tuple[Message, ...], question: str) -> tuple[Message, ...]:
+    """Replace the text of the last turn that is not a prefill."""
+    place = len(messages) - 1 - (messages[-1].role == "assistant")
+    return *messages[:place], replace(messages[place], content=question), *messages[place + 1 :]
+
+
 @dataclass(frozen=True, slots=True)
 class Problem:
     """One question with its gold answer."""
@@ -53,7 +68,13 @@ class Problem:
 
     @property
     def question(self) -> str:
-        return self.messages[-1].content if self.messages else ""
+        """Return the text of the last turn that is not a prefill."""
+        return next((message.content for message in reversed(self.messages) if message.role != "assistant"), "")
+
+    @property
+    def prefill(self) -> str:
+        """Return the start of the response, if the prompt gives one."""
+        return self.messages[-1].content if self.messages and self.messages[-1].role == "assistant" else ""
 
 
 class Reason(StrEnum):

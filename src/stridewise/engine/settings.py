@@ -5,7 +5,8 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field, field_validator
 
-from stridewise.core.settings import Hashed, Role, Settings
+from stridewise.core.settings import ONE_OR_MANY, Hashed, Role, Settings
+from stridewise.utils.text import with_newlines
 
 
 class ModelSettings(Settings):
@@ -13,6 +14,10 @@ class ModelSettings(Settings):
     """This is a Hugging Face id, or a folder for `from_pretrained`."""
     revision: str | None = None
     """Load this branch, tag or commit of a model from the hub."""
+    chat_template: Annotated[str, Role.PATH, Hashed("chat_template_hash")] = Field("auto", min_length=1)
+    """Use this Jinja file as the chat template. `auto` takes the model's own, and `none` leaves prompts plain."""
+    stop: Annotated[tuple[str, ...], ONE_OR_MANY] = ()
+    """End the policy's response with the token that completes one of these strings. It is then not cut off."""
     chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
     """Pass these arguments to the chat template, as in `chat_template_kwargs.enable_thinking = false`."""
     device: Annotated[str, Role.FREE] = Field("auto", pattern=r"^(auto|cpu|mps|cuda(:\d+)?)$")
@@ -23,6 +28,13 @@ class ModelSettings(Settings):
     """The sampler's KV cache gets this many GiB. The default is 2, or a quarter of a CUDA device."""
     image_size: int | None = Field(None, ge=1)
     """SmolVLM tiles an image with this longest side, in pixels. Qwen2.5-VL takes at most its square."""
+
+    @field_validator("stop")
+    @classmethod
+    def _not_empty(cls, texts: tuple[str, ...]) -> tuple[str, ...]:
+        if not all(texts):
+            raise ValueError("an empty string would end every response at once")
+        return tuple(map(with_newlines, texts))
 
     @field_validator("model")
     @classmethod

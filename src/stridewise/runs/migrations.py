@@ -14,6 +14,12 @@ ADDED_SETTINGS: list[tuple[str, Any, tuple[str, ...]]] = [
     ("reward_threshold", None, RUNS_AND_EVAL),
     ("reward_seconds", None, RUNS_AND_EVAL),
     ("reward_acc_key", "acc", RUNS_AND_EVAL),  # This is for work with no reward function; `migrate` has the rest.
+    ("chat_template", "auto", RUNS_AND_EVAL),
+    ("columns", None, RUNS_AND_EVAL),
+    ("encoding", None, RUNS_AND_EVAL),
+    ("prompt_template", None, RUNS_AND_EVAL),
+    ("stop", [], RUNS_AND_EVAL),
+    ("whole_records", False, ("sft",)),
 ]
 """Each line has a setting that the first release lacked, the value that gives the old behaviour, and its commands.
 

@@ -51,6 +51,8 @@ def environment_problems(source: str, recipe: TaskRecipe, held_out: bool, needs_
             f"--reward does not apply to {source}: an environment gives its own rewards. Leave it out, or write one "
             "whose step returns yours."
         )
+    if recipe.prompt_template:
+        console.warn(f"prompt_template does not apply to {source}, which writes its own observations.")
     return list_env_problems(source, recipe.reading(held_out), recipe.world_seconds, needs_expert)
 
 

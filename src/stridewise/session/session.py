@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
 from functools import partial
 from pathlib import Path
@@ -49,6 +49,8 @@ class Run:
     before: Evaluation | None
     """This and `after` are on the held-out problems, if the run has any."""
     after: Evaluation | None
+    warnings: tuple[str, ...] = field(default=(), compare=False)
+    """This call gave these warnings, those about the data among them."""
 
 
 def run_recipe(
@@ -75,7 +77,7 @@ class Session(Generic[R]):
     def __init__(self, folder: RunFolder, job: str, recipe: R, ranks: Ranks, stack: ExitStack) -> None:
         """What enters `stack` is closed when the session ends."""
         self.folder, self._job, self._given, self.ranks, self.stack = folder, job, sorted(recipe.given), ranks, stack
-        self._inputs = hashed_inputs(recipe)
+        self._inputs, self._warnings = hashed_inputs(recipe), stack.enter_context(console.collected())
         refuse_differences({name: v for name, v in values_of(recipe).items() if name not in self._inputs}, ranks)
         self.recipe, self._before = ranks.lead(lambda: check_resume(folder, job, recipe))
         self._code = stack.enter_context(running_code(self.recipe))
@@ -100,6 +102,7 @@ class Session(Generic[R]):
         """`hashes` has those of the inputs other than models. `build` loads the weights, if any work is left."""
         folder, recipe, ranks = self.folder, self.recipe, self.ranks
         hashes = {**hashes, "eval_data_hash": held_out.digest if held_out else None}
+        hashes["chat_template_hash"] = sources[POLICY].template_hash
         manifest = self._manifest(sources, hashes)
         refuse_differences({key: manifest.get(key) for key in self._inputs.values()}, ranks)
         ranks.lead(lambda: folder.set_aside_damaged(sources))
@@ -111,9 +114,8 @@ class Session(Generic[R]):
                 ranks.lead(partial(export_checkpoint, folder, sources[name], name, folder.exported(name), step))
         else:
             ranks.lead(lambda: self._write_vocabularies(sources))
-        return (
-            ranks.lead(self._result) if recipe.eval_data else Run(folder.path, folder.model, recipe.steps, None, None)
-        )
+        run = ranks.lead(self._result) if recipe.eval_data else Run(folder.path, folder.model, recipe.steps, None, None)
+        return replace(run, warnings=tuple(self._warnings))
 
     def _train(
         self,
@@ -183,6 +185,8 @@ class Session(Generic[R]):
         for name, source in sources.items():
             if (setting := self._setting_of(name)) and settings[setting] and not source.commit:
                 settings[setting] = str(Path(source.name).resolve())  # so that `export` finds it from anywhere
+        if (template := Path(settings["chat_template"]).expanduser()).is_file():
+            settings["chat_template"] = str(template.resolve())
         return {
             "format": FORMAT,
             "job": self._job,

@@ -39,8 +39,8 @@ def continue_and_grade(
     def request(prefix: Prefix, seed: int) -> Request:
         room = min(sampling.max_new_tokens, tokenizer.context - len(prefix.prompt)) - len(prefix.tokens)
         prompt, images = np.concatenate([prefix.prompt, prefix.tokens]), prefix.problem.images
-        count, stop_ids = sampling.group_size, tokenizer.stop_ids
-        return Request(prompt, count, room, sampling.temperature, seed, stop_ids, parent=prefix.parent, images=images)
+        count, stops = sampling.group_size, (tokenizer.stop_ids, tokenizer.until)
+        return Request(prompt, count, room, sampling.temperature, seed, *stops, parent=prefix.parent, images=images)
 
     requests = [request(prefix, seed) for prefix, seed in zip(prefixes, seeds, strict=True)]
     sampled = sampler.sample(requests)

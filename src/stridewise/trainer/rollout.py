@@ -111,6 +111,7 @@ def _play(
             sampling.temperature,
             seed,
             tokenizer.stop_ids,
+            tokenizer.until,
             parent=parent,
             keep=sampling.keep or parent is not None,
             guide=sampling.guide,

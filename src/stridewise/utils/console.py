@@ -34,7 +34,23 @@ def note(text: str) -> None:
         print(printable(text), file=sys.stderr, flush=True)
 
 
+_collectors: dict[int, list[str]] = {}
+
+
+@contextmanager
+def collected() -> Iterator[list[str]]:
+    """Yield a list that gets each warning of the block, so that a result can carry them. They are still printed."""
+    warnings: list[str] = []
+    _collectors[id(warnings)] = warnings
+    try:
+        yield warnings
+    finally:
+        del _collectors[id(warnings)]
+
+
 def warn(text: str) -> None:
+    for warnings in list(_collectors.values()):
+        warnings.append(text)
     note(f"warning: {text}")
 
 

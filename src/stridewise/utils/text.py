@@ -34,7 +34,7 @@ def open_bytes(path: Path) -> Iterator[IO[bytes]]:
         raise InputError(f"{path} cannot be read: {error.strerror or brief(error)}.") from None
 
 
-def _encoding(path: Path) -> str:
+def _encoding(path: Path, given: str | None) -> str:
     import chardet
 
     with open_bytes(path) as file:
@@ -42,20 +42,25 @@ def _encoding(path: Path) -> str:
         while len(sample) <= _SAMPLE and (line := file.readline(4096)):
             if not line.isascii() or 0 in line:  # Plain ASCII says nothing about the encoding, however long it is.
                 sample += line
+    sample = b"" if sample.isascii() and 0 not in sample else sample  # chardet then need not load its models.
     name = chardet.detect(sample, max_bytes=_SAMPLE, include_encodings=_ENCODINGS, compat_names=False)["encoding"]
+    if given:  # A run's other file may be in another encoding.
+        if name and name.startswith("utf") and not given.lower().startswith("utf"):
+            warn(f"{path.name} looks like {name}, but is read as {given}, as the setting `encoding` says.")
+        return given
     if name is None:
         raise InputError(f"{path} is not a text file. Export it as JSON Lines, CSV, Parquet or xlsx.")
     if name not in _UNICODE and (word := re.search(r"\w{0,20}[^\x00-\x7f]\S{0,20}", sample.decode(name, "replace"))):
         guess = f"was read as {name}, which gives {quoted(word[0])}"
-        warn(f"{path.name} is not UTF-8 and {guess}. If that is wrong, save it as UTF-8.")
+        warn(f"{path.name} is not UTF-8 and {guess}. If that is wrong, save it as UTF-8 or give --encoding.")
     return name
 
 
 class TextFile:
     """A text file that can be read many times. Every kind of line end reads as `\\n`."""
 
-    def __init__(self, path: Path) -> None:
-        self.path, self.encoding = path, _encoding(path)
+    def __init__(self, path: Path, encoding: str | None = None) -> None:
+        self.path, self.encoding = path, _encoding(path, encoding)
 
     @contextmanager
     def open(self) -> Iterator[IO[str]]:
@@ -74,6 +79,11 @@ class TextFile:
 def damaged(text: str) -> bool:
     """Return whether some bytes of this text could not be decoded."""
     return not text.isascii() and _UNDECODED.search(text) is not None
+
+
+def with_newlines(text: str) -> str:
+    """Turn each `\\n` of a setting that was typed in a shell into a line end, but keep LaTeX such as `\\neq`."""
+    return text if "\n" in text else re.sub(r"(?<!\\)\\n(?!(?:eq?|u|i|ot|otin|abla|mid|ewline)\b)", "\n", text)
 
 
 def read_text(path: Path) -> str:

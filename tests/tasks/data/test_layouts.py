@@ -180,5 +180,5 @@ def test_programs_with_tests(save, load, fields, grading):
 
 
 def test_what_the_model_will_not_see_is_said(save, load, capsys):
-    load(save("a.jsonl", [{"context": "Ann is 4.", "question": "How old?", "answer": 4}]))
-    assert "not 'context'" in capsys.readouterr().err
+    load(save("a.jsonl", [{"context": "Ann is 4.", "prompt": "How old?", "answer": 4}]))
+    assert "'context' is not in the prompt" in capsys.readouterr().err

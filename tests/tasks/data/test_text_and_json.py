@@ -8,7 +8,7 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from stridewise.tasks.data.readers import json_syntax
+from stridewise.tasks.data.readers import json_files
 from stridewise.tasks.data.readers.cells import Reading, RowError, cell_text, find_column
 from stridewise.tasks.data.readers.rows import read_rows, scan_rows
 from stridewise.utils.errors import InputError
@@ -73,7 +73,7 @@ def test_a_damaged_line_early_in_a_file_is_never_silent(save, capsys):
 
 
 def test_json5_gets_only_its_share_of_a_file(save, monkeypatch):
-    monkeypatch.setattr(json_syntax, "MAX_JSON5", 50)
+    monkeypatch.setattr(json_files, "MAX_JSON5", 50)
     first, second, strict = scan_rows(save("a.jsonl", f"{A[:-1]},}}\n{A[:-1]},}}\n{A},\n"), Reading())
     assert first.columns == strict.columns == json.loads(A)
     assert "at most 50 characters" in second.reason

@@ -16,6 +16,7 @@ from stridewise.engine.model.image_processor import FAMILIES
 from stridewise.engine.model.tokenizer import HfTokenizer
 from stridewise.engine.settings import ModelSettings
 from stridewise.utils.errors import InputError, brief
+from stridewise.utils.text import read_text
 
 
 @contextmanager
@@ -28,6 +29,15 @@ def no_progress_bars() -> Iterator[None]:
     finally:
         if enabled:
             logging.enable_progress_bar()
+
+
+def _template_in(name: str) -> str | None:
+    if name.lower() == "none":
+        return None
+    template = read_text(Path(name).expanduser())
+    if "messages" not in template or not re.search(r"\{[{%]", template) or re.match(r'\s*\{\s*"', template):
+        raise InputError(f"{name} is no chat template. Give a Jinja file that renders `messages`, or none.")
+    return template
 
 
 class ModelSource:
@@ -53,11 +63,15 @@ class ModelSource:
             with self._reading():
                 self.image_processor = family(self.name, self._where, self.config, tokenizer, settings.image_size)
             tokenizer.chat_template = self.image_processor.template or tokenizer.chat_template
+        self.template_hash = None
+        if settings.chat_template != "auto":
+            tokenizer.chat_template = _template_in(settings.chat_template)
+            self.template_hash = hashlib.sha256((tokenizer.chat_template or "").encode()).hexdigest()
         generation = None
         with suppress(OSError):
             generation = GenerationConfig.from_pretrained(self.name, revision=wanted)
         self.tokenizer = HfTokenizer(
-            tokenizer, self.config, generation, settings.chat_template_kwargs, self.image_processor
+            tokenizer, self.config, generation, settings.chat_template_kwargs, self.image_processor, settings.stop
         )
 
     @property

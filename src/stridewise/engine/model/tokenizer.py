@@ -1,19 +1,24 @@
 """Adapt a Hugging Face tokenizer to the Tokenizer protocol."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 from jinja2 import TemplateError
 
-from stridewise.core.types import Message, Tokens, as_tokens
+from stridewise.core.types import Message, Tokens, TurnExtras, as_tokens
 from stridewise.engine.model.image_processor import FAMILIES, ImageProcessor
+from stridewise.utils.console import Warnings
 from stridewise.utils.errors import InputError, brief
 from stridewise.utils.images import MARK
 
 UNLIMITED = 2**31
+_OPEN_THINK = re.compile(r"<think>\s*$")
+_MARKER = re.compile(r"<[^\s<>]+>|\[/?[A-Za-z_]+\]")
+_DUMMY = "stridewise"
 
 
 class HfTokenizer:
@@ -24,6 +29,7 @@ class HfTokenizer:
         generation_config: Any,
         template_kwargs: Mapping[str, Any],
         image_processor: ImageProcessor | None = None,
+        stop_strings: Sequence[str] = (),
     ) -> None:
         self.hf, self._template_kwargs, self._image_processor = tokenizer, template_kwargs, image_processor
         self._model_type: str = config.model_type
@@ -35,24 +41,55 @@ class HfTokenizer:
             ids = getattr(source, "eos_token_id", None)
             stops += [] if ids is None else [ids] if isinstance(ids, int) else ids
         self.stop_ids, self._ending = frozenset(stops), stops[:1]
+        self._stop_strings, self._warnings = [text.encode() for text in stop_strings], Warnings()
+        self.until: Callable[[Tokens], bool] | None = self._reached_stop_string if stop_strings else None
 
     @cached_property
     def token_bytes(self) -> list[bytes]:
         return token_bytes(self.hf, self._size)
 
     def render(self, messages: Sequence[Message], images: Sequence[bytes] = ()) -> Tokens:
-        """Apply the chat template. A model without one gets the contents as they are, a blank line apart."""
-        if images:
-            return self.encode(self._with_images(messages, images))
-        if self.hf.chat_template:
-            return self.encode(self._chat(messages, add_generation_prompt=True))  # A template writes its own BOS.
-        text = "\n\n".join(message.content for message in messages)
+        """Apply the chat template. A last turn of the assistant is a prefill, which the response goes on from."""
+        prefill = messages[-1].content if messages[-1].role == "assistant" else None
+        asked = messages if prefill is None else messages[:-1]
+        templated = bool(images) or self._takes_template(asked)
+        text = self._chat(asked, True, images) if templated else "\n\n".join(message.content for message in asked)
+        if prefill:
+            text = _OPEN_THINK.sub("", text) if "<think>" in prefill else text
+            text += prefill if templated or self.hf.chat_template else f"\n\n{prefill}"
+        if templated:
+            return self.encode(text)  # A template writes its own BOS.
         ids = self.hf.encode(text, verbose=False)
         if ids and ids[-1] == self.hf.eos_token_id and not text.endswith(self.hf.eos_token):
             ids = ids[:-1]
         if len(ids) > 1 and ids[0] == ids[1] == self.hf.bos_token_id:
             ids = ids[1:]
         return as_tokens(ids)
+
+    def render_reply(
+        self, messages: Sequence[Message], images: Sequence[bytes], extras: TurnExtras
+    ) -> tuple[Tokens, str]:
+        *asked, reply = messages
+        thought = str(extras.turns.get(len(asked), {}).get("reasoning_content", "")).strip()
+        if not (images or self._takes_template(asked)):
+            self._require_taught(reply.content, extras.turns.get(len(asked), {}), shows_tools=not extras.tools)
+            prompt = self.render(asked)
+            opened = _OPEN_THINK.search(self.decode(prompt[-8:]))
+            return prompt, _after_think(reply.content) if opened else reply.content
+        text, whole = self._chat(asked, True, images, extras), self._chat(messages, False, images, extras)
+        unopened = _OPEN_THINK.sub("", text)
+        start = next((part for part in (text, unopened) if whole.startswith(part)), None)
+        body = reply.content if start is None else self._to_end_of_turn(whole[len(start) :], reply.content)
+        inline, closed, _ = reply.content.partition("</think>")
+        if closed and _after_think(inline).strip() not in body:  # Many templates drop the reasoning of past turns.
+            body = reply.content
+        elif thought not in body and text != unopened:
+            body = f"{thought}\n</think>\n\n{reply.content}"
+        if text != unopened and "</think>" not in body and start != text:
+            text = unopened  # The reply has no reasoning, so nothing would close the tag.
+        shows_tools = not extras.tools or whole != self._chat(messages, False, images, replace(extras, tools=()))
+        self._require_taught(body, extras.turns.get(len(asked), {}), shows_tools)
+        return self.encode(text), _after_think(body) if text != unopened else body
 
     def encode(self, text: str) -> Tokens:
         return as_tokens(self.hf.encode(text, add_special_tokens=False, verbose=False))
@@ -70,20 +107,83 @@ class HfTokenizer:
             ids.pop()
         return self.hf.decode(ids, clean_up_tokenization_spaces=False)
 
-    def _with_images(self, messages: Sequence[Message], images: Sequence[bytes]) -> str:
+    def _reached_stop_string(self, tokens: Tokens) -> bool:
+        recent, pieces = tokens[-max(map(len, self._stop_strings)) :].tolist(), self.token_bytes
+        tail = b"".join(pieces[token] for token in recent if token < len(pieces))
+        return any(text in tail for text in self._stop_strings)
+
+    def _takes_template(self, messages: Sequence[Message]) -> bool:
+        """Return whether there is a template, and the prompt has not been through it already."""
+        if not self.hf.chat_template:
+            return False
+        markers, cue = self._frame
+        text = _OPEN_THINK.sub("", messages[-1].content).strip()
+        if not (text.startswith(markers) or (len(cue) > 4 and text.endswith(cue))):
+            return True
+        if len(messages) > 1:
+            raise InputError(
+                "A prompt already holds the chat template's markers, so no system prompt or earlier turn can go "
+                "before it. Leave those out, or take the markers out of the data."
+            )
+        self._warnings.once("rendered", "Prompts that already hold the chat template's markers are used as they are.")
+        return False
+
+    @cached_property
+    def _frame(self) -> tuple[tuple[str, ...], str]:
+        """Hold the markers that the template puts before a question, and the text that it puts after one."""
+        before, found, after = self._chat([Message("user", _DUMMY)], True).rpartition(_DUMMY)
+        markers = set(_MARKER.findall(before)) - {"<think>", "</think>", "<answer>", "</answer>"}
+        return tuple(markers), _OPEN_THINK.sub("", after).strip() if found else ""
+
+    def _to_end_of_turn(self, body: str, content: str) -> str:
+        """Cut a rendered reply at the stop token that ends it. `complete` adds the usual one again."""
+        start = max(body.rfind(content.strip()[-40:]), 0) if content.strip() else 0
+        stops = {self.hf.decode([token]): token for token in self.stop_ids}
+        ends = [(place, text) for text in stops if text and (place := body.find(text, start)) >= 0]
+        end, text = min(ends, default=(len(body.rstrip()), ""))
+        return body[:end] + ("" if not text or [stops[text]] == self._ending else text)
+
+    def _require_taught(self, body: str, reply: Mapping[str, Any], shows_tools: bool) -> None:
+        if any(call["function"]["name"] not in body for call in reply.get("tool_calls", ())):
+            raise InputError("its reply calls a tool, which the chat template leaves out. Give a --chat-template.")
+        lost = {"reasoning_content": reply.get("reasoning_content", "").strip() not in body, "tools": not shows_tools}
+        for name in filter(lost.get, lost):
+            fix = "Give a --chat-template that renders it, or write it into the text."
+            self._warnings.once(name, f"The chat template leaves out the records' {name}, so it is not taught. {fix}")
+
+    def _chat(
+        self,
+        messages: Sequence[Message],
+        prompting: bool,
+        images: Sequence[bytes] = (),
+        extras: TurnExtras | None = None,
+    ) -> str:
+        """Return the template's text. With `prompting`, it ends where the assistant's next turn begins."""
+        extras = extras or TurnExtras()
+        turns = [{**extras.turns.get(n, {}), "role": m.role, "content": m.content} for n, m in enumerate(messages)]
+        if images:
+            return self._with_images(turns, prompting, images, extras.tools)
+        if self._image_processor:  # A vision model's template may take only lists of parts.
+            turns = [{**turn, "content": [{"type": "text", "text": turn["content"]}]} for turn in turns]
+        return self._apply(turns, prompting, extras.tools)
+
+    def _with_images(
+        self, turns: Sequence[Mapping[str, Any]], prompting: bool, images: Sequence[bytes], tools: Sequence[Any]
+    ) -> str:
         image_processor = self._image_processor
         if image_processor is None:
             raise InputError(
                 f"it has an image, which Stridewise cannot show to a model of the type '{self._model_type}'. "
                 f"Give a --model of one of the types {', '.join(FAMILIES)}."
             )
-        unmarked = len(images) - sum(message.content.count(MARK) for message in messages)
-        first = next((place for place, message in enumerate(messages) if message.role == "user"), 0)
+        unmarked = len(images) - sum(turn["content"].count(MARK) for turn in turns)
+        first = next((place for place, turn in enumerate(turns) if turn["role"] == "user"), 0)
         turns = [
-            {"role": message.role, "content": _parts(MARK * unmarked * (place == first) + message.content)}
-            for place, message in enumerate(messages)
+            {**turn, "content": _parts(MARK * unmarked * (place == first) + turn["content"])}
+            for place, turn in enumerate(turns)
         ]
-        opening, *rest = (self._apply(turns, True) if self.hf.chat_template else "").split(image_processor.placeholder)
+        rendered = self._apply(turns, prompting, tools) if self.hf.chat_template else ""
+        opening, *rest = rendered.split(image_processor.placeholder)
         if len(rest) != len(images):
             raise InputError(
                 f"its prompt has {len(rest)} of {image_processor.placeholder} for {len(images)} images. "
@@ -92,33 +192,28 @@ class HfTokenizer:
             )
         return opening + "".join(image_processor.text(image) + text for image, text in zip(images, rest, strict=True))
 
-    def _chat(self, messages: Sequence[Message], add_generation_prompt: bool) -> str:
-        turns = [  # A vision model's template may take only lists of parts.
-            {"role": m.role, "content": [{"type": "text", "text": m.content}] if self._image_processor else m.content}
-            for m in messages
-        ]
-        return self._apply(turns, add_generation_prompt)
-
-    def _apply(self, turns: Sequence[Mapping[str, Any]], add_generation_prompt: bool) -> str:
+    def _apply(self, turns: Sequence[Mapping[str, Any]], prompting: bool, tools: Sequence[Any]) -> str:
+        arguments = {**self._template_kwargs, "tools": list(tools)} if tools else self._template_kwargs
         try:
-            return self.hf.apply_chat_template(
-                turns, tokenize=False, add_generation_prompt=add_generation_prompt, **self._template_kwargs
-            )
+            return self.hf.apply_chat_template(turns, tokenize=False, add_generation_prompt=prompting, **arguments)
         except (TemplateError, TypeError) as error:
             raise InputError(
                 f"The model's chat template refuses a prompt: {brief(error)}. "
-                "Check the roles in the data, --system-prompt and chat_template_kwargs."
+                "Check the roles in the data, --system-prompt, --chat-template and chat_template_kwargs."
             ) from None
 
     def _end_of_turn(self) -> set[int]:
-        """Find the special token with which the template ends an answer. Many configs omit it from their stop ids."""
+        """Return the special token with which the template ends an answer. Many configs do not list it as a stop."""
         if not self.hf.chat_template:
             return set()
-        mark = "stridewise"
-        ending = self._chat([Message("user", "?"), Message("assistant", mark)], False).rpartition(mark)
+        ending = self._chat([Message("user", "?"), Message("assistant", _DUMMY)], False).rpartition(_DUMMY)
         first = self.encode(ending[2].strip())[:1].tolist() if ending[1] else []
         added = self.hf.added_tokens_decoder
         return {token for token in first if token in added and added[token].special} - {self.hf.unk_token_id}
+
+
+def _after_think(text: str) -> str:
+    return re.sub(r"^\s*<think>\s*", "", text)
 
 
 def _parts(content: str) -> list[dict[str, str]]:

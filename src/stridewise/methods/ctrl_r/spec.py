@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from stridewise.core.protocols import Stateful, Tokenizer
 from stridewise.core.seeds import generator
-from stridewise.core.types import Problem, Rollout
+from stridewise.core.types import Problem, Rollout, with_question
 from stridewise.methods.ctrl_r.settings import CtrlRSettings
 from stridewise.methods.ctrl_r.weights import ImportanceWeighted
 from stridewise.methods.phrases import Library
@@ -45,8 +45,7 @@ class CtrlR(Extension):
                 return problem
             phrases = patterns[rng.integers(len(patterns))]
             hint = self.ctrl_r.hint.replace("{phrase}", phrases[rng.integers(len(phrases))])
-            *earlier, last = problem.messages
-            return replace(problem, messages=(*earlier, replace(last, content=f"{last.content}\n\n{hint}")))
+            return replace(problem, messages=with_question(problem.messages, f"{problem.question}\n\n{hint}"))
 
         return [hinted(problem) for problem in problems]
 

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from stridewise.core.protocols import Env, Tokenizer
-from stridewise.core.types import Group, Metrics, Problem, as_tokens
+from stridewise.core.types import Group, Metrics, Problem, as_tokens, with_question
 from stridewise.methods.feedback.client import REVIEW
 from stridewise.methods.feedback.critiques import Review
 from stridewise.methods.feedback.prompts import kept_steps, redirect_prompt
@@ -25,9 +25,8 @@ def prefix_at(
 ) -> Prefix | None:
     """Return what the policy continues at the review's anchor, or None if that leaves no room in the context."""
     assert review.anchor
-    *earlier, last = problem.messages
-    message = replace(last, content=redirect_prompt(prompts, last.content, review, review.anchor))
-    prompt = env.prompt(replace(problem, messages=(*earlier, message)))
+    question = redirect_prompt(prompts, problem.question, review, review.anchor)
+    prompt = env.prompt(replace(problem, messages=with_question(problem.messages, question)))
     kept = as_tokens(review.solution[: (0, *review.ends)[kept_steps(review, review.anchor)]])
     return Prefix(problem, prompt, kept) if len(prompt) + len(kept) < tokenizer.context else None
 

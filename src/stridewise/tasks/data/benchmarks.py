@@ -7,9 +7,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from stridewise.core.types import Message, Problem
+from stridewise.core.types import Message, Problem, with_question
 from stridewise.tasks.data import choices, programs
-from stridewise.tasks.data.conversations import with_question
 from stridewise.tasks.data.fields import LeftOut, Unusable, nested, optional, required
 from stridewise.tasks.data.golds import golds_in, is_words
 from stridewise.tasks.data.images import image_columns, images_in
@@ -34,8 +33,6 @@ class Benchmark:
     """Evaluation uses this split, where it is not `test`."""
 
     def instructed(self, problem: Problem) -> Problem:
-        if self.finish:
-            problem = self.finish(problem)
         if _INSTRUCTED.search(problem.question):
             return problem
         instruction = _LETTER if problem.grader == "choice" and self.build else self.instruction
@@ -54,7 +51,7 @@ def _problem(row: Row, question: str, answer: str, grader: str, grading: Mapping
 
 def _olympiad(problem: Problem) -> Problem:
     context, unit, error = (cell_text(optional(problem.columns, name)) for name in ("context", "unit", "error"))
-    question = "\n\n".join(filter(None, [context, problem.question]))
+    question = "\n\n".join(filter(None, ["" if context in problem.question else context, problem.question]))
     grading: dict[str, Any] = {}
     if cell_text(optional(problem.columns, "is_multiple_answer")).lower() == "true":
         question += "\n\nThere are several answers: give them all, separated by commas."

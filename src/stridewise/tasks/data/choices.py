@@ -3,7 +3,7 @@
 import hashlib
 import re
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from string import ascii_uppercase as LETTERS
 from typing import Any
 
@@ -14,12 +14,13 @@ from stridewise.utils.errors import InputError, quoted
 
 _LABEL = re.compile(r"\(?([A-Za-z])[.):]\s*")
 _LETTER = re.compile(r"(?i)(?:option |choice )?\(?([a-z])[.):]?")
+_SPACING = re.compile(r"[\s${}]")
 
 
 def read_options(value: Any) -> list[str]:
     """Read options from a list, an object by letter, or a cell with line ends, bars or semicolons between them."""
     value = nested(value)
-    if isinstance(value, Mapping):
+    if isinstance(value, dict):
         value = value["text"] if "text" in value else [value[key] for key in sorted(value, key=str)]
     if isinstance(value, str) and value.strip():
         mark = next((mark for mark in ("\n", "|", ";") if mark in value.strip()), None)
@@ -27,7 +28,7 @@ def read_options(value: Any) -> list[str]:
         value = [part for part in value if part.strip()]
     if not isinstance(value, list):
         return []
-    options = [cell_text(item.get("text", item) if isinstance(item, Mapping) else item) for item in value]
+    options = [cell_text(item.get("text", item) if isinstance(item, dict) else item) for item in value]
     while options and not options[-1]:
         options.pop()
     if options and not (2 <= len(options) <= len(LETTERS) and all(options)):
@@ -38,6 +39,14 @@ def read_options(value: Any) -> list[str]:
     return options
 
 
+def by_label(gold: str, options: Any) -> str:
+    """Return the letter of the option that labels itself with this number, as some of ARC's do, or else the gold."""
+    value = nested(options) if gold.isdigit() else None
+    items = [item.get("label") for item in value if isinstance(item, dict)] if isinstance(value, list) else []
+    labels = [cell_text(label) for label in (value.get("label") or () if isinstance(value, dict) else items)][:26]
+    return LETTERS[labels.index(gold)] if gold in labels else gold
+
+
 def shuffled(question: str, right: str, wrong: Sequence[str]) -> tuple[list[str], str]:
     """Return the options in an order that depends on the question alone, and the right one's letter."""
     options = [right, *wrong]
@@ -45,7 +54,36 @@ def shuffled(question: str, right: str, wrong: Sequence[str]) -> tuple[list[str]
     return [options[index] for index in order], LETTERS[order.index(0)]
 
 
+def _lists(question: str, letter: str, option: str = "") -> bool:
+    """Return whether the question shows this letter as a label, followed by this option."""
+    labels = re.finditer(rf"[{letter.upper()}{letter.lower()}](?<![A-Za-z\d].)[.):\]]", question)
+    following = (question[label.end() : label.end() + 2 * len(option) + 20] for label in labels)
+    return any(_SPACING.sub("", text).startswith(_SPACING.sub("", option)) for text in following)
+
+
+def inline_letter(question: str, gold: str) -> str | None:
+    """Return the letter of a gold such as `(L)` or `B. -3`, if it names an option that the question itself lists."""
+    found = _LABEL.match(gold) or _LETTER.fullmatch(gold)
+    if found and _lists(question, "A") and _lists(question, "B") and _lists(question, found[1], gold[found.end() :]):
+        return found[1].upper()
+    return None
+
+
+def scored(scores: Any) -> tuple[list[str], str]:
+    """Return the options and the right letter from an object that scores each option, as in BIG-bench."""
+    scores = nested(scores)
+    if isinstance(scores, dict):  # Parquet gives each record the keys of all, with nulls.
+        scores = {option: score for option, score in scores.items() if isinstance(score, int | float)}
+        best = [place for place, score in enumerate(scores.values()) if score == max(scores.values())]
+        if len(best) == 1:
+            return read_options(list(scores)), LETTERS[best[0]]
+    raise Unusable("its target_scores do not give one option the highest score. Fix them or delete the record.")
+
+
 def lettered(question: str, options: Sequence[str]) -> str:
+    """Append the options to the question, unless it already lists them."""
+    if all(_lists(question, letter, option) for letter, option in zip(LETTERS, options, strict=False)):
+        return question
     return f"{question}\n\n" + "\n".join(f"{LETTERS[index]}. {option}" for index, option in enumerate(options))
 
 

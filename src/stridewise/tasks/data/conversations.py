@@ -2,7 +2,6 @@
 
 import unicodedata
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from typing import Any
 
 from stridewise.core.types import Message
@@ -49,8 +48,8 @@ def without_reply(messages: tuple[Message, ...]) -> tuple[Message, ...]:
     return messages[:-1] if messages and messages[-1].role == "assistant" else messages
 
 
-def with_question(messages: tuple[Message, ...], question: str) -> tuple[Message, ...]:
-    return *messages[:-1], replace(messages[-1], content=question)
+def question_of(messages: tuple[Message, ...]) -> str:
+    return asked[-1].content if (asked := without_reply(messages)) else ""
 
 
 def final_reply(turns: Sequence[Any]) -> str:
@@ -60,10 +59,10 @@ def final_reply(turns: Sequence[Any]) -> str:
 
 def _message(turn: Any) -> Message:
     role = find_column(turn, "role", "from") if isinstance(turn, Mapping) else None
-    content = find_column(turn, "content", "value") if role else None
+    content = find_column(turn, "content", "value", "ground_truth", "tool_calls") if role else None
     if role is None or content is None:
         raise Unusable(f'{quoted(cell_text(turn))} is no message. Write it as {{"role": "user", "content": "..."}}.')
-    said = turn[content]
+    said = "" if content == "tool_calls" else turn[content]
     if isinstance(said, list):
         texts = [MARK if _is_image(part) else isinstance(part, Mapping) and part.get("text") for part in said]
         if not all(isinstance(text, str) for text in texts):

@@ -1,23 +1,39 @@
 """Reads the responses that `sft` imitates, from a file of prompts and responses or from a run's right rollouts."""
 
-from collections.abc import Iterable, Iterator, Sequence
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from itertools import chain
 from typing import Any
 
 import numpy as np
 
 from stridewise.core.protocols import POLICY, Tokenizer
-from stridewise.core.types import Group, Message, Problem, Reason, Rollout, Tokens, Verdict, as_tokens
+from stridewise.core.types import (
+    Group,
+    Message,
+    Problem,
+    Reason,
+    Rollout,
+    Tokens,
+    TurnExtras,
+    Verdict,
+    as_tokens,
+    with_question,
+)
 from stridewise.tasks.data.conversations import final_reply, is_conversation, read_messages, without_reply
-from stridewise.tasks.data.fields import Unusable, nested, optional
+from stridewise.tasks.data.fields import Unusable, by_plain_name, nested, optional
 from stridewise.tasks.data.images import illustrated
+from stridewise.tasks.data.problems import DataSettings
+from stridewise.tasks.data.prompts import SURVEYED, PromptTemplate, lost_latex, warn_of_unshown, with_context
 from stridewise.tasks.data.readers.cells import Row, RowError, cell_text
 from stridewise.tasks.data.readers.names import QUESTIONS
+from stridewise.tasks.data.readers.rows import scan_rows
 from stridewise.utils.errors import InputError
 
 RESPONSES = ("response", "completion", "solution", "output", "answer")
+_REASONING = ("reasoning_content", "reasoning", "thinking")
 
 
 @dataclass(frozen=True)
@@ -28,32 +44,52 @@ class Demonstration:
     no_loss: Sequence[tuple[int, int]] = ()
     """These half-open spans of the response's characters carry no loss."""
     images: tuple[bytes, ...] = ()
+    extras: TurnExtras = field(default_factory=TurnExtras)
 
-    def tokenized(self, tokenizer: Tokenizer, system_prompt: str | None) -> Group:
+    def tokenized(self, tokenizer: Tokenizer, system_prompt: str | None, as_template: bool = True) -> Group:
         """Tokenize it. A token that touches a span carries no loss, and the closing stop token always does."""
-        messages = self.messages
+        messages, extras, reply = self.messages, self.extras, Message("assistant", self.response)
         if system_prompt is not None and messages[0].role != "system":
             messages = Message("system", system_prompt), *messages
-        tokens, places = tokenizer.complete(self.response)
-        mask = np.ones(len(tokens), bool)
-        for start, end in self.no_loss:
-            mask &= (places[:, 1] <= start) | (places[:, 0] >= end) | (start == end)
+            extras = replace(extras, turns={place + 1: turn for place, turn in extras.turns.items()})
         try:
-            prompt = tokenizer.render(messages, self.images)
+            if as_template:
+                prompt, text = tokenizer.render_reply((*messages, reply), self.images, extras)
+            else:
+                prompt, text = tokenizer.render(messages, self.images), self.response
         except InputError as error:
             raise InputError(f"{self.where}: {error}") from None
+        tokens, places = tokenizer.complete(text)
+        mask = np.ones(len(tokens), bool)
+        for start, end in self._spans_in(text):
+            mask &= (places[:, 1] <= start) | (places[:, 0] >= end) | (start >= end)
         return _imitated(self.where, prompt, tokens, mask, self.images)
 
+    def _spans_in(self, text: str) -> Iterator[tuple[int, int]]:
+        """Move the spans to the rendered reply, in which the template may have respaced the reasoning and the rest."""
+        whole, own_end, text_end = self.response in text, len(self.response), len(text)
+        for part in reversed([self.response] if whole else [p.strip() for p in re.split("</?think>", self.response)]):
+            own_end, text_end = self.response.rfind(part, 0, own_end), text.rfind(part, 0, text_end)
+            if text_end < 0 and self.no_loss:
+                raise InputError(f"{self.where}: the chat template rewrites the response, so no_loss cannot apply.")
+            for start, end in self.no_loss:
+                yield text_end + max(start - own_end, 0), text_end + min(end - own_end, len(part))
 
-def from_records(
-    rows: Iterable[Row | RowError], question_column: str | None, response_column: str | None
-) -> Iterator[Demonstration | RowError]:
-    """Yield each row's demonstration, with an error in the place of each row that makes none."""
-    for row in rows:
+
+def from_records(source: str, settings: DataSettings, whole: bool = True) -> Iterator[Demonstration | RowError]:
+    """Yield each row's demonstration, or its error. With `whole`, a row gives more than its prompt and response."""
+    template = PromptTemplate(settings.prompt_template) if settings.prompt_template else None
+    surveyed: list[tuple[Mapping[str, Any], str]] = []
+    for row in scan_rows(source, settings.reading(held_out=False)):
         try:
-            yield row if isinstance(row, RowError) else _demonstration(row, question_column, response_column)
+            made = row if isinstance(row, RowError) else _demonstration(row, settings, template, whole)
         except Unusable as fault:
-            yield RowError(row.where, str(fault))
+            made = RowError(row.where, str(fault))
+        if isinstance(row, Row) and isinstance(made, Demonstration) and len(surveyed) < SURVEYED:
+            texts = [*(message.content for message in made.messages), made.response]
+            surveyed.append((by_plain_name(row.columns), "\n".join(texts)))
+        yield made
+    warn_of_unshown(source, surveyed, {"messages", "conversations", "conversation", "tools", "text"})
 
 
 def from_rollouts(rows: Iterable[Row], tokenizer: Tokenizer) -> Iterator[Group]:
@@ -81,24 +117,79 @@ def _imitated(where: str, prompt: Tokens, tokens: Tokens, mask: Any, images: tup
     return Group(Problem(where, (), "", images=images), prompt, (rollout,))
 
 
-def _demonstration(row: Row, question_column: str | None, response_column: str | None) -> Demonstration:
-    columns = row.columns
-    found = f"Its columns are: {', '.join(columns)}."
-    messages = read_messages(optional(columns, *([question_column] if question_column else chain(*QUESTIONS))))
+def _demonstration(row: Row, settings: DataSettings, template: PromptTemplate | None, whole: bool) -> Demonstration:
+    columns, found = row.columns, f"Its columns are: {', '.join(row.columns)}."
+    asked = optional(columns, *([settings.question_column] if settings.question_column else chain(*QUESTIONS)))
+    answered = optional(columns, *([settings.answer_column] if settings.answer_column else RESPONSES))
+    messages = read_messages(asked) or ((Message("user", ""),) if template else ())
     if not without_reply(messages):
         raise Unusable(f"it has no prompt. {found} Name the right one with --question-column.")
-    value = optional(columns, *([response_column] if response_column else RESPONSES))
-    if messages[-1].role == "assistant" and not response_column:
-        response = messages[-1].content
-    elif value and is_conversation(value):
-        response = final_reply(value)
+    turns = _turns(asked)
+    if messages[-1].role == "assistant" and not settings.answer_column:
+        response, reply = messages[-1].content, turns[-1]
+    elif is_conversation(answered):
+        response, reply = final_reply(answered), answered[-1]
+        if whole:  # A completion of several turns has tool calls and their results before its reply.
+            turns = [*turns[: len(without_reply(messages))], *answered]
+            messages = without_reply(messages) + read_messages(answered)
     else:
-        response = value if isinstance(value, str) else cell_text(value)
-    if not response.strip():
+        response, reply = str(answered) if isinstance(answered, str) else cell_text(answered), {}
+    messages, extras = without_reply(messages), TurnExtras()
+    if whole:
+        outer = {name: optional(columns, name) for name in _REASONING}
+        own = [*map(_extras, turns[: len(messages)]), _extras(outer) | _extras(reply)]
+        extras = TurnExtras(dict(enumerate(own[:-1])) | {len(messages): own[-1]}, _tools(optional(columns, "tools")))
+        messages = _completed(messages, row, template, conversational=is_conversation(nested(asked)))
+    if not (response.strip() or extras.turns.get(len(messages), {}).get("tool_calls")):
         raise Unusable(f"it has no response. {found} Name the right one with --answer-column.")
+    if whole and (lost := lost_latex([text for text in (messages[-1].content, response) if "\\" not in text])):
+        raise Unusable(lost)
     spans = _spans(optional(columns, "no_loss"), len(response))
-    messages, images = illustrated(without_reply(messages), row)
-    return Demonstration(row.where, messages, str(response), spans, images)
+    messages, images = illustrated(messages, row)
+    return Demonstration(row.where, messages, response, spans, images, extras)
+
+
+def _completed(
+    messages: tuple[Message, ...], row: Row, template: PromptTemplate | None, conversational: bool
+) -> tuple[Message, ...]:
+    """Add the columns that belong in the prompt: those of the template, or else a passage and Alpaca's `input`."""
+    question = messages[-1].content
+    instruction, given = (cell_text(optional(row.columns, name)) for name in ("instruction", "input"))
+    if template:
+        return template.apply(Problem(row.where, messages, "", columns=row.columns)).messages
+    if conversational:
+        return messages
+    if given and read_messages(given) != messages and (given not in question or question == instruction):
+        question += f"\n\n{given}"
+    return with_question(messages, with_context(question, by_plain_name(row.columns)))
+
+
+def _turns(value: Any) -> list[Any]:
+    value = nested(value)
+    return value if is_conversation(value) else [value if isinstance(value, Mapping) else {}]
+
+
+def _extras(turn: Mapping[str, Any]) -> dict[str, Any]:
+    """Return what a chat template may read besides a turn's role and text. Templates differ in reasoning's name."""
+    extras = {name: turn[name] for name in ("name", "tool_call_id") if turn.get(name)}
+    if thought := next(filter(None, (cell_text(turn.get(name)) for name in _REASONING)), None):
+        extras |= dict.fromkeys(_REASONING, thought)
+    for call in _tools(turn.get("tool_calls")):
+        function = call.get("function") or call
+        if not (isinstance(function, Mapping) and isinstance(function.get("name"), str)):
+            raise Unusable('a tool call has no name. Write it as {"function": {"name": "...", "arguments": {...}}}.')
+        function = {**function, "arguments": nested(function.get("arguments") or {})}  # OpenAI's are JSON text.
+        extras.setdefault("tool_calls", []).append({"type": "function", **call, "function": function})
+    return extras
+
+
+def _tools(value: Any) -> list[Any]:
+    tools = [nested(tool) for tool in value] if isinstance(value := nested(value) or [], list) else [value]
+    if not all(isinstance(tool, Mapping) for tool in tools):
+        raise Unusable(
+            "its tools or tool calls are no list of JSON objects. Write them as the chat template takes them."
+        )
+    return tools
 
 
 def _spans(value: Any, length: int) -> list[tuple[int, int]]:

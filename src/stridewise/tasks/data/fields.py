@@ -5,9 +5,10 @@ import json
 import warnings
 from collections.abc import Mapping
 from contextlib import suppress
+from functools import lru_cache
 from typing import Any
 
-from stridewise.tasks.data.readers.cells import find_column, listed
+from stridewise.tasks.data.readers.cells import find_column, listed, plain_name
 
 
 class Unusable(ValueError):
@@ -41,3 +42,30 @@ def required(columns: Mapping[str, Any], *names: str) -> Any:
     if value is None or value == "":
         raise Unusable(f"it has no {names[0]!r}; its columns are {listed(columns)}. Fill it in or delete the record.")
     return value
+
+
+@lru_cache(maxsize=256)
+def _plain_names(keys: tuple[str, ...]) -> tuple[str, ...]:
+    return tuple(plain_name(str(key)) for key in keys)
+
+
+def by_plain_name(columns: Mapping[str, Any]) -> Mapping[str, Any]:
+    """Key the row by plain names. If it has both `answer` and `Answer`, keep the one that is filled in."""
+    names = _plain_names(keys := tuple(columns))
+    if names == keys:
+        return columns
+    fields = dict(zip(names, columns.values(), strict=True))
+    if len(fields) < len(names):
+        for name, value in zip(names, columns.values(), strict=True):
+            if fields[name] in (None, ""):
+                fields[name] = value
+    return fields
+
+
+def part_of(fields: Mapping[str, Any], name: str) -> Any:
+    """Return a column, or a part of one such as `extra_info.answer`."""
+    if name in fields or "." not in name:
+        return fields.get(name)
+    outer, inner = name.split(".", 1)
+    value = nested(fields.get(outer))
+    return part_of(by_plain_name(value), inner) if isinstance(value, dict) else None

@@ -11,6 +11,9 @@ from stridewise.tasks.graders.markers import closing_brace
 from stridewise.utils.errors import quoted
 
 _BOX = re.compile(r"\\(?:boxed|fbox)(?![a-zA-Z])\s*")
+_SPACING = re.compile(r"\\(?:text\w*|q?quad|[][(),; ])|[\s${}]")
+_JOINING = re.compile(r"(?:[,;]|[,;]?(?:and|or))(?:\\?\w{1,6}=)?")
+_UNFINISHED = re.compile(r"(?:<\w+>|:|\\boxed\{|```[a-z]+|\banswer is)\s*$")
 _TAG = re.compile(r"<answer>((?:(?!<answer>).)*?)</answer>", re.DOTALL)
 _LAST_WORDS = re.compile(r"(?:\banswer is:?|\banswer:|^A:)\s*", re.IGNORECASE)
 _SHEET_ERROR = re.compile(r"#(?:N/A|DIV/0!|VALUE!|REF!|NAME\?|NUM!|NULL!|SPILL!|CALC!|ERROR!|#+)")
@@ -18,6 +21,7 @@ _NOT_A_NUMBER = re.compile(r"nan|n/a|na|<na>|null|tbd|todo|[-–—?]+", re.IGNO
 _EXCEL_DATE = re.compile(r"(?i)\d\d?-(?:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)")
 _WORD = re.compile(r"[^\W\d_]{2}|[\u3040-\ud7ff]")
 _MATHS = re.compile(r"[\\^=+*{}$<>|]|^[-−(\[.]*\d|\b(?:pi|sqrt|sin|cos|tan|log|ln|exp|inf)\b")
+NEEDS_REWARD = "No built-in grader can do that: give a --reward function."
 
 
 def golds_in(value: Any, worked: bool) -> list[str]:
@@ -26,21 +30,22 @@ def golds_in(value: Any, worked: bool) -> list[str]:
         parsed = nested(value)
         if isinstance(parsed, list) or (isinstance(parsed, dict) and "ground_truth" in parsed):
             value = parsed
-    if isinstance(value, Mapping):
+    if isinstance(value, dict):
         key = find_column(value, "ground_truth", "answer", "target", "value", "text", "content")
         if key is None:
             raise Unusable(f"its answer is an object, {quoted(cell_text(value))}. Give the answer as text.")
         return golds_in(value[key], worked) + golds_in(value.get("aliases"), False)
     if isinstance(value, list):
         if value and isinstance(value[0], Mapping):
-            return golds_in(final_reply(value), True)
+            stated = value[-1].get("ground_truth") if isinstance(value[-1], Mapping) else None
+            return golds_in(final_reply(value), True) if stated is None else golds_in(stated, False)
         parts = [[cell_text([item])] if isinstance(item, list) else golds_in(item, worked) for item in value]
         golds = [gold for part in parts for gold in part]
         return golds[:1] if worked else golds
     text = cell_text(value)
     if _SHEET_ERROR.fullmatch(text):
         raise Unusable(f"its answer is the spreadsheet error {text}. Fix the cell.")
-    gold = _marked(text) if len(text) > 3 else None
+    gold = _marked(text) if len(text) > 3 and not text.isdigit() else None
     if gold is None and worked and _is_working(text):
         raise Unusable(
             "its solution marks no answer. Put the answer in \\boxed{}, after ####, or in a column called 'answer'."
@@ -58,20 +63,58 @@ def _marked(text: str) -> str | None:
     before, hashes, after = text.rpartition("####")
     if hashes and "\n" not in after.strip() and "\\boxed" not in after and (after or before):
         return after
-    if boxes := list(_BOX.finditer(text)):
-        return _boxed(text, boxes[-1].end())
+    if boxes := _boxes(text):
+        return ", ".join(dict.fromkeys(boxes[-1]))
     if "</answer>" in text and (tags := _TAG.findall(text)):
         return tags[-1]
     *working, last = _LAST_WORDS.split(text.rpartition("\n")[2])
     return last.rstrip().removesuffix(".") if working and last else None
 
 
-def _boxed(text: str, start: int) -> str:
-    if text[start : start + 1] != "{":
-        return re.split(r"[$\s]", text[start:], maxsplit=1)[0].rstrip(".,")
-    if (end := closing_brace(text, start + 1)) is None:
-        raise Unusable("its last \\boxed{ is never closed. Close it.")
-    return text[start + 1 : end]
+def _boxes(text: str) -> list[list[str]]:
+    """Return the boxes' contents in groups. Boxes that only "and", "or" or a comma joins are parts of one answer."""
+    groups: list[list[str]] = []
+    end = 0
+    for box in list(_BOX.finditer(text))[-20:]:
+        between = _SPACING.sub("", text[end : box.start()])
+        if text[box.end() : box.end() + 1] != "{":
+            content = re.split(r"[$\s]", text[box.end() :], maxsplit=1)[0].rstrip(".,")
+            end = box.end() + len(content)
+        elif (closing := closing_brace(text, box.end() + 1)) is not None:
+            content, end = text[box.end() + 1 : closing], closing + 1
+        elif _BOX.search(text, box.end()):
+            content = ""
+        else:
+            raise Unusable("its last \\boxed{ is never closed. Close it.")
+        # A bare "or" may also give one number in two forms, as in 1/2 or 0.5.
+        respelt = groups and between.endswith("or") and re.search(r"frac|sqrt|[./%^]", groups[-1][-1] + content)
+        if respelt or not (groups and _JOINING.fullmatch(between)):
+            groups.append([])
+        groups[-1].append(content.strip())
+    return groups
+
+
+def has_other_boxes(value: Any) -> bool:
+    """Return whether a solution boxes something that its gold leaves out."""
+    groups = _boxes(value) if isinstance(value, str) and value.count("\\boxed") > 1 and "####" not in value else []
+    return any(content and content not in groups[-1] for group in groups for content in group)
+
+
+def is_prefill(text: str, gold: str, in_prompt: bool) -> bool:
+    """Return whether a final assistant turn is the start of the response, and not a whole reply."""
+    if _UNFINISHED.search(text[-40:]) or text.count("<think>") > text.count("</think>"):
+        return True
+    gives_gold = bool(gold and re.search(rf"(?<!\w){re.escape(gold)}(?!\w)", text))
+    return in_prompt and bool(text.strip()) and not gives_gold and _marked(text) is None
+
+
+def require_plain(value: Any) -> None:
+    """Refuse an object that states a puzzle, such as Countdown's numbers and target, or that holds tests."""
+    if isinstance(value := nested(value), dict):
+        keys = {key for key, part in value.items() if part is not None} - {"style", "aliases"}
+        if ("target" in keys and len(keys) > 1 and "ground_truth" not in keys) or {"inputs", "outputs"} <= keys:
+            raise Unusable(f"its answer, {quoted(cell_text(value))}, is a task to check. {NEEDS_REWARD}")
+        require_plain(value.get("ground_truth"))
 
 
 def is_words(gold: str) -> bool:
@@ -79,11 +122,12 @@ def is_words(gold: str) -> bool:
 
 
 def grader_for(golds: Iterable[str]) -> str:
-    """Return `choice` if all answers are letters such as B, `text` if most are words, and else `math`."""
+    """Return `choice` if all answers are letters, `text` if most are words or punctuation, and else `math`."""
     known = [gold for gold in golds if not _NOT_A_NUMBER.fullmatch(gold)]
-    if known and all(re.fullmatch(r"\(?[A-J]\)?", gold) for gold in known):
+    if known and all(re.fullmatch(r"\(?[A-J]\)?|\([K-Z]\)", gold) for gold in known):
         return "choice"
-    return "text" if 2 * sum(map(is_words, known)) > len(known) else "math"
+    texts = sum(is_words(gold) or not re.search(r"[\w\\∞∅]", gold) for gold in known)
+    return "text" if 2 * texts > len(known) else "math"
 
 
 def require_maths(gold: str) -> None:

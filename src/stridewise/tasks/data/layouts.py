@@ -4,31 +4,33 @@ import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import lru_cache
 from typing import Any, TypeVar
 
-from stridewise.core.types import Message, Problem
-from stridewise.tasks.data import choices, programs
-from stridewise.tasks.data.conversations import (
-    final_reply,
-    is_conversation,
-    read_messages,
-    with_question,
-    without_reply,
-)
-from stridewise.tasks.data.fields import Unusable, nested
-from stridewise.tasks.data.golds import golds_in, grader_for, is_words, require_maths
+from stridewise.core.types import Message, Problem, with_question
+from stridewise.tasks.data import choices, programs, prompts
+from stridewise.tasks.data import golds as gold_rules
+from stridewise.tasks.data.conversations import is_conversation, question_of, read_messages, without_reply
+from stridewise.tasks.data.fields import Unusable, by_plain_name, nested, part_of
+from stridewise.tasks.data.golds import golds_in, is_words
 from stridewise.tasks.data.readers.cells import Row, RowError, cell_text, listed, plain_name
-from stridewise.tasks.data.readers.names import ANSWERS, OPTIONS, QUESTIONS, TESTS, WORKED
+from stridewise.tasks.data.readers.names import ANSWERS, CONTEXTS, OPTIONS, QUESTIONS, TESTS, WORKED
 from stridewise.tasks.graders.settings import grader_name
-from stridewise.utils.console import warn
+from stridewise.utils.console import Warnings, warn
 from stridewise.utils.errors import InputError, quoted
 
 T = TypeVar("T")
 
 _OPTION = re.compile(r"(?:option|choice|answer|op)?_?([a-j])|(?:option|choice)_?(\d\d?)")
 _WRONG = re.compile(r"(?:(?:incorrect|wrong)_answers?|distractors?)_?\d*")
-_UNSHOWN = re.compile(r"context|passage|table|system|system_prompt")
+_WHOLE_PROMPTS = ("prompt", "messages", "conversations", "conversation")
+"""Other trainers give these columns to the model as they are, so no context is put before them."""
+_STEMS = ("stem", "question", "text", "statement")
+_LIST_TYPE = re.compile(r"list|vector|tuple|array|sequence|matrix|(?<!un)ordered", re.IGNORECASE)
+_ASKS_ORDER = re.compile(
+    r"\b(?:(?:a|the|ordered) (?:list|pair|triple)|vector|tuple|array|coordinates|respectively|sort(?:ed)?"
+    r"|in (?!any)(?:\w+ )?order(?! to))\b",
+    re.IGNORECASE,
+)
 
 
 @dataclass(frozen=True)
@@ -40,31 +42,14 @@ class Overrides:
     options: str | None = None
     grader: str | None = None
     need_answers: bool = True
+    template: Sequence[str] | None = None
+    """These are the fields of `prompt_template`, if there is one."""
 
 
-@lru_cache(maxsize=256)
-def _plain_names(keys: tuple[str, ...]) -> tuple[str, ...]:
-    return tuple(map(plain_name, keys))
-
-
-def _fields(row: Row) -> dict[str, Any]:
-    """Key the row by plain names. If it has both `answer` and `Answer`, keep the one that is filled in."""
-    names = _plain_names(tuple(row.columns))
-    fields = dict(zip(names, row.columns.values(), strict=True))
-    if len(fields) < len(names):
-        for name, value in zip(names, row.columns.values(), strict=True):
-            if fields[name] in (None, ""):
-                fields[name] = value
-    return fields
-
-
-def _get(fields: Mapping[str, Any], name: str) -> Any:
-    """Return a column, or a part of one such as `extra_info.answer`."""
-    if name in fields or "." not in name:
-        return fields.get(name)
-    outer, inner = name.split(".", 1)
-    value = nested(fields.get(outer))
-    return _get({plain_name(str(key)): part for key, part in value.items()}, inner) if isinstance(value, dict) else None
+def _stem(value: Any) -> str | None:
+    """Return the key of the text in a question that is an object, and not a turn of a conversation."""
+    parts = by_plain_name(value) if isinstance(value := nested(value), Mapping) else {}
+    return None if parts.keys() & {"role", "from"} else next((key for key in _STEMS if key in parts), None)
 
 
 def _named_grader(value: Any) -> str:
@@ -79,14 +64,20 @@ class ColumnLayout:
 
     def __init__(self, source: str, head: Sequence[Row], overrides: Overrides) -> None:
         self._source, self._overrides = source, overrides
-        self._head = [_fields(row) for row in head]
         self._found = list(dict.fromkeys(key for row in head for key in row.columns))
-        self._names = list(dict.fromkeys(map(plain_name, self._found)))
+        first = by_plain_name(head[0].columns)
+        self._nested = next((name for name in QUESTIONS[0] if _stem(first.get(name))), None)
+        self._head = [self._fields(row) for row in head]
+        self._names = list(dict.fromkeys(name for fields in self._head for name in fields))
         self._questions = self._columns("question", overrides.question, QUESTIONS)
+        if shown := [name for name in overrides.template or () if self._is_filled(name)]:
+            self._questions = [name for name in self._questions if name in shown] or self._questions[:1] or shown[:1]
         self._answers = [n for n in self._columns("answer", overrides.answer, ANSWERS) if n not in self._questions]
         if not self._answers and self._questions == ["q"] and "a" in self._names and "b" not in self._names:
             self._answers = ["a"]
-        self._options = self._columns("options", overrides.options, [OPTIONS])[:1] or self._option_columns()
+        self._scored = not self._answers and "target_scores" in self._names
+        self._options = self._columns("options", overrides.options, [OPTIONS])[:1]
+        self._options = self._options or self._option_columns()  # It reads golds, which look at the options.
         self._wrong = [name for name in self._names if _WRONG.fullmatch(name)]
         self._tests = next((name for name in TESTS if name in self._names and not overrides.answer), None)
         if overrides.grader or not any(map(self._has_tests, self._head[:20])):
@@ -94,43 +85,142 @@ class ColumnLayout:
         if not self._questions:
             raise self._lacks("question")
         chats = any(len(messages) > 1 for messages in self._each(self._messages))
-        if overrides.need_answers and not (self._answers or self._tests or chats):
+        if overrides.need_answers and not (self._answers or self._tests or self._scored or chats):
             raise self._lacks("answer")
-        keyed = list(self._each(lambda fields: (self._golds(fields)[:1], self._read_options(fields))))
-        self._naming = choices.naming(source, [(gold[0], options) for gold, options in keyed if gold and options])
-        self._grader = overrides.grader or grader_for(gold[0] for gold, options in keyed if gold and not options)
-        self._warned_of_words = False
-        self._warn_of_unshown()
+        taken = self._questions + self._answers
+        self._context = [name for name in self._names if name in (*CONTEXTS, "numbers") and name not in taken]
+        if overrides.template is not None or self._questions[0] in _WHOLE_PROMPTS:
+            self._context = [name for name in self._context if name == "numbers"]
+        self._shown = self._questions + self._context + self._options + self._wrong
+        keyed = [key for key in self._each(self._key) if key[0]]
+        self._naming = choices.naming(source, [(gold, options) for gold, options in keyed if options])
+        self._grader = overrides.grader or gold_rules.grader_for(gold for gold, options in keyed if not options)
+        self._warnings = Warnings()
+        if not overrides.grader:
+            self._survey()
 
     def problem(self, row: Row) -> Problem:
-        fields = _fields(row)
-        messages = without_reply(self._messages(fields))
-        if not any(message.role == "user" and message.content.strip() for message in messages):
+        fields = self._fields(row)
+        self._require_intact(fields, row)
+        messages = self._prompt(fields)
+        if not [message for message in messages if message.role == "user" and message.content.strip()]:
             raise Unusable(self._empty("question", self._questions, row))
+        question = question_of(messages)
         if self._tests and (self._has_tests(fields) or not self._answers):
-            return Problem(row.where, messages, "", "code", self._grading(fields), row.columns)
+            grading = programs.grading_of(fields.get(self._tests), fields)
+            messages = with_question(messages, programs.with_interface(question, grading, fields))
+            return Problem(row.where, messages, "", "code", grading, row.columns)
         golds = self._golds(fields)
-        if not golds and self._overrides.need_answers:
+        if not golds and self._overrides.need_answers and not self._scored:
             raise Unusable(self._empty("answer", self._answers, row))
-        gold = golds[0] if golds else ""
-        if self._wrong and gold and (wrong := self._wrong_answers(fields)):
-            options, gold = choices.shuffled(messages[-1].content, gold, wrong)
-        elif (options := self._read_options(fields)) and gold:
-            if len(golds) > 1:
-                raise Unusable("it has several answers, and only one option can be right. Keep one.")
-            gold = choices.letter_of(gold, options, self._naming)
+        options, gold = self._choice(fields, question, golds)
         if options:
-            messages = with_question(messages, choices.lettered(messages[-1].content, options))
+            messages = with_question(messages, choices.lettered(question, options))
             return Problem(row.where, messages, gold, "choice", {"options": options}, row.columns)
         grader = _named_grader(fields["grader"]) if fields.get("grader") else self._grader
+        if len(gold) > 3 and not self._overrides.grader and (letter := choices.inline_letter(question, gold)):
+            return Problem(row.where, messages, letter, "choice", {}, row.columns)
+        if len(golds) > 1 and self._is_ordered(fields, question, grader, row):
+            golds = [f"[{', '.join(golds)}]"]
         if grader == "text" and len(golds) > 1:
             return Problem(row.where, messages, gold, grader, {"aliases": golds[1:]}, row.columns)
         if grader == "math" and self._overrides.need_answers:
-            require_maths(gold)
-            if not self._warned_of_words and gold[0].isalpha() and "(" not in gold and is_words(gold):
-                self._warned_of_words = True
-                warn(f"{row.where}: the answer {quoted(gold)} has words in it, but this file is graded as maths.")
+            gold_rules.require_maths(gold)
+            if gold[0].isalpha() and "(" not in gold and is_words(gold):
+                self._warn("words", row, f"the answer {quoted(gold)} has words in it, but the file is graded as maths.")
         return Problem(row.where, messages, ", ".join(golds), grader, {}, row.columns)
+
+    def _fields(self, row: Row) -> Mapping[str, Any]:
+        """Return the row by plain names. The parts of a question such as ARC's {stem, choices} become columns."""
+        fields = by_plain_name(row.columns)
+        if self._nested and (stem := _stem(fields.get(self._nested))):
+            parts = dict(by_plain_name(nested(fields[self._nested])))
+            question = parts.pop(stem)
+            return {**parts, **fields, self._nested: question}
+        return fields
+
+    def _warn(self, kind: str, row: Row, text: str) -> None:
+        self._warnings.once(kind, f"{row.where}: {text}")
+
+    def _require_intact(self, fields: Mapping[str, Any], row: Row) -> None:
+        """Refuse a record whose gold would be misread, or whose LaTeX was written with single backslashes."""
+        answers = self._answers if self._overrides.need_answers else []
+        for name in self._shown + answers:
+            value = part_of(fields, name)
+            if isinstance(value, str) and "{" not in value and value.isprintable():
+                continue
+            if lost := prompts.lost_latex(value):
+                # Large public sets have a few such flaws among intact LaTeX, which should not stop them.
+                if not (isinstance(value, str) and "\\" in value and (name not in answers or len(value) > 200)):
+                    raise Unusable(lost)
+                self._warn("latex", row, lost)
+            if name in answers:
+                gold_rules.require_plain(value)
+                if gold_rules.has_other_boxes(value):
+                    self._warn("boxes", row, "its solution has different boxes far apart. Only the last is the gold.")
+
+    def _prompt(self, fields: Mapping[str, Any]) -> tuple[Message, ...]:
+        """Return the turns that the model is given, with their context, and with a prefill but without a reply."""
+        messages = self._messages(fields)
+        if messages and messages[-1].role == "assistant":
+            gold_elsewhere = bool(self._answers or self._tests) or not self._overrides.need_answers
+            gold = "".join(self._golds(fields)[:1]) if self._answers else ""
+            in_prompt = self._questions[0] not in _WHOLE_PROMPTS[1:]
+            if not (gold_elsewhere and gold_rules.is_prefill(messages[-1].content, gold, in_prompt)):
+                messages = without_reply(messages)
+        if self._context and (question := question_of(messages)):
+            context = {name: fields.get(name) for name in self._context}
+            messages = with_question(messages, prompts.with_context(question, context))
+        return messages
+
+    def _key(self, fields: Mapping[str, Any]) -> tuple[str, list[str]]:
+        """Return a record's first gold and its options. A gold that names an option in the question counts as A."""
+        gold, options = "".join(self._golds(fields)[:1]), self._read_options(fields)
+        inline = not options and not gold.isdigit() and choices.inline_letter(question_of(self._messages(fields)), gold)
+        return "A" if inline else gold, options
+
+    def _choice(self, fields: Mapping[str, Any], question: str, golds: Sequence[str]) -> tuple[list[str], str]:
+        """Return the options and the right one's letter, or no options and the first gold."""
+        gold = golds[0] if golds else ""
+        if self._scored:
+            return choices.scored(fields.get("target_scores"))
+        if self._wrong and gold and (wrong := self._wrong_answers(fields)):
+            return choices.shuffled(question, gold, wrong)
+        if (options := self._read_options(fields)) and gold:
+            if len(golds) > 1:
+                raise Unusable("it has several answers, and only one option can be right. Keep one.")
+            gold = choices.letter_of(gold, options, self._naming)
+        return options, gold
+
+    def _is_ordered(self, fields: Mapping[str, Any], question: str, grader: str, row: Row) -> bool:
+        """Return whether a list of golds is one answer whose order counts, as its type or its question says."""
+        if any(_LIST_TYPE.search(cell_text(value)) for name, value in fields.items() if name.endswith("type")):
+            return True
+        if grader == "math" and not (ordered := bool(_ASKS_ORDER.search(question))):
+            self._warn("list", row, 'a list of answers is graded in any order. If order counts, write it as "[1, 2]".')
+        return grader == "math" and ordered
+
+    def _survey(self) -> None:
+        """Look for what no single row shows: unused columns, and answers that the questions give away."""
+        records = []
+        for fields in self._head[: prompts.SURVEYED]:
+            with suppress(Unusable, RowError):
+                records.append((fields, "\n".join(message.content for message in self._prompt(fields))))
+        template = self._overrides.template or ()
+        used = {name.split(".")[0] for name in (*self._shown, *self._answers, *template)}
+        used |= {*TESTS, "test_setup_code", "starter_code", "code"} if self._tests else set()
+        if not self._overrides.need_answers:  # A reward function gets every column.
+            used |= set(self._names) - {*CONTEXTS, "table", "system", "system_prompt"}
+        prompts.warn_of_unshown(self._source, records, used)
+        if leaked := [name for name in template if name in self._answers]:
+            warn(f"{self._source}: prompt_template shows the model the answer, in {{{leaked[0]}}}.")
+        if self._answers == ["target"] and self._overrides.need_answers and not self._overrides.answer:
+            targets = [(cell_text(fields.get("target")), re.findall(r"\d+", prompt)) for fields, prompt in records]
+            if len(targets) > 1 and all(target in numbers for target, numbers in targets):
+                raise InputError(
+                    f"{self._source}: each question states its 'target', so that is a goal to reach and no answer. "
+                    f"{gold_rules.NEEDS_REWARD} If it is the answer, give --answer-column target."
+                )
 
     def _columns(self, role: str, named: str | None, ranks: Sequence[Sequence[str]]) -> list[str]:
         if named is None:
@@ -145,7 +235,7 @@ class ColumnLayout:
 
     def _is_filled(self, name: str) -> bool:
         """Return whether the column has a value that is not null. Empty text is no reason to take another column."""
-        return name.split(".")[0] in self._names and any(_get(fields, name) is not None for fields in self._head)
+        return name.split(".")[0] in self._names and any(part_of(fields, name) is not None for fields in self._head)
 
     def _option_columns(self) -> list[str]:
         """Find columns such as A to D, or option_1 to option_4."""
@@ -164,7 +254,7 @@ class ColumnLayout:
         # Columns a and b are as likely a sum's operands, unless the answers pick among them.
         return names if 2 * sum(self._each(picks_one)) > len(self._head) else []
 
-    def _each(self, read: Callable[[dict[str, Any]], T]) -> Iterator[T]:
+    def _each(self, read: Callable[[Mapping[str, Any]], T]) -> Iterator[T]:
         for fields in self._head:
             with suppress(Unusable, RowError):
                 yield read(fields)
@@ -172,16 +262,19 @@ class ColumnLayout:
     def _lacks(self, role: str) -> InputError:
         return InputError(
             f"{self._source}: no column of {role}s was found among {listed(self._found)}. "
-            f"Name it with --{role}-column, or call it '{role}'. A table needs a header row."
+            f"Name it with --{role}-column, or call it '{role}'. "
+            "If a table has no header row, name its columns, as in --columns question,A,B,C,D,answer."
         )
 
     def _empty(self, role: str, names: Sequence[str], row: Row) -> str:
-        if names and not {name.split(".")[0] for name in names} & _fields(row).keys():
+        if names and not {name.split(".")[0] for name in names} & self._fields(row).keys():
             return f"it has no {names[0]!r}, only {listed(row.columns)}. Add its {role} or delete the record."
         return f"its {role} is empty. Fill it in or delete the record."
 
     def _messages(self, fields: Mapping[str, Any]) -> tuple[Message, ...]:
-        found = {name: turns for name in self._questions if (turns := read_messages(_get(fields, name)))}
+        if len(self._questions) == 1:
+            return read_messages(part_of(fields, self._questions[0]))
+        found = {name: turns for name in self._questions if (turns := read_messages(part_of(fields, name)))}
         if len(found) < 2:
             return next(iter(found.values()), ())
         if found.keys() == {"instruction", "input"}:
@@ -194,9 +287,9 @@ class ColumnLayout:
 
     def _golds(self, fields: Mapping[str, Any]) -> list[str]:
         try:
-            found = {n: golds for n in self._answers if (golds := golds_in(_get(fields, n), n in WORKED))}
-            if not self._answers and is_conversation(turns := nested(_get(fields, self._questions[0]))):
-                return golds_in(final_reply(turns), True)
+            found = {n: golds for n in self._answers if (golds := golds_in(part_of(fields, n), n in WORKED))}
+            if not self._answers and is_conversation(turns := nested(part_of(fields, self._questions[0]))):
+                return golds_in(turns, True)
         except Unusable:
             if self._overrides.need_answers:
                 raise
@@ -206,12 +299,13 @@ class ColumnLayout:
             found = {n: golds for n, golds in found.items() if len(golds[0].split()) < 12} or found
             if len({"".join("".join(golds).split()).replace(",", "") for golds in found.values()}) > 1:
                 raise Unusable(f"the columns {listed(found)} hold different answers. Name one with --answer-column.")
-        return next(iter(found.values()), [])
+        golds = next(iter(found.values()), [])
+        return [choices.by_label(gold, part_of(fields, self._options[0])) for gold in golds] if self._options else golds
 
     def _read_options(self, fields: Mapping[str, Any]) -> list[str]:
         if not self._options:
             return []
-        values = [_get(fields, name) for name in self._options]
+        values = [part_of(fields, name) for name in self._options]
         return choices.read_options(values[0] if len(values) == 1 else values)
 
     def _wrong_answers(self, fields: Mapping[str, Any]) -> list[str]:
@@ -219,22 +313,7 @@ class ColumnLayout:
         wrong = [cell_text(item) for value in values for item in (value if isinstance(value, list) else [value])]
         return list(filter(None, wrong))[:25]
 
-    def _grading(self, fields: Mapping[str, Any]) -> dict[str, Any]:
-        return programs.grading_of(fields.get(self._tests or ""), fields)
-
     def _has_tests(self, fields: Mapping[str, Any]) -> bool:
-        try:
-            return any(self._grading(fields).values())
-        except Unusable:
-            return False
-
-    def _warn_of_unshown(self) -> None:
-        unshown = [
-            name
-            for name in self._names
-            if _UNSHOWN.fullmatch(name)
-            and name not in self._questions + self._answers
-            and any(fields.get(name) for fields in self._head)
-        ]
-        if unshown and not self._overrides.grader:
-            warn(f"{self._source}: the model sees only the question, and not {listed(unshown)}.")
+        with suppress(Unusable):
+            return any(programs.grading_of(fields.get(self._tests or ""), fields).values())
+        return False

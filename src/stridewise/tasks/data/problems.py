@@ -7,7 +7,9 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import chain, islice
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
+
+from pydantic import field_validator
 
 from stridewise.core.settings import Settings
 from stridewise.core.types import Problem
@@ -17,6 +19,7 @@ from stridewise.tasks.data.fields import LeftOut, Unusable, optional
 from stridewise.tasks.data.images import illustrated, image_columns
 from stridewise.tasks.data.layouts import ColumnLayout, Overrides
 from stridewise.tasks.data.programs import MAX_TESTS
+from stridewise.tasks.data.prompts import PromptTemplate
 from stridewise.tasks.data.readers.arrow import fetch_files
 from stridewise.tasks.data.readers.cells import MAX_RECORD, Reading, Row, RowError, cell_text, find_column, plain_name
 from stridewise.tasks.data.readers.names import QUESTIONS
@@ -24,6 +27,7 @@ from stridewise.tasks.data.readers.rows import exists, scan_file, scan_rows
 from stridewise.tasks.synthetic import arithmetic, shapes
 from stridewise.utils.console import note, warn
 from stridewise.utils.errors import InputError, suggest
+from stridewise.utils.text import with_newlines
 
 SAMPLE = 5000
 """A source's columns and grader are inferred from this many first rows."""
@@ -35,9 +39,29 @@ class ReadingSettings(Settings):
     """Read this split of a hub data set or a folder, or this sheet of a workbook. It does not apply to `eval_data`."""
     decimal_mark: Literal["point", "comma"] | None = None
     """Read a table's numbers with this decimal mark, where the table itself does not show it."""
+    encoding: str | None = None
+    """Read text files in this encoding, such as `cp1252`, instead of detecting it."""
+    columns: tuple[str, ...] | None = None
+    """Give these names to the columns of a table that has no header, such as `question,A,B,C,D,answer`."""
+
+    @field_validator("encoding")
+    @classmethod
+    def _known_encoding(cls, name: str | None) -> str | None:
+        try:
+            "a".encode(name or "utf-8")
+        except LookupError:
+            raise ValueError("Python knows no such text encoding; try utf-8, cp1252, cp932 or gb18030") from None
+        return name
+
+    @field_validator("columns", mode="before")
+    @classmethod
+    def _split_at_commas(cls, given: Any) -> Any:
+        sole = given[0] if isinstance(given, list | tuple) and len(given) == 1 else given
+        return [name.strip() for name in sole.split(",")] if isinstance(sole, str) else given
 
     def reading(self, held_out: bool | None = None) -> Reading:
-        return Reading(self.split, held_out, {"point": ".", "comma": ",", None: None}[self.decimal_mark])
+        mark = {"point": ".", "comma": ",", None: None}[self.decimal_mark]
+        return Reading(self.split, held_out, mark, encoding=self.encoding, columns=self.columns or ())
 
 
 class DataSettings(ReadingSettings):
@@ -49,8 +73,17 @@ class DataSettings(ReadingSettings):
     """Take gold answers from this column, where its name is not a usual one."""
     options_column: str | None = None
     """Take multiple-choice options from this column, where its name is not a usual one."""
+    prompt_template: str | None = None
+    """Build each question from this text, in which `{question}` and any other `{column}` are filled in."""
     skip_bad_rows: bool = False
     """Leave out rows that cannot be used, with a warning, instead of stopping."""
+
+    @field_validator("prompt_template")
+    @classmethod
+    def _has_fields(cls, text: str | None) -> str | None:
+        if text is not None and not PromptTemplate(text := with_newlines(text)).fields:
+            raise ValueError("it has no field such as {question}, so every prompt would be the same")
+        return text
 
     def reading(self, held_out: bool | None = None) -> Reading:
         names = filter(None, [self.question_column, self.answer_column, self.options_column])
@@ -110,8 +143,12 @@ def scan_problems(
     source: str, settings: DataSettings, held_out: bool, need_answers: bool = True
 ) -> Iterator[Problem | RowError]:
     """Yield the problems one by one, with an error in the place of each row that makes none."""
+    template = PromptTemplate(settings.prompt_template) if settings.prompt_template else None
     if source in GENERATED:
-        yield from GENERATED[source](held_out)
+        try:
+            yield from (template.apply(problem) if template else problem for problem in GENERATED[source](held_out))
+        except Unusable as error:
+            raise InputError(f"{source}: {error}") from None
         return
     benchmark, place = _resolve(source, settings)
     rows = _rows(benchmark, place, settings.reading(held_out))
@@ -134,10 +171,13 @@ def scan_problems(
             yield row
             continue
         try:
-            problem = _with_images(make(row), row, pictured)
+            problem = make(row)
+            if benchmark and benchmark.finish:
+                problem = benchmark.finish(problem)
+            problem = _with_images(template.apply(problem) if template else problem, row, pictured)
             if problem.subject:
                 problem = replace(problem, subject=subjects.setdefault(plain_name(problem.subject), problem.subject))
-            yield benchmark.instructed(problem) if benchmark else problem
+            yield benchmark.instructed(problem) if benchmark and not template else problem
         except Unusable as error:
             yield RowError(row.where, str(error))
         except RowError as error:
@@ -202,5 +242,6 @@ def _maker(
     if benchmark and not settings.benchmark:  # The flags may be meant for another source of the same run.
         columns = [name if name and find_column(head[0].columns, name) else None for name in columns]
     question, answer, options = columns
-    overrides = Overrides(question, answer, options, benchmark.grader if benchmark else None, need_answers)
+    fields = PromptTemplate(settings.prompt_template).fields if settings.prompt_template else None
+    overrides = Overrides(question, answer, options, benchmark.grader if benchmark else None, need_answers, fields)
     return ColumnLayout(source, head, overrides).problem

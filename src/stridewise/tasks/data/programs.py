@@ -1,8 +1,12 @@
 """Reads the tests of a programming problem into the form that the `code` grader takes."""
 
+import ast
 import base64
+import builtins
 import json
 import pickletools
+import re
+import warnings
 import zlib
 from collections.abc import Mapping
 from typing import Any
@@ -36,10 +40,65 @@ def grading_of(tests: Any, columns: Mapping[str, Any]) -> dict[str, Any]:
     if not tests:
         return {"tests": [], "function": None}
     if isinstance(tests, list) and all(isinstance(test, str) for test in tests):
-        return {"asserts": tests}
+        return {"asserts": [*_setup(columns), *tests, *_calls("\n".join(tests), cell_text(function))]}
     if isinstance(tests, list) and all(isinstance(t, Mapping) and {"input", "output"} <= t.keys() for t in tests):
         return {"tests": [_test(test, bool(function)) for test in tests], "function": cell_text(function) or None}
     raise Unusable(_UNREADABLE)
+
+
+def _setup(columns: Mapping[str, Any]) -> list[str]:
+    """Return the code that the asserts rely on. It runs after the program, whose classes it may use."""
+    values = [nested(optional(columns, name)) for name in ("test_imports", "test_setup_code", "setup_code")]
+    parts = [part for value in values for part in (value if isinstance(value, list) else [value])]
+    return [str(part) for part in parts if isinstance(part, str) and part.strip()]
+
+
+def _calls(source: str, function: str) -> list[str]:
+    """Return a call of each test that is only defined: HumanEval's `check(candidate)`, or pytest's `test_x()`."""
+    calls = []
+    for name, parameter in re.findall(r"(?m)^def (check|test\w*)\((\w*)\)", source):
+        if len(re.findall(rf"\b{name}\(", source)) == 1 and (function or not parameter):
+            calls.append(f"{name}({function if parameter else ''})")
+    return calls
+
+
+def with_interface(question: str, grading: Mapping[str, Any], columns: Mapping[str, Any]) -> str:
+    """Append the starter code, and the name of the tested function if the question does not give it."""
+    if (starter := cell_text(optional(columns, "starter_code"))) and starter not in question:
+        question += f"\n\nComplete this code:\n```python\n{starter}\n```"
+    asserts = grading.get("asserts", ())
+    function = grading.get("function") or (asserts and cell_text(optional(columns, "entry_point")))
+    names = [function] if function else _undefined("\n".join(asserts))
+    missing = [name for name in names if not _mentions(question, name)]
+    if not missing:
+        return question
+    lines = [line for test in asserts for line in test.splitlines() if line.startswith("assert")]
+    examples = [line for line in lines if f"{missing[0]}(" in line]
+    example = f" One test is:\n{examples[0]}" if len(examples) > 1 else ""  # A sole test would give itself away.
+    return f"{question}\n\nThe tests call {', '.join(f'`{name}`' for name in missing)}.{example}"
+
+
+def _undefined(source: str) -> list[str]:
+    """Return the functions that the tests call and that only the program can define."""
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            nodes = list(ast.walk(ast.parse(source)))
+    except (SyntaxError, ValueError, RecursionError, MemoryError):
+        return []  # The grader reports it.
+    own = {node.name for node in nodes if isinstance(node, ast.FunctionDef | ast.ClassDef)}
+    own |= {node.arg for node in nodes if isinstance(node, ast.arg)}
+    own |= {node.id for node in nodes if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store)}
+    imports = [node for node in nodes if isinstance(node, ast.ImportFrom) and node.module != "solution"]
+    own |= {alias.asname or alias.name for node in imports for alias in node.names}
+    called = [node.func.id for node in nodes if isinstance(node, ast.Call) and isinstance(node.func, ast.Name)]
+    return [name for name in dict.fromkeys(called) if name not in own and not hasattr(builtins, name)]
+
+
+def _mentions(question: str, name: str) -> bool:
+    """A name that is a plain word, such as `add`, counts only where it is written as code or as a name."""
+    if not (name.isalpha() and name.islower()):
+        return name in question
+    return bool(re.search(rf"\b{name}\(|(?:[`'\"*]|\b(?:function|called|named|[Dd]efine|[Ww]rite) ){name}\b", question))
 
 
 def _test(test: Mapping[str, Any], call: bool) -> dict[str, str]:

@@ -27,12 +27,9 @@ class QuestionEnv:
     def respond(self, attempts: Sequence[Attempt]) -> list[Verdict]:
         completions = []
         for attempt in attempts:
-            rollout, thinking = attempt.rollout, opens_reasoning(self.tokenizer, attempt.prompt)
-            completions.append(
-                Completion(
-                    attempt.problem, rollout.text, rollout.cut_off, thinking, rollout.tokens, attempt.trainer_state
-                )
-            )
+            problem, rollout, state = attempt.problem, attempt.rollout, attempt.trainer_state
+            thinking = opens_reasoning(self.tokenizer, attempt.prompt, problem.prefill)
+            completions.append(Completion(problem, rollout.text, rollout.cut_off, thinking, rollout.tokens, state))
         return self.reward_manager.judge(completions)
 
     def longer_than(self, problems: Sequence[Problem], limit: int) -> list[tuple[Problem, int]]:
@@ -58,6 +55,8 @@ class QuestionEnv:
         return Message("system", self.system_prompt), *problem.messages
 
 
-def opens_reasoning(tokenizer: Tokenizer, prompt: Tokens) -> bool:
-    """Say whether the chat template has written `<think>` for the model."""
-    return tokenizer.decode(prompt[-8:]).rstrip().endswith("<think>")
+def opens_reasoning(tokenizer: Tokenizer, prompt: Tokens, prefill: str = "") -> bool:
+    """Say whether the chat template or the prefill has left `<think>` open for the model."""
+    before = tokenizer.decode(prompt[-8 - len(prefill.encode()) :]).rstrip().removesuffix(prefill.strip())
+    text = "<think>" * before.rstrip().endswith("<think>") + prefill
+    return text.rfind("<think>") > text.rfind("</think>")

@@ -46,7 +46,7 @@ class GraderProbe:
 
     def prompt(self, problem: Problem, prompt: Tokens, prefix: Tokens) -> ProbePrompt:
         cue, tokenizer = self._cue(problem), self._tokenizer
-        so_far = "<think>" * opens_reasoning(tokenizer, prompt) + tokenizer.decode(prefix)
+        so_far = "<think>" * opens_reasoning(tokenizer, prompt, problem.prefill) + tokenizer.decode(prefix)
         text = ("\n</think>" if so_far.rfind("<think>") > so_far.rfind("</think>") else "") + cue.text
         tokens, joined = self._encode(text), self._encode(text + cue.gold)
         gold = joined[len(tokens) :] if np.array_equal(joined[: len(tokens)], tokens) else self._encode(cue.gold)

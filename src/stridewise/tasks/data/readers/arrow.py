@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from stridewise.tasks.data.readers.cells import Reading, Row, RowError
+from stridewise.tasks.data.readers.cells import Reading, Row, RowError, Unpacked
 from stridewise.tasks.data.readers.splits import choose_split
 from stridewise.utils.errors import InputError, brief, import_extra
 
@@ -17,9 +17,24 @@ def read_parquet(path: Path, name: str, reading: Reading) -> Iterator[Row | RowE
 
     try:
         with path.open("rb") as file:
-            yield from _rows(pq.ParquetFile(file).iter_batches(_BATCH, use_threads=False), name, reading)
+            yield from _rows(_batches(pq.ParquetFile(file), path, name), name, reading)
+    except InputError:
+        raise
     except (pa.ArrowException, OSError, ValueError, OverflowError) as error:
         raise InputError(f"{name} is not a readable Parquet file ({brief(error)}). Export it again.") from None
+
+
+def _batches(file: Any, path: Path, name: str) -> Iterator[Any]:
+    """Check the sizes that the file states before unpacking it, and then the sizes that it really unpacks to."""
+    groups = map(file.metadata.row_group, range(file.num_row_groups))
+    chunks = [group.column(index) for group in groups for index in range(group.num_columns)]
+    sizes = [max(chunk.total_uncompressed_size, chunk.num_values) for chunk in chunks]
+    Unpacked(path, name).add(sum(sizes))
+    unpacked = Unpacked(path, name)
+    # Every row may repeat one dictionary value that is as large as its chunk, so large chunks get small batches.
+    for batch in file.iter_batches(min(_BATCH, unpacked.limit // max([1, *sizes])), use_threads=False):
+        unpacked.add(batch.nbytes)
+        yield batch
 
 
 def is_saved_dataset(folder: Path) -> bool:
@@ -71,7 +86,7 @@ def _rows(batches: Iterable[Any], name: str, reading: Reading) -> Iterator[Row |
             number += 1
             where = f"{name}, row {number}"
             too_long = large and batch.slice(index, 1).nbytes > reading.max_record
-            yield reading.too_long(where) if too_long else Row(where, columns)
+            yield reading.too_long(where) if too_long else Row(where, columns, reading.folder)
 
 
 def _widened(batch: Any) -> Any:

@@ -16,6 +16,8 @@ MAX_RECORD = 2**24
 """A record may have at most this many characters."""
 MAX_DEPTH = 64
 """A record's lists and objects may be nested at most this deep."""
+MAX_UNPACKED = 2**30
+"""A Parquet file or a workbook may unpack to this many bytes, or to 100 times its own size if that is more."""
 
 _KEYBOARD_DIGITS = str.maketrans("０１２３４５６７８９．，－＋％／−–", "0123456789.,-+%/--")
 _NUMBER = re.compile(r"[-+]?[\d.,/]+%?", re.ASCII)
@@ -54,9 +56,25 @@ class Reading:
     max_record: int = MAX_RECORD
     needs: tuple[str, ...] = ()
     """A folder's files that have none of these columns, such as stored results, are skipped."""
+    encoding: str | None = None
+    columns: tuple[str, ...] = ()
+    """These name the columns of a table that has no header."""
+    folder: Path = Path()
 
     def too_long(self, where: str) -> RowError:
         return RowError(where, f"the record is longer than the limit of {self.max_record:,} characters. Shorten it.")
+
+
+class Unpacked:
+    """Counts what a compressed file unpacks to, and stops at the limit, so that a small file cannot fill the memory."""
+
+    def __init__(self, path: Path, name: str) -> None:
+        self.limit, self._name, self._size = max(MAX_UNPACKED, 100 * path.stat().st_size), name, 0
+
+    def add(self, size: int) -> None:
+        self._size += size
+        if self._size > self.limit:
+            raise InputError(f"{self._name} unpacks to more than the limit of {self.limit:,} bytes. Split it up.")
 
 
 class Cell(str):

@@ -29,6 +29,8 @@ def _fit(file: TextFile, reading: Reading, separator: str) -> tuple[int, bool, i
         return 0, False, 0
     index, usual = find_header(head, reading)
     width = len(head[index])
+    if reading.columns and usual < 2:
+        index, usual, width = 0, 0, len(reading.columns)
     return usual, width > 1, sum(len(cells) == width for cells in head[index:])
 
 

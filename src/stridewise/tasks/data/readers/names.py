@@ -1,5 +1,7 @@
 """Lists the usual names of columns. They distinguish a table's header from its title, and a question from the rest."""
 
+import re
+
 QUESTIONS = (
     ("prompt", "problem", "question", "messages", "conversations", "conversation"),
     ("question_text", "problem_text", "problem_statement", "question_content", "questions", "problems", "prompts"),
@@ -10,19 +12,9 @@ QUESTIONS = (
 )
 """The names are in ranks, and a file's questions are in the first rank that it has. Columns of one rank must agree."""
 
+_QUALIFIED = ("gold_answer", "correct_answer", "expected_answer", "reference_answer", "answer_key")
 ANSWERS = (
-    (
-        "answer",
-        "final_answer",
-        "ground_truth",
-        "reward_model",
-        "gold",
-        "gold_answer",
-        "correct_answer",
-        "expected_answer",
-        "reference_answer",
-        "answer_key",
-    ),
+    ("answer", "final_answer", "ground_truth", "reward_model", "gold", *_QUALIFIED),
     ("answers", "golden_answers", "gt", "gt_answer", "correct_option", "correct", "expected", "expected_output"),
     ("target", "targets", "label", "reference", "result"),
     ("solution", "solutions"),
@@ -33,7 +25,14 @@ WORKED = frozenset({"solution", "solutions", "output", "completion", "response"}
 """These columns usually hold a worked solution, with the answer marked in it."""
 
 OPTIONS = ("options", "choices", "answer_choices", "endings")
-TESTS = ("tests", "test_cases", "test_list", "asserts", "input_output")
+TESTS = ("tests", "test_cases", "test_list", "asserts", "input_output", "test", "unit_tests", "test_code")
+CONTEXTS = frozenset({"context", "passage", "body", "story", "paragraph", "para", "article", "premise", "scenario"})
+"""A question cannot be answered without these columns, so they go before it."""
+UNSHOWN = re.compile(
+    r"solution|answer|response|completion|output|prediction|generation|rationale|explanation|reasoning|think|proof"
+    r"|equation|formula|(?:^|_)(?:cot|chosen|rejected|extra_info|metadata|id|url|type|canary|license)$"
+)
+"""Columns with such names hold solutions or metadata, so it is no fault that the model does not see them."""
 
 USUAL = frozenset(
     {name for rank in QUESTIONS + ANSWERS for name in rank}

@@ -4,6 +4,7 @@ import re
 import shutil
 import tempfile
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
 from itertools import islice
 from pathlib import Path
@@ -11,8 +12,7 @@ from pathlib import Path
 from stridewise.tasks.data.readers.arrow import is_saved_dataset, read_dataset, read_parquet
 from stridewise.tasks.data.readers.cells import Reading, Row, RowError, find_column
 from stridewise.tasks.data.readers.delimited import read_delimited
-from stridewise.tasks.data.readers.json_files import read_json
-from stridewise.tasks.data.readers.json_syntax import skip
+from stridewise.tasks.data.readers.json_files import read_json, skip
 from stridewise.tasks.data.readers.splits import files_of
 from stridewise.tasks.data.readers.workbooks import read_workbook
 from stridewise.utils.errors import InputError, suggest
@@ -46,7 +46,7 @@ def scan_rows(source: str, reading: Reading) -> Iterator[Row | RowError]:
         return
     path = Path(source).expanduser()
     if path.is_file():
-        yield from _within(path.parent, scan_file(path, path.name, reading))
+        yield from scan_file(path, path.name, replace(reading, folder=path.parent))
     elif not path.is_dir():
         with tempfile.NamedTemporaryFile() as copy:  # A pipe can be read only once.
             with open_bytes(path) as pipe:
@@ -54,14 +54,10 @@ def scan_rows(source: str, reading: Reading) -> Iterator[Row | RowError]:
             copy.flush()
             yield from scan_file(Path(copy.name), path.name, reading)
     elif is_saved_dataset(path):
-        yield from _within(path, read_dataset(str(path), reading))
+        yield from read_dataset(str(path), replace(reading, folder=path))
     else:
         for file in files_of(path, reading, partial(_may_have_columns, reading)):
-            yield from _within(file.parent, scan_file(file, file.relative_to(path).as_posix(), reading))
-
-
-def _within(folder: Path, rows: Iterator[Row | RowError]) -> Iterator[Row | RowError]:
-    return (Row(row.where, row.columns, folder) if isinstance(row, Row) else row for row in rows)
+            yield from scan_file(file, file.relative_to(path).as_posix(), replace(reading, folder=file.parent))
 
 
 def scan_file(path: Path, name: str, reading: Reading) -> Iterator[Row | RowError]:
@@ -78,10 +74,10 @@ def scan_file(path: Path, name: str, reading: Reading) -> Iterator[Row | RowErro
         return read_workbook(path, name, reading)
     if suffix in (".pkl", ".pickle", ".pt"):
         raise InputError(f"{name} is a pickle, which can run code and is never read. Export it as JSON Lines.")
-    text = TextFile(path)
+    text = TextFile(path, reading.encoding)
     with text.open() as opened:
         head = opened.read(2**16)
-    looks_like_json = re.compile(r'\{\s*"|\[\s*\{').match(head, skip(head, 0))
+    looks_like_json = re.compile(r'\{\s*"|\[[\s\[]*\{').match(head, skip(head, 0))
     if looks_like_json or suffix in (".json", ".jsonl", ".ndjson"):
         return read_json(text, name, reading)
     return read_delimited(text, name, reading)

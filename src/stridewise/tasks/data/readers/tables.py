@@ -9,6 +9,7 @@ from itertools import chain, islice
 from stridewise.tasks.data.readers.cells import Cell, Reading, Row, RowError, plain_name
 from stridewise.tasks.data.readers.names import USUAL
 from stridewise.tasks.data.readers.numbers import DOUBTFUL, Numbers
+from stridewise.tasks.data.readers.slips import Slips
 from stridewise.utils.console import note
 from stridewise.utils.errors import quoted
 
@@ -42,12 +43,17 @@ def table_rows(
     if not readable:
         yield from (line for line in head if isinstance(line, RowError))
         return
-    top = readable[find_header([cells for _, cells in readable], reading)[0]]
+    index, usual = find_header([cells for _, cells in readable], reading)
+    top = readable[index]
+    body = head[head.index(top) + 1 :]
+    if reading.columns and usual < 2:  # The run's other table may have a header of its own.
+        top, body = (readable[0][0], list(reading.columns)), head
     header, names = top[1], _names(*top)
+    slips = Slips(separator, names, [line[1] for line in body if not isinstance(line, RowError)])
     numbers = Numbers(
         separator, reading.decimal_mark, lambda: (line[1] for line in grid() if not isinstance(line, RowError))
     )
-    for line in _without_total(chain(head[head.index(top) + 1 :], lines)):
+    for line in _without_total(chain(body, lines)):
         if isinstance(line, RowError):
             yield line
             continue
@@ -61,6 +67,9 @@ def table_rows(
                 f"Put double quotes around any cell with {separator!r} in it.",
             )
             continue
+        if separator and (slip := slips.find(cells, where)):
+            yield RowError(where, slip)
+            continue
         columns = {}
         for index, name in enumerate(names):
             cell = cells[index] if index < len(cells) else ""
@@ -68,7 +77,7 @@ def table_rows(
                 cell = Cell(cell, partial(numbers.meaning, cell, index, where))
             if cell or header[index]:
                 columns[name] = cell
-        yield Row(where, columns)
+        yield Row(where, columns, reading.folder)
 
 
 def _names(where: str, header: Sequence[str]) -> list[str]:

@@ -11,13 +11,14 @@ from itertools import islice
 from pathlib import Path
 from typing import Any, NoReturn
 
-from stridewise.tasks.data.readers.cells import Cell, Reading, Row, RowError, cell_text
+from stridewise.tasks.data.readers.cells import Cell, Reading, Row, RowError, Unpacked, cell_text
 from stridewise.tasks.data.readers.splits import choose_split
 from stridewise.tasks.data.readers.tables import HEAD, Line, find_header, table_rows
 from stridewise.utils.console import note
 from stridewise.utils.errors import InputError, brief
 
-MAX_UNPACKED = 2**31
+_CELL_BYTES = 64
+"""Each cell counts this much besides its text, since a row with one distant cell unpacks to thousands."""
 
 
 def read_workbook(path: Path, name: str, reading: Reading) -> Iterator[Row | RowError]:
@@ -25,29 +26,30 @@ def read_workbook(path: Path, name: str, reading: Reading) -> Iterator[Row | Row
 
     with path.open("rb") as file:
         try:
-            if sum(part.file_size for part in zipfile.ZipFile(file).infolist()) > MAX_UNPACKED:
-                raise ValueError(f"it unpacks to more than {MAX_UNPACKED:,} bytes")
+            Unpacked(path, name).add(sum(part.file_size for part in zipfile.ZipFile(file).infolist()))
             with warnings.catch_warnings(action="ignore"):  # It warns of styles and extensions, which are not read.
                 book = openpyxl.load_workbook(file, read_only=True, data_only=True)
         except Exception as error:
             raise _unreadable(name, error) from None
         sheets = {sheet.title: sheet for sheet in book.worksheets if sheet.sheet_state == "visible"}
-        title = _choose(sheets, name, reading)
+        title = _choose(sheets, path, name, reading)
         label = f"{name}, sheet {title}" if len(sheets) > 1 else name
         # The sheet is held whole, as the workbook's strings already are, since its cells are surveyed after closing.
-        lines = list(_grid(sheets[title], label)) if title else []
+        lines = list(_grid(sheets[title], path, label)) if title else []
     yield from table_rows(lambda: iter(lines), "", reading)
 
 
 def _unreadable(name: str, error: Exception) -> InputError:
+    if isinstance(error, InputError):
+        return error
     return InputError(f"{name} is not a readable xlsx workbook ({brief(error)}). Save it again as xlsx or CSV.")
 
 
-def _choose(sheets: dict[str, Any], name: str, reading: Reading) -> str | None:
+def _choose(sheets: dict[str, Any], path: Path, name: str, reading: Reading) -> str | None:
     """Return the sheet with the data, which is not always the first."""
     usual = {}
     for title, sheet in sheets.items():
-        if head := [cells for _, cells in islice(_grid(sheet, name), HEAD)]:
+        if head := [cells for _, cells in islice(_grid(sheet, path, name), HEAD)]:
             usual[title] = min(find_header(head, reading)[1], 2)
     if len(usual) < 2:
         return next(iter(usual), None)
@@ -57,12 +59,15 @@ def _choose(sheets: dict[str, Any], name: str, reading: Reading) -> str | None:
     return title
 
 
-def _grid(sheet: Any, name: str) -> Iterator[Line]:
+def _grid(sheet: Any, path: Path, name: str) -> Iterator[Line]:
+    unpacked = Unpacked(path, name)
     sheet.reset_dimensions()  # Some writers state them wrongly.
     try:
         for number, row in enumerate(sheet.iter_rows(), 1):
             where = f"{name}, row {number}"
-            if any(cells := [_text(cell, where) for cell in row]):
+            cells = [_text(cell, where) for cell in row]
+            unpacked.add(_CELL_BYTES * len(cells) + sum(map(len, cells)))
+            if any(cells):
                 yield where, cells
     except Exception as error:
         raise _unreadable(name, error) from None
