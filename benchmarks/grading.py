@@ -49,10 +49,10 @@ def main() -> None:
     for name, grade in {"Stridewise": ours, "Math-Verify": theirs}.items():
         grade(responses(20, seed=0))
         batch = responses(count, seed=1)
-        started = time.perf_counter()
+        started = time.process_time()
         verdicts[name] = grade(batch)
-        seconds[name] = time.perf_counter() - started
-        print(f"{name:12} {seconds[name] / count * 1e6:8.0f} µs per response, {sum(verdicts[name])} right")
+        seconds[name] = time.process_time() - started
+        print(f"{name:12} {seconds[name] / count * 1e6:8.0f} µs of CPU per response, {sum(verdicts[name])} right")
     agreed = sum(a == b for a, b in zip(*verdicts.values(), strict=True))
     print(f"{seconds['Math-Verify'] / seconds['Stridewise']:.1f} times as fast; {agreed} of {count} verdicts agree")
 

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from stridewise.core.types import Problem
-from stridewise.tasks.graders import words
+from stridewise.tasks.graders import choice, words
 from stridewise.tasks.graders.code import grader as code
 from stridewise.tasks.graders.markers import AnswerText
 from stridewise.tasks.graders.maths import grader as maths
@@ -26,7 +26,7 @@ class Grader:
 
 GRADERS = {
     "math": Grader(prose.find_maths, maths.compare_maths, maths.maths_fault),
-    "choice": Grader(words.find_choice, words.compare_choice, words.choice_fault),
+    "choice": Grader(choice.find_choice, choice.compare_choice, choice.choice_fault),
     "text": Grader(words.find_text, words.compare_text, words.text_fault),
     "table": Grader(words.find_text, words.compare_table, words.table_fault),
     "code": Grader(code.find_program, code.compare_program, code.program_fault, needs_gold=False),

@@ -96,7 +96,7 @@ class RewardManager:
             if id(problem) not in faults:
                 faults[id(problem)] = self._fault(problem)
             text = without_thinking(response.text, response.thinking)
-            answer = grader.find(AnswerText(text, response.cut_off, self._settings.strict))
+            answer = grader.find(AnswerText(text, response.cut_off, self._settings.strict, problem))
             answers.append(answer)
             if fault := faults[id(problem)]:
                 outcomes.append(Verdict.of(Reason.GRADER_ERROR, detail=f"the gold answer cannot be used: {fault}"))

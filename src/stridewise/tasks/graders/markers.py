@@ -1,7 +1,10 @@
 """Find where a response marks its answer. Every search here takes time linear in the text."""
 
 import re
+from collections.abc import Iterator
 from dataclasses import dataclass
+
+from stridewise.core.types import Problem
 
 LONGEST_ANSWER = 4000
 """No answer of more characters than this is parsed as mathematics."""
@@ -9,7 +12,17 @@ LONGEST_ANSWER = 4000
 _BOX = re.compile(r"(?:\\|\x08(?=oxed)|(?<![A-Za-z])(?=boxed\{))(?:b?oxed|fbox|framebox)(?![A-Za-z])\s*")
 _BRACE = re.compile(r"\\.|[{}]", re.DOTALL)
 _BARE_BOX = re.compile(r"[^$\n]{1,80}?(?=\$|\\[)\]]|\n)")
-_BOX_OR = re.compile(r"\{(.*)\}[$)\]\\, ]{0,6}(?:or|\\text\{ ?or ?\})[$(\[\\ ]{0,6}(?:[a-z] ?= ?)?")
+_REASONING = re.compile(
+    r"[<\[◁]\|?(?:(?P<end>/|end_(?:of_)?)|(?:begin|start)_(?:of_)?)?(?:seed:)?"
+    r"(?P<name>think|thinking|thoughts?|reasoning|scratchpad|working_out)\|?[>\]▷]"
+    r"|<\|channel\|?>(?:analysis|thought)|(?P<final><\|channel\|>final(?:<\|message\|>)?|<channel\|>)",
+    re.IGNORECASE,
+)
+_JOINING = re.compile(r"(?:\\q?quad|\\text|\band\b|also|[和及]|\n ?\d\d?[.)]|\([b-e]\)|\\item|[^\w=≈→⇒])*+")
+_GUESSING = re.compile(r"\b(?:or|maybe|perhaps|possibly|might|could|may|alternatively|guess|candidate)\b|或", re.I)
+_RETRACTING = re.compile(r"\b(?:but|wait|no|(?<!if )not|actually|rather|instead|wrong|mistake|however)\b", re.I)
+_CONCLUDING = re.compile(r"\b(?:so|thus|hence|therefore|final|then|equivalently)\b|\.\s+(?:The|This|We)\b", re.I)
+_NAMING = re.compile(r"(?<![\w+*/^}-])(?<![-+*/] )[A-Za-z](?:_\{?\d\}?)? ?= ?\$?$")
 _TAG = re.compile(r"<(/?)answer>", re.IGNORECASE)
 _HASHES = re.compile(r"(?<!#)####(?!#)")
 _PHRASE = re.compile(
@@ -17,13 +30,18 @@ _PHRASE = re.compile(
     r"|[*_}]{0,3} ?[:：])",
     re.IGNORECASE,
 )
+_CHINESE_PHRASE = re.compile(
+    r"(?:答案|正确选项|正確選項)[*_]{0,3}(?:(?:应该?|應該?|就)?[是为為选選] ?[:：]?| ?[:：】])"
+    r"|(?:故|因此|所以|应)[选選][:：]?(?= ?\W?[A-J])|答[:：](?= ?[A-J]\W*$)"
+)
 _TITLE = re.compile(
     r"(?:step|part|case|section|method|approach|example|solution|explanation|conclusion|summary|analysis|reasoning"
     r"|verification|check|final|answer|result|calculations?|problem|question|note)\b"
     r"|\d{1,2}[.):]\**\s+\**[a-z]{2}[^.]{0,80}$",
     re.IGNORECASE,
 )
-_LEAD = re.compile(r"(?:\n[-•] |\s|[*_]{1,3}(?=\s)|:|\}|```\w*\n)*+")
+_LEAD = re.compile(r"(?:\n[-•] |\s|[*_]{1,3}(?=\s)|:|```\w*\n)*+")
+_IN_GROUP = re.compile(r"\{[^{}]*$")
 _DISPLAY = {"$$": "$$", "\\[": "\\]", "\\(": "\\)"}
 
 
@@ -34,6 +52,16 @@ class AnswerText:
     text: str
     cut_off: bool = False
     strict: bool = False
+    problem: Problem | None = None
+    """The search for an answer may use the options and the form of the gold, but not its values."""
+
+    @property
+    def gold(self) -> str:
+        return self.problem.answer if self.problem and self.problem.grader == "math" else ""
+
+    @property
+    def values_wanted(self) -> int:
+        return _count_values(self.gold)
 
 
 @dataclass(frozen=True, slots=True)
@@ -50,18 +78,21 @@ class Marked:
 
 
 def without_thinking(text: str, thinking: bool) -> str:
-    """Return the text outside `<think>`, or nothing if the reasoning is still open."""
-    if "think>" not in text:
-        return "" if thinking else text
-    first, *pieces = re.split("(</?think>)", text)
-    outside = [] if thinking else [first]
-    for tag, piece in zip(pieces[::2], pieces[1::2], strict=True):
-        if tag == "</think>":
-            if not thinking:  # The prompt opened the tag.
-                outside.clear()
-            outside.append(piece)
-        thinking = tag == "<think>"
-    return "" if thinking else "\n".join(outside)
+    """Return the text outside `<think>` and other models' reasoning tags, or nothing if the reasoning is still open."""
+    outside: list[str] = []
+    start, opened = 0, "think" if thinking else None
+    for tag in _REASONING.finditer(text) if "<" in text or "[" in text or "◁" in text else ():
+        name = (tag["name"] or "channel").lower()
+        if tag[0].startswith("[") and not tag[0].isupper():
+            continue  # This is an index in a program, such as `scores[thought]`.
+        if not (tag["end"] or tag["final"]):
+            if not opened:
+                outside.append(text[start : tag.start()])
+                opened = name
+        elif opened in (name, None):
+            outside = outside if opened else []  # A tag that was never opened here was opened by the prompt.
+            start, opened = tag.end(), None
+    return "" if opened else "\n".join([*outside, text[start:]])
 
 
 def closing_brace(text: str, start: int) -> int | None:
@@ -76,46 +107,82 @@ def closing_brace(text: str, start: int) -> int | None:
 
 def marked_answer(reply: AnswerText) -> Marked | None:
     """Return the last box, else the last tag, else the last `####`, else the last "answer is" or "Answer:"."""
-    return _box(reply) or _tag(reply) or _hashes(reply) or _phrase(reply)
+    return _together(reply, _boxes(reply.text)) or unboxed_answer(reply)
+
+
+def unboxed_answer(reply: AnswerText) -> Marked | None:
+    return _together(reply, _tags(reply.text)) or _hashes(reply) or _phrase(reply)
 
 
 def tagged(text: str) -> str | None:
     """Return the content of the last `<answer>`, if it is closed."""
-    marked = _tag(AnswerText(text, cut_off=True))
-    return marked.text if marked and marked.text else None
+    return next((inside.text or None for inside, _, _ in _tags(text)), None)
 
 
-def _box(reply: AnswerText) -> Marked | None:
-    text = reply.text
-    first = min((place for word in ("oxed", "box") if (place := text.find(word)) >= 0), default=len(text))
-    boxes = list(_BOX.finditer(text, max(first - len("\\frame"), 0)))
-    while boxes:
-        found = boxes.pop()
+def _count_values(text: str) -> int:
+    return 1 + len(re.findall(r"(?<!\\)[,;](?!\d{3}(?!\d)|\\!|\}|[^\w,]*(?:or|and)\b)|\\pm|\b(?:or|and)\b", text))
+
+
+def _boxes(text: str) -> Iterator[tuple[Marked, int, int]]:
+    """Yield each box with its start and its end, from the last to the first."""
+    if "oxed" not in text and "box" not in text:
+        return
+    first = min(place for word in ("oxed", "box") if (place := text.find(word)) >= 0)
+    limit = len(text)
+    for found in reversed(list(_BOX.finditer(text, max(first - len("\\frame"), 0)))):
         start = found.end()
         if text.startswith("{", start):
-            end = closing_brace(text, start + 1)
-            answer = "" if end is None else text[start + 1 : end].strip()
-            other = _BOX_OR.fullmatch(text[boxes[-1].end() : found.start()][:LONGEST_ANSWER]) if boxes else None
-            is_hedge = answer and other and other[1].strip() != answer
-            return Marked(f"{other[1]} or {answer}" if other and is_hedge else answer)
-        if start == len(text):
-            return Marked("")
-        if (text[start].isdigit() or text[start] in "-\\") and (bare := _BARE_BOX.match(text, start)):
-            return Marked(bare[0].strip())
-    return None
+            end = closing_brace(text[start:limit], 1)
+            yield Marked(text[start + 1 : start + (end or 0)].strip()), found.start(), start + (end or 0) + 1
+            limit = found.start()
+        elif start == len(text):
+            yield Marked(""), found.start(), start
+        elif (text[start].isdigit() or text[start] in "-\\") and (bare := _BARE_BOX.match(text, start)):
+            yield Marked(bare[0].strip()), found.start(), bare.end()
 
 
-def _tag(reply: AnswerText) -> Marked | None:
-    end = None
-    for found in reversed(list(_TAG.finditer(reply.text))):
+def _tags(text: str) -> Iterator[tuple[Marked, int, int]]:
+    """Yield each `<answer>` with its start and its end, from the last to the first."""
+    closer = None
+    for found in reversed(list(_TAG.finditer(text))) if "<" in text else ():
         if found[1]:
-            end = found.start()
-        elif end is None:
-            return Marked("")
+            closer = found
         else:
-            inside = reply.text[found.end() : end].strip()
-            return _phrase(AnswerText(inside)) or Marked(inside)
-    return None
+            inside = text[found.end() : closer.start()].strip() if closer else ""
+            yield _phrase(AnswerText(inside)) or Marked(inside), found.start(), (closer or found).end()
+            closer = None
+
+
+def _together(reply: AnswerText, marks: Iterator[tuple[Marked, int, int]]) -> Marked | None:
+    """Return the last box or tag, joined with those that are offered along with it, so that all are judged.
+
+    Those are the ones that only a list, a word such as "or" or a repeated phrase separates from it. Earlier ones that
+    were not taken back are added while there are fewer values than are asked for.
+    """
+    if not (mark := next(marks, None)):
+        return None
+    last, start, end = mark
+    text, starts, joint = reply.text, {last.text: start}, ", "
+    for earlier, earlier_start, earlier_end in marks if last.text else ():
+        gap = text[earlier_end:start]
+        if not earlier.text or _RETRACTING.search(gap):
+            break
+        if unit := re.match(r"(?:\$|\\\))? [a-z]+", text[end : end + 30]):
+            gap = gap.removeprefix(unit[0])
+        words = gap.lower().strip(" \n.,;$\\()[]")
+        is_repeated = len(words) > 3 and words in text[max(earlier_start - len(gap), 0) : earlier_start].lower()
+        is_listed = is_repeated or _JOINING.fullmatch(_NAMING.sub("", gap))
+        if len(gap.split()) < 8 and _GUESSING.search(gap) and not _CONCLUDING.search(gap):
+            joint = " or "
+        elif not (is_listed or _count_values(", ".join(starts)) < reply.values_wanted):
+            break
+        start = earlier_start
+        starts.setdefault(earlier.text, start)
+    if len(starts) == 1:
+        return last if last.following else Marked(last.text, last.enclosed, text[end:])
+    names = (_NAMING.search(text, max(start - 12, 0), start) for start in starts.values())
+    values = [(name[0].rstrip("$") if name else "") + value for name, value in zip(names, starts, strict=True)]
+    return Marked(joint.join(reversed(values)), following=text[end:])
 
 
 def _hashes(reply: AnswerText) -> Marked | None:
@@ -138,12 +205,14 @@ def _hashes(reply: AnswerText) -> Marked | None:
 
 def _phrase(reply: AnswerText) -> Marked | None:
     found = list(_PHRASE.finditer(reply.text)) if "answer" in reply.text.lower() else []
-    return _after(reply, found[-1]) if found else None
+    found += [] if reply.text.isascii() else _CHINESE_PHRASE.finditer(reply.text)
+    return _after(reply, max(found, key=re.Match.end)) if found else None
 
 
 def _after(reply: AnswerText, marker: re.Match[str]) -> Marked:
-    lead = _LEAD.match(reply.text, marker.end())
-    following = reply.text[lead.end() if lead else marker.end() :]
+    following = _LEAD.sub("", reply.text[marker.end() :], count=1)
+    if following.startswith("}") and _IN_GROUP.search(reply.text, max(marker.start() - 80, 0), marker.end()):
+        following = _LEAD.sub("", following[1:], count=1)  # The brace closes `\text{Answer: }`.
     line, ended, _ = following.partition("\n")
     if (closer := _DISPLAY.get(following[:2])) and closer not in line[2:]:
         inside, ended, _ = following[2:].partition(closer)

@@ -1,8 +1,7 @@
-"""Grade answers in words: the letter of an option, a short text, or TableBench's list of names and numbers."""
+"""Grade short texts, and TableBench's lists of names and numbers."""
 
 import re
 import unicodedata
-from collections.abc import Sequence
 from fractions import Fraction
 
 from stridewise.core.types import Problem
@@ -11,16 +10,11 @@ from stridewise.tasks.graders.maths.notation import tidy
 from stridewise.tasks.graders.maths.quantities import read_quantity
 
 _STYLE = re.compile(r"\\(?:text[a-z]{0,6}|math[a-z]{2}|mbox|boxed)\b|\\[()\[\] ,;!]|[{}$*`\\]")
-_PREAMBLE = re.compile(
-    r"(?:(?:the|correct|option|choice|letter|answer|is|clearly|probably|likely|most|therefore|definitely)\b[ :,]*)+",
-    re.IGNORECASE,
+_WRAPPED = re.compile(
+    r"(?:\$\$?|`{1,3}|\*\*|\\\()(.+?)(?:\$\$?|`{1,3}|\*\*|\\\))\.?|\\(?:text|math)[a-z]{0,6}\{(.+)\}|\"(.+)\"",
+    re.DOTALL,
 )
-_LETTER = re.compile(r"[(\[\"']? ?([A-Za-z])(?: ?[)\]\"']|(?![\w'’+=^-]|\.\w))")
-_SECOND_LETTER = re.compile(
-    r"^[.)\]]? ?(?:[,/&;]|and\b)? ?(?:and )?[(\[]?([A-Z])[)\]]?(?:$|[.,/;]| (?:and|or|[A-Z])\b)"
-    r"|\b(?:[Oo]r|[Mm]aybe|[Pp]erhaps|[Pp]ossibly)\b,? (?:[a-z]{2,9} ){0,3}[(\[]?([A-HJ-Z]|I(?! [a-z]))(?![\w'’])"
-    r"|^ ?(?:,|/|or|and) ?\(?([a-z])\)?\.?$|(?:,|;|\band) \(([A-Z])\)(?! (?:is|was|has|does)\b)"
-)
+_ASIDE = re.compile(r"(?:^|(?<= ))[(\[](?=\d{4}\)|[^\W\d])[^()\[\]{}+*=]*[)\]](?![\w(\[])")
 _CLAUSE_END = re.compile(r"(?<=\w{3})[.!?](?=\s)|(?<=\bno)[.!](?=\s)|,? (?:because|since|as)\b", re.IGNORECASE)
 _AGREEING = {"true": "yes", "false": "no"}
 _ESTIMATES = ("CorrelationAnalysis", "TrendForecasting", "StatisticalAnalysis")
@@ -31,53 +25,6 @@ _ESTIMATE_TOLERANCE = Fraction(1, 10)
 def plain(text: str) -> str:
     """Remove LaTeX and Markdown."""
     return " ".join(_STYLE.sub("", text.replace("\\ ", " ")).split()).strip("_")
-
-
-def find_choice(reply: AnswerText) -> str | None:
-    """Return the chosen letter, or else the marked text, which may be the text of an option."""
-    marked = marked_answer(reply)
-    if marked is None:
-        whole = plain(reply.text) if len(reply.text) < 20 and not (reply.strict or reply.cut_off) else ""
-        return whole.strip("().") if re.fullmatch(r"\(?[A-Z]\)?\.?", whole) else None
-    text = plain(marked.text[:LONGEST_ANSWER])
-    preamble = _PREAMBLE.match(text)
-    rest = text[preamble.end() :] if preamble else text
-    found = _LETTER.match(rest)
-    if not found:
-        last = re.fullmatch(r"[^()]+ \((?:option |choice )?([A-Z])\)\.?", text)
-        return last[1] if last and not re.search(r"\b(?:or|not)\b", text) else text or None
-    letter, after = found[1], rest[found.end() :]
-    is_word = found[0] == letter and (letter in "AI" or letter.islower()) and re.match(r" [a-z]", after)
-    if is_word and not re.match(r" (?:because|since|as|is|which|and|or)\b", after):
-        return text
-    others = {other.upper() for second in _SECOND_LETTER.finditer(after) for other in second.groups() if other}
-    return text if others - {letter.upper()} else letter.upper()
-
-
-def _gold_letter(problem: Problem) -> str:
-    return plain(problem.answer).strip("()[]. ").upper()
-
-
-def compare_choice(problem: Problem, answer: str) -> bool:
-    if len(answer) == 1 and answer.isalpha():
-        return answer.upper() == _gold_letter(problem)
-    options: Sequence[object] = problem.grading.get("options") or ()
-    said = _option_words(answer)
-    letters = [chr(ord("A") + n) for n, option in enumerate(options) if _option_words(str(option)) == said]
-    return letters == [_gold_letter(problem)] or answer == problem.answer
-
-
-def _option_words(text: str) -> str:
-    return plain(text).casefold().removesuffix(".").replace(" ", "")
-
-
-def choice_fault(problem: Problem) -> str | None:
-    letter, options = _gold_letter(problem), problem.grading.get("options")
-    if not re.fullmatch("[A-Z]", letter):
-        return "it is not one letter"
-    if options and ord(letter) - ord("A") >= len(options):
-        return f"there are only {len(options)} options"
-    return None
 
 
 def find_text(reply: AnswerText) -> str | None:
@@ -107,12 +54,36 @@ def normal(text: str) -> str:
     return _AGREEING.get(text, text)
 
 
+def _is_symbolic(gold: str) -> bool:
+    """Say whether punctuation is the substance of a gold, as in `] ] >` and `f(g(x))`, but not in `Paris (Texas)`."""
+    return not any(map(str.isalnum, gold)) or bool(re.search(r"[()\[\]{}]", _ASIDE.sub("", _symbols(gold))))
+
+
+def _symbols(text: str) -> str:
+    """Remove the LaTeX, Markdown or quotes around a text, and keep its brackets."""
+    for _ in range(3):
+        if wrapped := _WRAPPED.fullmatch(text.strip()):
+            text = wrapped[wrapped.lastindex or 0]
+    return re.sub(r"\\(?:left|right|[,;! ])|\\(?=[{}])|\\[a-z]+\{([^{}]*)\}", r"\1", text).replace("'", '"')
+
+
+def _same_symbols(gold: str, answer: str) -> bool:
+    wanted, given = (re.sub(r"(?<!\w)\s+|\s+(?![\w\\])|\\", "", _symbols(text)).casefold() for text in (gold, answer))
+    if flat := re.fullmatch(r"[(\[{](\W?\w[^()\[\]{}]*)[)\]}]", wanted):  # A flat list may omit its brackets.
+        return given.removesuffix(".") in (wanted, flat[1])
+    return wanted in (given, given.removesuffix("."))
+
+
 def compare_text(problem: Problem, answer: str) -> bool:
     if answer == problem.answer:
         return True
     if len(answer) > LONGEST_ANSWER:
         return False
-    golds = {normal(str(gold)) for gold in (problem.answer, *(problem.grading.get("aliases") or ()))} - {""}
+    accepted = [str(gold) for gold in (problem.answer, *(problem.grading.get("aliases") or ()))]
+    sentence = re.split(r"\. [A-Z](?!r\b)", answer, maxsplit=1)[0]
+    if any(_same_symbols(gold, said) for gold in accepted if _is_symbolic(gold) for said in (answer, sentence)):
+        return True
+    golds = {normal(gold) for gold in accepted if not _is_symbolic(gold)} - {""}
     readings = [answer]
     if not re.search(r"\b(?:or|maybe|perhaps|possibly)\b", answer.partition(" because ")[0], re.IGNORECASE):
         readings.append(_CLAUSE_END.split(plain(answer), maxsplit=1)[0])
@@ -120,7 +91,7 @@ def compare_text(problem: Problem, answer: str) -> bool:
         if (
             normal(first) in ("yes", "no")
             and rest
-            and not re.match(r"\W*(?:and |but )?(?:yes|no|true|false)\W*$", rest[0], re.I)
+            and not re.match(r"\W*(?:and |but )?(?:yes|no|true|false)\W*(?:,|$)", rest[0], re.I)
         ):
             readings.append(first)
     if any(normal(reading) in golds for reading in readings):

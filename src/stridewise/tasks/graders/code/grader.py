@@ -14,6 +14,8 @@ from stridewise.tasks.graders.work import CodeJob
 
 _LONGEST_SOURCE = 200_000
 _FENCE = re.compile(r"^[^`\n]{0,200}?```+[ \t]*([\w+-]*)[ \t\r]*$", re.MULTILINE)
+_DEFINED = re.compile(r"(?:\b(?:def|class) +|^(?=\w+ *= *lambda))(\w+)", re.MULTILINE)
+_TESTING = re.compile(r"\b(?:unittest|pytest|subprocess|def (?:run_)?test)|sys\.stdin *= *(?:io\.)?StringIO")
 _NO_VALUE = object()
 _CHECKING_NOTHING = ast.FunctionDef | ast.ClassDef | ast.Import | ast.ImportFrom | ast.Assign
 
@@ -42,15 +44,24 @@ def _blocks(reply: AnswerText) -> list[str]:
 
 
 def find_program(reply: AnswerText) -> str | None:
-    """Return the last block that is a program, and not just an example of its use or of its output."""
+    """Return the last block that is a program, and not just its tests or an example of its use or output."""
     inside = tagged(reply.text)
     if blocks := _blocks(AnswerText(inside) if inside else reply):
         programs = [block for block in blocks if re.search(r"\b(?:def|class|lambda)\b|input\(|stdin|open\(0", block)]
+        programs = _solutions(programs, reply.problem.grading if reply.problem else {}) or programs
         return (programs or [block for block in blocks if "print" in block] or blocks)[-1]
     if inside:
         return inside
     bare = textwrap.dedent(reply.text).strip()
     return bare if not (reply.strict or reply.cut_off) and "(" in bare and _parse(bare, "exec") else None
+
+
+def _solutions(programs: list[str], grading: Mapping[str, Any]) -> list[str]:
+    """Return the programs that define a name which the tests need, or else those that are not tests themselves."""
+    asserts = "\n".join(map(str, grading.get("asserts") or ()))
+    needed = {grading.get("function"), *re.findall(r"\w+", asserts)} - set(_DEFINED.findall(asserts))
+    defining = [program for program in programs if needed & set(_DEFINED.findall(program))]
+    return defining or [program for program in programs if not _TESTING.search(program)]
 
 
 def compare_program(problem: Problem, program: str) -> CodeJob:

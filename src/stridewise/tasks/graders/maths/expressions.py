@@ -29,8 +29,6 @@ _REWRITES = [
         (r"\\sqrt +(\d+)", r"\\sqrt{\1}"),
         (r"\\sqrt(\d)", r"\\sqrt{\1}"),
         (r"\\sqrt +([A-Za-z]|\\pi)", r"\\sqrt{\1}"),
-        (r"\\frac ?([a-z\d]|\\pi) ?([a-z\d])", r"\\frac{\1}{\2}"),
-        (r"\\frac ?([a-z]|\\pi) ?\{", r"\\frac{\1}{"),
         (r"\^ ?(-?\d+(?:\.\d+)?)", r"^{\1}"),
         (r"(?<![\d.^_])(\d+) ?(\\frac\{\d+\}\{\d+\})(?!\^)", r"(\1+\2)"),
         (r"(\d+(?:\.\d+)?) ?°", r"(\1 \\cdot \\pi/180)"),
@@ -42,14 +40,16 @@ _REWRITES = [
         (r"(?<![A-Za-z])e(?=_)", r"\\iota"),
         (r" _", "_"),
         (r"\\text\{ ?(\w+) ?\}", r"\1"),
-        (r"\{([^{}]+)\\choose([^{}]+)\}", r"\\binom{\1}{\2}"),
         (r"(?<=[\d)}]) ?(?=\()(?<!\\log_\d)(?<!\\log_\d )(?<!\})(?<!\} )", r" \\cdot "),
     ]
 ]
 
 
 def same_value(gold: str, answer: str, tolerance: Tolerance) -> bool:
-    wanted, given = _parse(gold), _parse(answer)
+    return equal(parse(gold), parse(answer), tolerance)
+
+
+def equal(wanted: Any, given: Any, tolerance: Tolerance) -> bool:
     if wanted is None or given is None:
         return False
     if wanted == given:
@@ -69,7 +69,7 @@ def same_value(gold: str, answer: str, tolerance: Tolerance) -> bool:
 
 def proportional(gold: tuple[str, str], answer: tuple[str, str], keep_sign: bool) -> bool:
     """Say whether one relation, given as its two sides, is the other times a constant."""
-    sides = [_parse(side) for side in (*gold, *answer)]
+    sides = [parse(side) for side in (*gold, *answer)]
     if any(side is None for side in sides):
         return False
     wanted, given = sides[0] - sides[1], sides[2] - sides[3]
@@ -82,14 +82,8 @@ def proportional(gold: tuple[str, str], answer: tuple[str, str], keep_sign: bool
     return all(_is_zero(ratio - ratios[0]) for ratio in ratios[1:])
 
 
-def magnitude(text: str) -> float:
-    """Return a real number as a float by which to sort it, and anything else as NaN."""
-    value = _parse(text)
-    return float(value) if value is not None and value.is_number and value.is_extended_real else float("nan")
-
-
 @lru_cache(maxsize=1024)
-def _parse(text: str) -> Any:
+def parse(text: str) -> Any:
     """Return the exact value of a tidy expression, or None if it has none."""
     if quantity := read_quantity(text):
         return None if quantity.unit else sympy.Rational(quantity.value)

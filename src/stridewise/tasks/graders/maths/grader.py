@@ -1,9 +1,11 @@
 """Compare plain numbers in the calling process, and leave other mathematical answers to a worker."""
 
 import re
+from collections.abc import Mapping
 from dataclasses import replace
 
 from stridewise.core.types import Problem
+from stridewise.tasks.data.readers.cells import cell_text
 from stridewise.tasks.graders.markers import LONGEST_ANSWER, closing_brace
 from stridewise.tasks.graders.maths.notation import spelling, tidy
 from stridewise.tasks.graders.maths.quantities import Tolerance, read_quantity, read_unit, same_quantity
@@ -21,14 +23,27 @@ def compare_maths(problem: Problem, answer: str) -> bool | MathJob:
         return False
     tolerance = Tolerance.of(problem.grading) if problem.grading else _EXACT
     gold, answer = tidy(problem.answer), tidy(answer)
+    if answer.startswith("[") and _was_a_list(problem.columns, problem.answer):
+        gold = gold.translate(str.maketrans("()", "[]")) if answer.startswith("[[") else gold
+        gold, answer = f"[{gold}]", re.sub("[\"']", "", answer)
     wanted = read_quantity(gold)
     if wanted and (given := read_quantity(re.sub(r"^[A-Za-z] ?= ?", "", answer), letters_are_units=True)):
         if tolerance.unit and not wanted.unit and (unit := read_unit(tidy(tolerance.unit))) in ("%", "°"):
             wanted = replace(wanted, unit=unit or "")
         return same_quantity(wanted, given, tolerance)
+    guesses = [read_quantity(guess) for guess in re.split(", | or ", answer)] if wanted and "," not in gold else []
+    if all(guesses) and len({guess.value for guess in guesses if guess and not guess.unit}) > 1:
+        return False
     if not answer or spelling(gold) == spelling(answer):
         return bool(answer)
     return MathJob(gold, answer, str(tolerance.absolute), str(tolerance.relative))
+
+
+def _was_a_list(value: object, gold: str) -> bool:
+    """Say whether the record gave the gold as a list, whose items the reader has joined with commas."""
+    if isinstance(value, Mapping):
+        return any(_was_a_list(part, gold) for part in value.values())
+    return isinstance(value, list) and cell_text(value) == gold
 
 
 def maths_fault(problem: Problem) -> str | None:

@@ -4,6 +4,7 @@ import re
 
 from stridewise.tasks.graders.markers import closing_brace
 
+_GREEK = "alpha beta gamma delta epsilon theta lambda mu rho sigma tau phi omega"
 _CHARACTERS = str.maketrans(
     {
         **dict.fromkeys("−–—‐‑－", "-"),
@@ -14,7 +15,8 @@ _CHARACTERS = str.maketrans(
         **{chr(0xFF10 + digit): str(digit) for digit in range(10)},
         **{"π": "\\pi ", "∞": "\\infty ", "±": "\\pm ", "∪": "\\cup ", "∈": "\\in ", "∅": "\\emptyset ", "√": "sqrt"},
         **{"≤": "\\le ", "≥": "\\ge ", "≠": "\\ne ", "≈": "\\approx ", "ℝ": "\\mathbb{R}", "％": "%", "，": ","},
-        **{"α": "\\alpha ", "β": "\\beta ", "θ": "\\theta ", "λ": "\\lambda ", "ω": "\\omega ", "º": "°", "。": "."},
+        **{letter: f"\\{name} " for letter, name in zip("αβγδεθλμρστφω", _GREEK.split(), strict=True)},
+        **{"º": "°", "。": ".", "⩽": "\\le ", "⩾": "\\ge ", "∖": "\\setminus ", "∣": "|", "≡": "\\equiv "},
         **{"½": "\\frac{1}{2}", "⅓": "\\frac{1}{3}", "⅔": "\\frac{2}{3}", "¼": "\\frac{1}{4}", "¾": "\\frac{3}{4}"},
     }
 )
@@ -44,22 +46,36 @@ _REWRITES = [
         (r"\\times(?![a-z])", r"\\cdot "),
         (r"\\leq?(?:slant)?(?![a-z])|<=", r"\\le "),
         (r"\\geq?(?:slant)?(?![a-z])|>=", r"\\ge "),
-        (r"\\neq(?![a-z])", r"\\ne "),
+        (r"\\neq(?![a-z])|(?<= )!=", r"\\ne "),
+        (r"\\colon", ":"),
         (r"\\lt(?![a-z])", "<"),
         (r"\\gt(?![a-z])", ">"),
         (r"\\varnothing|\\\{ ?\\\}", r"\\emptyset "),
+        (r"\\var(?=epsilon|phi|theta)", r"\\"),
+        (r"\\(?:mid|[lr]?vert|middle ?\|)(?![a-z])", "|"),
+        (r"\\operatorname\{(\w+)\}", r"\\\1 "),
+        (r"\\mathbb ?([A-Z])|\\mathbf\{([RZ])\}", r"\\mathbb{\1\2}"),
+        (r"^\\mathbb\{R\} ?(?:\^\{?\+\}?|_\{ ?> ?0\})$", r"(0,\\infty)"),
+        (r"^([a-z]) ?: ?([a-z]) ?\\mapsto", r"\1(\2) ="),
+        (r"^[ABDEMNOPQ] ?(?=\([^()]*\d[^()]*,[^()]*\)$)", ""),
+        (r"\\text\{ ?([^{}\s]+) (and|or) ?\}", r"\\text{ \1} \2 "),
+        (r"(?<![A-Za-z])C_\{?(\w+)\}?\^(?:\{(\w+)\}|(\w))", r"\\binom{\1}{\2\3}"),
+        (r"\{([^{}]+)\\choose([^{}]+)\}|^([^{}]+)\\choose([^{}]+)$", r"\\binom{\1\3}{\2\4}"),
+        (r"\\[lc]dots[bc]?|\\dots[bc]?|…|\.\.\.", r"\\dots "),
         (r"\\lbrace", r"\\{"),
         (r"\\rbrace", r"\\}"),
         (r"\+/-", r"\\pm "),
         (r"(?<=[\w)]) ?\*\* ?(?=[\d(-])(?!.*\*\*\W*$)", "^"),
         (r"\*\*|__", ""),
-        (r"\\frac ?(\d) ?(\d)", r"\\frac{\1}{\2}"),
-        (r"\\frac ?(\d) ?\{", r"\\frac{\1}{"),
-        (r"(\\frac ?\{[^{}]*\}) ?(\d)", r"\1{\2}"),
+        (r"\(? ?(?:\\[bp]?mod|\\text\{ ?\(?mod ?\}|\bmod)(?![a-z]) ?\{?(\w+)\}?\)?", r" \\pmod{\1}"),
+        (r"\\equiv(?!.*\\pmod)", "="),
+        (r"(?<=\d)\. ?(?=/)", ""),
         (r" {2,}", " "),
     ]
 ]
 _STYLE = re.compile(r"\\(?:mathbf|mathit|boldsymbol|bm|underline|boxed) ?\{|\\text\{(?=[ (]*[-+\\.]?\d|\\frac)")
+_TWO_ARGUMENTS = re.compile(r"\\(?:frac|binom)")
+_ARGUMENT = re.compile(r" ?(?:(\{)|(\\sqrt ?(?:\{[^{}]*\}|\w)|\\[A-Za-z]+|\w))")
 _NESTING = r"(?P<open>\\begin\{|\\langle|[(\[{])|(?P<close>\\end\{[a-zA-Z]*\}|\\rangle|[)\]}])"
 
 
@@ -70,6 +86,7 @@ def tidy(text: str) -> str:
     text = re.sub("[⁰¹²³⁴⁵⁶⁷⁸⁹⁻]+", lambda found: f"^{{{found[0].translate(_RAISED)}}}", text.translate(_CHARACTERS))
     for pattern, replacement in _REWRITES:
         text = pattern.sub(replacement, text)
+    text = _with_braces(text)
     for _ in range(20):
         style = _STYLE.search(text)
         if not style or (end := closing_brace(text, style.end())) is None:
@@ -78,6 +95,19 @@ def tidy(text: str) -> str:
     text = text.strip(" *").removesuffix(".").strip(" ,;")
     while text.startswith("{") and closing_brace(text, 1) == len(text) - 1 and "," not in text:
         text = text[1:-1].strip()
+    return text
+
+
+def _with_braces(text: str) -> str:
+    """Put braces around the arguments of a fraction or a binomial that have none, as in `\\frac{p+3}q`."""
+    for command in reversed(list(_TWO_ARGUMENTS.finditer(text))[:100]):
+        place = command.end()
+        for _ in range(2):
+            if not (argument := _ARGUMENT.match(text, place)):
+                break
+            if argument[2]:
+                text = f"{text[:place]}{{{argument[2]}}}{text[argument.end() :]}"
+            place = (closing_brace(text, text.index("{", place) + 1) or len(text)) + 1
     return text
 
 
@@ -98,7 +128,7 @@ def split_keeping(text: str, separator: str) -> list[str]:
     parts, depth, start = [], 0, 0
     for found in re.finditer(rf"(?P<cut>{separator})|(?P<begin>\\begin\{{[a-zA-Z]*\}})|{_NESTING}", text):
         if found["cut"] is None:
-            depth += -1 if found["close"] else 1
+            depth = max(depth - 1, 0) if found["close"] else depth + 1
         elif depth == 0:
             parts += [text[start : found.start()].strip(), found[0].strip()]
             start = found.end()

@@ -112,6 +112,8 @@ def read_unit(text: str, letters_are_units: bool = False) -> str | None:
     words = [word.lower() for word in _UNIT_WORD.findall(bare)]
     if _UNIT_WORD.sub("", bare).strip() or len(words) > 8 or any(_NOT_UNITS.fullmatch(word) for word in words):
         return None
+    if "for" in words and {"even", "odd", "prime"} & set(words):  # This is a condition.
+        return None
     if not words:
         return ""
     first = words[0]
