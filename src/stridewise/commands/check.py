@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from itertools import islice
 from typing import TYPE_CHECKING, Unpack
 
+from stridewise.analysis.cheats import PROBLEMS_TRIED, paid_cheats
 from stridewise.analysis.duplicates import ProblemIndex
 from stridewise.commands.options import MoreSettings, TrainOptions
 from stridewise.config.recipes import TrainRecipe
@@ -88,8 +89,10 @@ def check(
         env = stack.enter_context(task_for(resolved, source.tokenizer, reward_manager)) if source else None
         survey = _Survey(resolved, reward_manager, env)
         report = survey.report()
-        if resolved.reward and survey.sample:
-            report = _with_warnings(report, _try_reward(reward_manager, survey.sample, decisive=not source))
+        failures = _try_reward(reward_manager, survey.sample, not source) if resolved.reward and survey.sample else []
+        if survey.wide_sample and not is_environment(resolved.data):
+            report = _with_warnings(report, paid_cheats(reward_manager, survey.wide_sample, bool(resolved.reward)))
+        report = _with_warnings(report, failures)
         if source and env and survey.first and report.ok:
             report = _try_step(report, resolved, source, env, survey.first, survey.sample)
     return replace(report, warnings=tuple(dict.fromkeys([*printed, *report.warnings])))
@@ -112,6 +115,7 @@ class _Survey:
         self._faults: list[str] = []
         self.first: Problem | None = None
         self.sample: list[Problem] = []
+        self.wide_sample: list[Problem] = []
 
     def report(self) -> CheckReport:
         recipe, counts = self._recipe, self._counts
@@ -126,6 +130,8 @@ class _Survey:
             place = number if number < TRIAL_GROUPS else int(draw() * (number + 1))
             if place < TRIAL_GROUPS:
                 self.sample[place : place + 1] = [problem]
+            if (place := number if number < PROBLEMS_TRIED else place) < PROBLEMS_TRIED:
+                self.wide_sample[place : place + 1] = [problem]
         held_out = None
         if recipe.eval_data:
             held_out = Counter(problem in seen for problem in self._usable(recipe.eval_data, True, recipe.eval_limit))
