@@ -106,7 +106,7 @@ def test_a_ground_is_ordinary_files_that_every_recipe_trains_on(cli, tmp_path, m
         assert stridewise.train(RECIPES / f"{method}.toml", steps=1, prompts=2, settings=small).steps == 1
     example = f"{ROOT}/examples/credit.py:by_entropy"
     assert cli("train", RECIPES / "grpo.toml", "--method", example, "--out", "runs/own", "--steps", 1)[0] == 0
-    assert all(len(read_plan(study, {}).seeds) >= 3 for study in RECIPES.glob("study*.toml"))
+    assert all(len(read_plan(study).seeds) >= 3 for study in RECIPES.glob("study*.toml"))
 
 
 def test_the_example_credit_is_short_and_keeps_each_responses_mean():

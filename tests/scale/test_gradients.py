@@ -10,7 +10,7 @@ from vision import seeing
 from stridewise.methods.registry import PRESETS
 
 GUIDED = {"patterns": "{folder}/library.toml", "ctrl_r.fit_tokens": 300, "ctrl_r.states": 4}
-CRITIQUED = {"model": "{client}", "feedback.generator_steps": 1, "feedback.rounds": 1, "steps": 3, **PROMPTS}
+CRITIQUED = {"model": "{critic}", "feedback.generator_steps": 1, "feedback.rounds": 1, "steps": 3, **PROMPTS}
 CASES = {
     **{method: {"method": method} for method in PRESETS},
     "ctrl-r": {"method": "ctrl-r", **GUIDED},

@@ -22,6 +22,7 @@ from stridewise.tasks.envs.sources import is_environment
 from stridewise.tasks.graders.manager import Completion, RewardManager
 from stridewise.trainer.metrics import why_no_signal
 from stridewise.trainer.reward_failures import RewardFailures
+from stridewise.trainer.trainer import OnStep
 from stridewise.utils import console
 from stridewise.utils.paths import PathLike
 
@@ -74,12 +75,17 @@ class CheckReport:
 
 
 def check(
-    recipe: PathLike | None = None, *, settings: MoreSettings = None, **options: Unpack[TrainOptions]
+    recipe: PathLike | None = None,
+    *,
+    out: PathLike | None = None,
+    settings: MoreSettings = None,
+    on_step: OnStep | None = None,
+    **options: Unpack[TrainOptions],
 ) -> CheckReport:
     """Find what is wrong with the data, and with a `model` try one step. It takes the arguments of `train`.
 
-    Nothing is written. Unusable records are reported. Data that cannot be read at all, or that the method or the model
-    cannot take, raises InputError.
+    Nothing is written, so `out` and `on_step` are ignored. Unusable records are reported. Data that cannot be read at
+    all, or that the method or the model cannot take, raises InputError.
     """
     values = recipe_values(recipe) if recipe else {}
     values.pop("out", None)

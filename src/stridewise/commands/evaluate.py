@@ -15,7 +15,7 @@ from stridewise.methods.phrase_files import finder_for, read_library
 from stridewise.methods.registry import verifier
 from stridewise.runs.folder import EvalFolder
 from stridewise.runs.manifest import FORMAT, claim, read_manifest, refuse_changes, versions
-from stridewise.session.code import refuse_edited_code, running_code
+from stridewise.session.code import columns_hash, refuse_edited_code, running_code
 from stridewise.session.data import fitting_problems, gradable_problems, task_for
 from stridewise.session.resume import with_recorded
 from stridewise.tasks.data.problems import ProblemSet
@@ -111,13 +111,15 @@ def _store(
         return
     hashes = [found.digest for found in sets]
     identity = {"model_revision": source.revision, "data_hashes": hashes, "chat_template_hash": source.template_hash}
+    columns = {"columns_hashes": [columns_hash(found.problems) for found in sets]} if recipe.reward else {}
     with claim(out, EvalFolder.MANIFEST), running_code(recipe) as code:
         if (out / EvalFolder.MANIFEST).exists():
             before = read_manifest(out / EvalFolder.MANIFEST)
             refuse_changes(out, {key: before.get(key) for key in identity}, identity)
+            refuse_changes(out, {key: before.get(key, now) for key, now in columns.items()}, columns)
             refuse_edited_code(out, before, code, "choose another --out to evaluate again")
         record = {"settings": recipe.model_dump(mode="json"), "given": given, "code": code, "versions": versions()}
-        files.write_json(out / EvalFolder.MANIFEST, {"format": FORMAT, **identity, **record})
+        files.write_json(out / EvalFolder.MANIFEST, {"format": FORMAT, **identity, **columns, **record})
         yield [EvalFolder(out).responses(place) for place in range(len(sets))]
 
 

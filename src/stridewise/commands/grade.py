@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from stridewise.commands.options import MoreSettings
+from stridewise.commands.options import MoreSettings, Reward
 from stridewise.config.resolve import resolve
 from stridewise.core.types import Verdict
 from stridewise.tasks.data.problems import ReadingSettings
@@ -24,7 +24,7 @@ def grade(
     *,
     grader: str | None = None,
     strict: bool | None = None,
-    reward: str | Sequence[str] | None = None,
+    reward: Reward | Sequence[Reward] | None = None,
     settings: MoreSettings = None,
 ) -> list[Verdict]:
     """Return a verdict for each record of a file that has the columns `answer` and `response`, in the file's order."""

@@ -1,9 +1,14 @@
 """The keyword arguments of the Python calls. They are the command line's flags, and `settings` is its `--set`."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence, Sized
 from typing import Any, TypedDict
 
 from stridewise.utils.paths import PathLike
+
+Data = PathLike | Sized
+"""Data is the name of a source, or a list of dicts, a Dataset or a DataFrame."""
+Function = str | Callable[..., Any]
+Reward = Function | tuple[Function, float]
 
 
 class TaskOptions(TypedDict, total=False):
@@ -22,12 +27,12 @@ class TaskOptions(TypedDict, total=False):
     answer_column: str
     grader: str
     strict: bool
-    reward: str | Sequence[str]
+    reward: Reward | Sequence[Reward]
     patterns: PathLike | Sequence[PathLike]
 
 
 class EvalOptions(TaskOptions, total=False):
-    data: PathLike | Sequence[PathLike]
+    data: Data
     samples: int
     verifier: PathLike
     retries: int
@@ -35,8 +40,8 @@ class EvalOptions(TaskOptions, total=False):
 
 
 class RunOptions(TaskOptions, total=False):
-    data: PathLike
-    eval_data: PathLike
+    data: Data
+    eval_data: Data
     steps: int
     prompts: int
     lr: float
@@ -50,14 +55,14 @@ class SftOptions(RunOptions, total=False):
 
 class TrainOptions(RunOptions, total=False):
     verifier: PathLike
-    method: str
+    method: Function
     group_size: int
     keep_uniform: bool
     sampler: str | Sequence[str]
 
 
 class AuditOptions(TaskOptions, total=False):
-    data: PathLike
+    data: Data
     limit: int
     continuations: int
     prompts: int
@@ -66,7 +71,7 @@ class AuditOptions(TaskOptions, total=False):
 
 class VerifyOptions(TypedDict, total=False):
     model: PathLike
-    data: PathLike
+    data: Data
     limit: int
     max_new_tokens: int
     temperature: float

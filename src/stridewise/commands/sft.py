@@ -20,7 +20,7 @@ from stridewise.session.data import (
     without,
 )
 from stridewise.session.imitation import Imitation, SftTrainer, expert_batches, taught
-from stridewise.session.session import Run, open_session, run_recipe
+from stridewise.session.session import Run, check_on_step, open_session, run_recipe
 from stridewise.tasks.data.demonstrations import from_records, from_rollouts
 from stridewise.tasks.data.problems import ProblemSet
 from stridewise.tasks.data.readers.cells import RowError
@@ -29,6 +29,7 @@ from stridewise.tasks.envs.sources import is_environment
 from stridewise.trainer.context import RolloutContext
 from stridewise.trainer.data_order import Order
 from stridewise.trainer.plan import Phase, Plan
+from stridewise.trainer.trainer import OnStep
 from stridewise.utils.errors import InputError
 from stridewise.utils.paths import PathLike
 
@@ -38,9 +39,11 @@ def sft(
     *,
     out: PathLike | None = None,
     settings: MoreSettings = None,
+    on_step: OnStep | None = None,
     **options: Unpack[SftOptions],
 ) -> Run:
     """Imitate a file's responses, a run's right rollouts or an environment's expert. The same call again resumes."""
+    check_on_step(on_step)
     resolved, folder = run_recipe(SftRecipe, recipe, out, settings or {}, options)
     with open_session(folder, "sft", resolved) as session:
         resolved, ranks = session.recipe, session.ranks
@@ -72,7 +75,9 @@ def sft(
             )
             return SftTrainer(Plan(lambda _: phase), {POLICY: actor}, rollouts)
 
-        return session.fit({POLICY: source}, {"data_hash": digest}, build, held_out, read_library(resolved.patterns))
+        return session.fit(
+            {POLICY: source}, {"data_hash": digest}, build, held_out, read_library(resolved.patterns), on_step
+        )
 
 
 def _read(recipe: SftRecipe) -> ProblemSet | Callable[[Tokenizer], list[Group]]:

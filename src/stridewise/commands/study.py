@@ -5,13 +5,13 @@ from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
 from statistics import fmean
-from typing import Any
+from typing import Any, Unpack
 
 from stridewise.analysis.comparison import Comparison
 from stridewise.analysis.duplicates import count_overlap
 from stridewise.analysis.evaluation import Evaluation
 from stridewise.commands.compare import compare
-from stridewise.commands.options import MoreSettings
+from stridewise.commands.options import Function, MoreSettings, TrainOptions
 from stridewise.config.recipes import TrainRecipe
 from stridewise.config.resolve import resolve
 from stridewise.runs.folder import RunFolder, StudyFolder
@@ -22,7 +22,7 @@ from stridewise.session.resume import check_resume
 from stridewise.session.servers import servers_for
 from stridewise.session.session import stored_evaluation
 from stridewise.session.study_plan import StudyPlan, read_plan
-from stridewise.session.study_workers import StudyRun, Workers
+from stridewise.session.study_workers import StudyRun, Workers, as_workers_get
 from stridewise.tasks.graders.manager import RewardManager
 from stridewise.utils import console, files
 from stridewise.utils.errors import InputError, RunError
@@ -42,15 +42,27 @@ class Study:
     """This says why each failed run failed. The same call tries them again."""
 
 
-def study(file: PathLike, *, out: PathLike | None = None, settings: MoreSettings = None) -> Study:
-    """Run every arm of a study's TOML file with every seed, and compare the arms. The same call again resumes."""
-    plan = read_plan(file, {**(settings or {}), "out": out})
+def study(
+    file: PathLike | None = None,
+    *,
+    out: PathLike | None = None,
+    arms: Sequence[Function] | Mapping[str, Function | Mapping[str, Any]] | None = None,
+    seeds: int | Sequence[int] | None = None,
+    settings: MoreSettings = None,
+    **options: Unpack[TrainOptions],
+) -> Study:
+    """Run every arm with every seed, and compare the arms. The same call again resumes.
+
+    Keyword arguments override the study's TOML `file`. An arm is a method, a credit function, or a dict of settings.
+    """
+    plan = read_plan(file, arms, {**(settings or {}), **options}, {"out": out, "seeds": seeds})
+    plan = as_workers_get(plan)  # so that functions have the fingerprints that the workers will record
     folder = StudyFolder(Path(plan.settings.out).expanduser())
     first = resolve(TrainRecipe, next(iter(plan.arms.values())))
     _check_inputs(plan, first)
-    arms = [resolve(TrainRecipe, settings) for settings in plan.arms.values()]
-    if any(servers_for(arm) and not arm.lora for arm in arms) and plan.settings.workers != 1:
-        raise InputError(f"{file}: a server holds the full weights of one run at a time. Set workers = 1.")
+    recipes = [resolve(TrainRecipe, settings) for settings in plan.arms.values()]
+    if any(servers_for(arm) and not arm.lora for arm in recipes) and plan.settings.workers != 1:
+        raise InputError("A server holds the full weights of one run at a time. Set workers = 1.")
     failures: dict[str, str] = {}
     workers = Workers("stridewise:train", plan.settings.workers, len(plan.arms) * len(plan.seeds), first.device)
     with claim(folder.path, StudyFolder.MANIFEST), Interrupts(), closing(workers):

@@ -9,6 +9,7 @@ from stridewise.config.recipes import TrainRecipe
 from stridewise.core.protocols import POLICY, VERIFIER
 from stridewise.core.seeds import derive
 from stridewise.session.build import build_trainer, inputs_for, library_for
+from stridewise.session.code import columns_hash, user_functions
 from stridewise.session.data import (
     check_method_supports_task,
     fitting_problems,
@@ -17,9 +18,9 @@ from stridewise.session.data import (
     task_for,
 )
 from stridewise.session.servers import refuse_short_context, servers_for, services_for
-from stridewise.session.session import Run, open_session, run_recipe
+from stridewise.session.session import Run, check_on_step, open_session, run_recipe
 from stridewise.tasks.data.problems import ProblemSet
-from stridewise.trainer.trainer import Trainer
+from stridewise.trainer.trainer import OnStep, Trainer
 from stridewise.utils import console
 from stridewise.utils.paths import PathLike
 
@@ -29,12 +30,15 @@ def train(
     *,
     out: PathLike | None = None,
     settings: MoreSettings = None,
+    on_step: OnStep | None = None,
     **options: Unpack[TrainOptions],
 ) -> Run:
     """Train a model by reinforcement learning. The same call again resumes the run.
 
     Keyword arguments override the TOML `recipe`. Any other setting goes in `settings`, as in `{"loss.kl": 0.01}`.
+    `on_step` is called with the metrics of each step, and stops the run by returning True.
     """
+    check_on_step(on_step)
     resolved, folder = run_recipe(TrainRecipe, recipe, out, settings or {}, options)
     servers_for(resolved)  # this finds their faults before an address is written anywhere
     with open_session(folder, "train", resolved) as session:
@@ -63,7 +67,9 @@ def train(
             return build_trainer(resolved, inputs, env, data.problems, ranks, services, folder.path, data.digest)
 
         hashes = {"data_hash": data.digest, "patterns_hash": patterns_hash}
-        return session.fit(inputs.sources, hashes, build, held_out, inputs.library)
+        if user_functions(resolved):
+            hashes["data_columns_hash"] = columns_hash(data.problems)
+        return session.fit(inputs.sources, hashes, build, held_out, inputs.library, on_step)
 
 
 def _warn_of_repeats(data: ProblemSet, held_out: ProblemSet | None) -> None:

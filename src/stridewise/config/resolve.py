@@ -11,28 +11,17 @@ from typing import Any, TypeVar, get_args, get_origin
 from pydantic import ValidationError
 from pydantic.fields import FieldInfo
 
+from stridewise.config.objects import DATA_SETTINGS, as_data, as_functions
+from stridewise.config.other_names import explain_unknown
 from stridewise.config.recipes import TrainRecipe
 from stridewise.core.settings import Role, Settings
-from stridewise.utils.errors import InputError, suggest
+from stridewise.utils.errors import InputError
 from stridewise.utils.paths import PathLike
 from stridewise.utils.toml import read_toml
+from stridewise.utils.user_code import InMemory
 
 S = TypeVar("S", bound=Settings)
 
-_ELSEWHERE = {
-    "learning_rate": "lr",
-    "num_generations": "group_size",
-    "max_completion_length": "max_new_tokens",
-    "max_steps": "steps",
-    "batch_size": "prompts",
-    "beta": "loss.kl",
-    "epsilon": "loss.clip_low",
-    "epsilon_high": "loss.clip_high",
-    "num_iterations": "loss.updates",
-    "lora_rank": "lora",
-}
-"""Other trainers have these names for our settings."""
-_TRUNCATIONS = ("top_k", "top_p", "min_p", "repetition_penalty")
 _PATH_IN_VALUE = re.compile(r"(?P<name>[\w-]+=)?(?P<path>.+?)(?P<function>(?<=\.py):\w+(=.*)?)?")
 
 
@@ -41,6 +30,7 @@ def resolve(kind: type[S], *layers: Mapping[str, Any], origin: PathLike | None =
     fields = dict(fields_of(kind))
     short = {name.rpartition(".")[2]: name for name, field in fields.items() if Role.FLAG in field.metadata}
     given = {short.get(key, key): value for layer in layers for key, value in flatten(layer) if value is not None}
+    given |= {key: as_functions(given[key]) for key in given if key in fields and Role.FUNCTION in fields[key].metadata}
     values = {
         key: _typed(value, _field(key, fields, f"{origin}: " if origin and key in layers[0] else ""))
         for key, value in (kind.implied(given) | given).items()
@@ -78,7 +68,8 @@ def beside(folder: Path, values: Mapping[str, Any], *more: type[Settings]) -> di
     def found(value: Any) -> Any:
         if isinstance(value, list):
             return [found(item) for item in value]
-        if not (parts := _PATH_IN_VALUE.fullmatch(str(value))) or os.path.exists(parts["path"]):  # noqa: PTH110
+        parts = None if isinstance(value, InMemory) else _PATH_IN_VALUE.fullmatch(str(value))
+        if not parts or os.path.exists(parts["path"]):  # noqa: PTH110
             return value
         moved = folder / parts["path"]
         return f"{parts['name'] or ''}{moved}{parts['function'] or ''}" if os.path.exists(moved) else value  # noqa: PTH110
@@ -87,12 +78,14 @@ def beside(folder: Path, values: Mapping[str, Any], *more: type[Settings]) -> di
 
 
 def flatten(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    """Yield dotted keys. Case and hyphens do not matter, except in the template's own arguments."""
+    """Yield dotted keys, with data from a script named. Case and hyphens matter only in a template's arguments."""
     for key, value in values.items():
         head, dot, rest = f"{prefix}{key}".strip().partition(".")
         head = head.lower().replace("-", "_")
         key = head + dot + (rest if head == "chat_template_kwargs" else rest.lower().replace("-", "_"))
-        if isinstance(value, Mapping):
+        if key in DATA_SETTINGS:
+            yield key, as_data(key, value)
+        elif isinstance(value, Mapping):
             yield from flatten(value, f"{key}.")
         else:
             yield key, value
@@ -110,20 +103,7 @@ def _field(key: str, fields: Mapping[str, FieldInfo], where: str) -> FieldInfo:
     table = key.partition(".")[0]
     if key in fields or (table in fields and get_origin(fields[table].annotation) is dict):
         return fields.get(key) or fields[table]
-    last = key.rpartition(".")[2]
-    if last in _TRUNCATIONS:
-        raise InputError(
-            f"{where}'{key}' is not offered: it would sample from another distribution than the one that is trained. "
-            "Lower the temperature instead."
-        )
-    alike = [
-        name
-        for name in fields
-        if last in (name.rpartition(".")[2], name.partition(".")[0]) or name == _ELSEWHERE.get(last)
-    ]
-    raise InputError(
-        f"{where}There is no setting '{key}'. " + (f"Did you mean '{alike[0]}'?" if alike else suggest(key, fields))
-    )
+    raise InputError(where + explain_unknown(key, fields))
 
 
 def _typed(value: Any, field: FieldInfo) -> Any:
@@ -149,4 +129,4 @@ def _complaint(fault: Any) -> str:
     if fault["type"] == "missing":
         return f"The setting '{key}' is missing. Give --{key.replace('_', '-')}, or put it in the recipe."
     message += "" if message.endswith("?") else "."
-    return f"Setting {key} = {fault['input']!r}: {message}" if key else message
+    return f"Setting {key} = {fault['input']!r:.200}: {message}" if key else message

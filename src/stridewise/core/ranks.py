@@ -44,6 +44,12 @@ class Ranks:
         """The first rank does the work, and all get its result."""
         return self.each(lambda: [] if self.index else [work()])[0][0]
 
+    def alike(self, work: Callable[[], T]) -> T:
+        """Every rank does the work and keeps its own result, which need not be one that can be sent."""
+        results = []
+        self.each(lambda: results.append(work()))
+        return results[0]
+
     @contextmanager
     def leading(self, context: Callable[[], AbstractContextManager[T]]) -> Iterator[T]:
         """The first rank enters a context, and leaves it once all are through."""

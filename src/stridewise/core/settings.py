@@ -1,18 +1,20 @@
 """The base of every group of settings, and the roles that a field can declare with `Annotated`."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from enum import Enum, auto
 from typing import Any
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationInfo, field_validator
 
+from stridewise.utils.user_code import InMemory
+
 
 class Role(Enum):
     PATH = auto()
     """The value may name a file, which is also looked for beside the recipe."""
     FUNCTION = auto()
-    """The value is a built-in name or `file.py:function`, and that file is also looked for beside the recipe."""
+    """The value is a built-in name or a user's function, whose file is also looked for beside the recipe."""
     FREE = auto()
     """The value may change when a run resumes."""
     FLAG = auto()
@@ -44,6 +46,15 @@ class Settings(BaseModel):
         if isinstance(value, bool) and cls.model_fields[info.field_name or ""].annotation not in (bool, bool | None):
             raise ValueError("this setting is not a switch")
         return value
+
+    @field_validator("*", mode="wrap")
+    @classmethod
+    def _keep_objects(cls, value: Any, validate: Callable[[Any], Any]) -> Any:
+        """Pydantic would make plain text of a script's object."""
+        result, given = validate(value), value if isinstance(value, list | tuple) else [value]
+        if not any(isinstance(one, InMemory) for one in given):
+            return result
+        return tuple(given) if isinstance(result, tuple) else value
 
     @classmethod
     def implied(cls, given: Mapping[str, Any]) -> dict[str, Any]:

@@ -91,8 +91,8 @@ class MethodSettings(_Tables):
 
     @classmethod
     def implied(cls, given: Mapping[str, Any]) -> dict[str, Any]:
-        method = str(given.get("method", DEFAULT))
-        preset = {"credit": method} if names_function(method) else PRESETS.get(method.strip().lower(), {})
+        method = given.get("method", DEFAULT)
+        preset = {"credit": method} if names_function(str(method)) else PRESETS.get(str(method).strip().lower(), {})
         return super().implied(given) | preset
 
     @classmethod

@@ -1,8 +1,9 @@
 """A folder records fingerprints of the user's functions, so that work is never continued with edited ones."""
 
+import hashlib
+import json
 import platform
-import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import reduce
 from pathlib import Path
@@ -10,12 +11,11 @@ from typing import Any
 
 from stridewise.config.resolve import fields_of
 from stridewise.core.settings import Role, Settings
+from stridewise.core.types import Problem
 from stridewise.utils import console
 from stridewise.utils.errors import InputError
 from stridewise.utils.fingerprint import fingerprint, ignore_own_changes
-from stridewise.utils.user_code import load_function, names_function
-
-_WEIGHT = re.compile(r"=[^:=]*$")
+from stridewise.utils.user_code import load_function, names_function, split_weight
 
 Fingerprints = dict[str, dict[str, str]]
 
@@ -29,7 +29,7 @@ def user_functions(settings: Settings) -> dict[str, Callable[..., Any]]:
             for spec in filter(names_function, value if isinstance(value, tuple) else [value]):
                 label = f"{name} {spec}"
                 found[label + "'" * sum(other.startswith(label) for other in found)] = load_function(
-                    _WEIGHT.sub("", spec)
+                    split_weight(spec)[0]
                 )
     return found
 
@@ -48,6 +48,18 @@ def running_code(settings: Settings) -> Iterator[Fingerprints]:
     finally:
         for label, function in functions.items():
             ignore_own_changes(function, before[label])
+
+
+def columns_hash(problems: Sequence[Problem]) -> str:
+    """A user's function can read any column, and the data's own hash covers only the prompts and the gold answers."""
+
+    def spelt(value: Any) -> str:
+        return hashlib.sha256(value).hexdigest() if isinstance(value, bytes) else type(value).__name__
+
+    digest = hashlib.sha256()
+    for problem in problems:
+        digest.update(json.dumps(sorted(problem.columns.items()), default=spelt, skipkeys=True).encode())
+    return digest.hexdigest()
 
 
 def refuse_edited_code(folder: Path, manifest: Mapping[str, Any], now: Fingerprints, fix: str) -> None:

@@ -64,6 +64,7 @@ def gradable_problems(
         return replace(found, problems=found.problems[:limit])
     found = load_problems(source, recipe, held_out, need_answers=not recipe.reward)
     found = replace(found, problems=found.problems[:limit])
+    reward_manager.try_functions(found.problems)
     faults = zip(found.problems, reward_manager.gold_faults(found.problems), strict=True)
     return _without(found, [(p, f"its gold answer cannot be graded: {fault}") for p, fault in faults if fault], recipe)
 

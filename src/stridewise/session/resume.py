@@ -46,7 +46,8 @@ def with_recorded(settings: S, manifest: Mapping[str, Any], folder: Path, inputs
         return settings
     listed = ", ".join(f"{name}={value!r}" for name, value in kept.items())
     console.warn(f"{folder} goes on with what it recorded, in place of today's defaults: {listed}.")
-    return kind.model_validate(nested(now | kept))
+    own = {name: reduce(getattr, name.split("."), settings) for name in now}  # with the objects of a script
+    return kind.model_validate(nested(own | kept))
 
 
 def check_resume(folder: RunFolder, job: str, recipe: R) -> tuple[R, dict[str, Any] | None]:
@@ -73,7 +74,8 @@ def check_resume(folder: RunFolder, job: str, recipe: R) -> tuple[R, dict[str, A
 def refuse_other_inputs(folder: Path, recipe: RunRecipe, before: Mapping[str, Any], hashes: Mapping[str, Any]) -> None:
     then, now = values_of(type(recipe).model_validate(before["settings"])), values_of(recipe)
     for name, key in hashed_inputs(recipe).items():
-        if before.get(key) != hashes.get(key):
+        columns = f"{name}_columns_hash"
+        if before.get(key) != hashes.get(key) or before.get(columns, hashes.get(columns)) != hashes.get(columns):
             raise InputError(
                 f"{folder} was begun with other {name}: {now[name] or 'the default'} does not hold what "
                 f"{then[name] or 'the default'} held then. Put that back, or choose another --out."

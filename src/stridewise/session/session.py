@@ -20,14 +20,14 @@ from stridewise.methods.phrases import Library
 from stridewise.runs import trackers
 from stridewise.runs.folder import RunFolder
 from stridewise.runs.manifest import FORMAT, claim, revision_key, versions
-from stridewise.session.code import running_code
+from stridewise.session.code import columns_hash, running_code
 from stridewise.session.export import export_checkpoint
 from stridewise.session.launch import ranks_of, refuse_differences, refuse_unshared
 from stridewise.session.resume import check_resume, hashed_inputs, refuse_other_inputs, values_of
 from stridewise.tasks.data.problems import ProblemSet
 from stridewise.tasks.graders.manager import RewardManager
 from stridewise.trainer.context import RolloutContext
-from stridewise.trainer.trainer import Trainer
+from stridewise.trainer.trainer import OnStep, Trainer
 from stridewise.utils import console, files
 from stridewise.utils.errors import InputError
 from stridewise.utils.paths import PathLike
@@ -40,7 +40,7 @@ R = TypeVar("R", bound=RunRecipe)
 
 @dataclass(frozen=True)
 class Run:
-    """A finished run."""
+    """A run that has finished, or that `on_step` has stopped."""
 
     folder: Path
     model: Path
@@ -51,6 +51,11 @@ class Run:
     after: Evaluation | None
     warnings: tuple[str, ...] = field(default=(), compare=False)
     """This call gave these warnings, those about the data among them."""
+
+
+def check_on_step(on_step: object) -> None:
+    if on_step is not None and not callable(on_step):
+        raise InputError(f"on_step is a {type(on_step).__name__}. Give one function that takes a step's metrics.")
 
 
 def run_recipe(
@@ -79,7 +84,7 @@ class Session(Generic[R]):
         self.folder, self._job, self._given, self.ranks, self.stack = folder, job, sorted(recipe.given), ranks, stack
         self._inputs, self._warnings = hashed_inputs(recipe), stack.enter_context(console.collected())
         refuse_differences({name: v for name, v in values_of(recipe).items() if name not in self._inputs}, ranks)
-        self.recipe, self._before = ranks.lead(lambda: check_resume(folder, job, recipe))
+        self.recipe, self._before = ranks.alike(lambda: check_resume(folder, job, recipe))
         self._code = stack.enter_context(running_code(self.recipe))
         self.reward_manager = stack.enter_context(RewardManager(self.recipe))
 
@@ -98,24 +103,26 @@ class Session(Generic[R]):
         build: Callable[[], Trainer],
         held_out: ProblemSet | None,
         library: Library,
+        on_step: OnStep | None = None,
     ) -> Run:
         """`hashes` has those of the inputs other than models. `build` loads the weights, if any work is left."""
-        folder, recipe, ranks = self.folder, self.recipe, self.ranks
+        folder, ranks = self.folder, self.ranks
         hashes = {**hashes, "eval_data_hash": held_out.digest if held_out else None}
         hashes["chat_template_hash"] = sources[POLICY].template_hash
+        if held_out and self.recipe.reward:
+            hashes["eval_data_columns_hash"] = columns_hash(held_out.problems)
         manifest = self._manifest(sources, hashes)
         refuse_differences({key: manifest.get(key) for key in self._inputs.values()}, ranks)
         ranks.lead(lambda: folder.set_aside_damaged(sources))
         if not ranks.lead(lambda: self._is_finished(sources)):
             ranks.lead(lambda: self._begin(manifest))  # first, since `build` may write into the folder
-            self._train(sources, build, held_out, library)  # it frees the models, or the export would hold them twice
+            self._train(sources, lambda: replace(build(), on_step=on_step), held_out, library)
             step = ranks.lead(lambda: folder.saved_step)
             for name in reversed(list(sources)):  # the policy comes last, since its folder marks the run as finished
                 ranks.lead(partial(export_checkpoint, folder, sources[name], name, folder.exported(name), step))
         else:
             ranks.lead(lambda: self._write_vocabularies(sources))
-        run = ranks.lead(self._result) if recipe.eval_data else Run(folder.path, folder.model, recipe.steps, None, None)
-        return replace(run, warnings=tuple(self._warnings))
+        return replace(ranks.lead(self._result), warnings=tuple(self._warnings))
 
     def _train(
         self,
@@ -124,6 +131,7 @@ class Session(Generic[R]):
         held_out: ProblemSet | None,
         library: Library,
     ) -> None:
+        """The models are freed when this returns, or the export would hold them twice."""
         try:
             trainer = build()
         except InputError:
@@ -165,8 +173,9 @@ class Session(Generic[R]):
         return bool(self._before and self.folder.model_step == self.recipe.steps and evaluated and exported)
 
     def _result(self) -> Run:
-        before, after = (stored_evaluation(self.folder, self.recipe, step) for step in (0, self.recipe.steps))
-        return Run(self.folder.path, self.folder.model, self.recipe.steps, before, after)
+        folder, recipe, steps = self.folder, self.recipe, self.folder.model_step
+        before, after = (stored_evaluation(folder, recipe, step) if recipe.eval_data else None for step in (0, steps))
+        return Run(folder.path, folder.model, steps, before, after)
 
     def _begin(self, manifest: Mapping[str, Any]) -> None:
         folder = self.folder

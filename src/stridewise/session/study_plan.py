@@ -9,6 +9,7 @@ from typing import Annotated, Any
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
 
 from stridewise.analysis.comparison import held_out_sampling
+from stridewise.config.objects import as_functions
 from stridewise.config.recipes import TrainRecipe
 from stridewise.config.resolve import beside, fields_of, flatten, recipe_values, resolve
 from stridewise.core.settings import Role, Settings
@@ -45,12 +46,12 @@ class StudyPlan:
     """These arms have their learning rate chosen on the validation data."""
 
 
-def read_plan(file: PathLike, overrides: Mapping[str, Any]) -> StudyPlan:
-    document, folder = read_toml(file), Path(file).expanduser().parent
-    listed = document.pop(next((key for key in document if key.lower() == "arms"), "arms"), None)
-    values = beside(folder, dict(flatten(document)), StudySettings) | {
-        k: v for k, v in flatten(overrides) if v is not None
-    }
+def read_plan(file: PathLike | None, arms: Any = None, *overrides: Mapping[str, Any]) -> StudyPlan:
+    document, folder = (read_toml(file), Path(file).expanduser().parent) if file else ({}, Path())
+    in_file = document.pop(next((key for key in document if key.lower() == "arms"), "arms"), None)
+    listed, file = in_file if arms is None else arms, file or "The study"
+    values = beside(folder, dict(flatten(document)), StudySettings)
+    values |= {key: value for layer in overrides for key, value in flatten(layer) if value is not None}
     for key in values.keys() - {name for kind in (StudySettings, TrainRecipe) for name, _ in fields_of(kind)}:
         if (hint := suggest(key, [*StudySettings.model_fields, "arms"])).startswith("Did"):
             raise InputError(f"{file}: There is no setting '{key}'. {hint}")
@@ -73,7 +74,12 @@ def read_plan(file: PathLike, overrides: Mapping[str, Any]) -> StudyPlan:
     base |= {"eval_temperature": sampling["temperature"], "eval_max_new_tokens": sampling["max_new_tokens"]}
     for name, arm in changes.items():
         ours, theirs = (
-            held_out_sampling(r.model_dump()) | {"eval_data": r.eval_data, "eval_limit": r.eval_limit}
+            held_out_sampling(r.model_dump())
+            | {
+                "eval_data": getattr(r.eval_data, "value", None) is getattr(first.eval_data, "value", None)
+                and r.eval_data,
+                "eval_limit": r.eval_limit,
+            }
             for r in (_resolved(file, name, arm, base), first)
         )
         if unlike := [key for key in ours if ours[key] != theirs[key]]:
@@ -84,8 +90,15 @@ def read_plan(file: PathLike, overrides: Mapping[str, Any]) -> StudyPlan:
 
 def _arms(file: PathLike, listed: Any) -> dict[str, dict[str, Any]]:
     """Read a list of methods, or a table of tables. An arm that is named after a method has that method."""
-    if isinstance(listed, list) and all(isinstance(name, str) for name in listed):
-        listed = {name.rpartition(":")[2]: {"method": name} for name in listed}
+    if isinstance(listed, list | tuple) and all(isinstance(arm, str) or callable(arm) for arm in listed):
+        named = {as_functions(arm).rpartition(":")[2]: arm for arm in listed}
+        if len(named) < len(listed):
+            raise InputError(f"{file} has two arms of the same name. Give each its own, in a table or a dict of arms.")
+        listed = named
+    if isinstance(listed, dict):
+        listed = {
+            name: {"method": arm} if isinstance(arm, str) or callable(arm) else arm for name, arm in listed.items()
+        }
     if not isinstance(listed, dict) or len(listed) < 2 or not all(isinstance(arm, dict) for arm in listed.values()):
         raise InputError(
             f'{file} needs two arms or more. Write arms = ["METHOD", "METHOD"], or an [arms.NAME] table for each.'

@@ -4,25 +4,33 @@ A worker serves one run after another, which saves importing torch for each. It 
 closes, so no worker outlives its study.
 """
 
-import json
 import math
 import os
+import pickle
 import pkgutil
 import signal
 import sys
 import threading
 import traceback
+from base64 import b64decode, b64encode
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import CancelledError, ThreadPoolExecutor, as_completed
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
+from importlib.machinery import PathFinder
 from pathlib import Path
 from queue import SimpleQueue
-from typing import Any
+from typing import Any, TypeVar
+
+import cloudpickle
 
 from stridewise.utils.errors import InputError, RunError, brief
+from stridewise.utils.fingerprint import is_users_module
 from stridewise.utils.machine import cores
 from stridewise.utils.processes import Child, module_command, parent_channel
+
+T = TypeVar("T")
+_PICKLING = threading.Lock()
 
 
 @dataclass(frozen=True)
@@ -64,7 +72,7 @@ class Workers:
 
     def _run(self, run: StudyRun) -> str | None:
         run.log.parent.mkdir(parents=True, exist_ok=True)
-        request = [str(run.out), str(run.log), json.dumps(run.settings, default=str)]
+        request = [str(run.out), str(run.log), sys.path, b64encode(_pickled(run.settings)).decode()]
         slot = self._free_slots.get()
         try:
             child = self._child(slot)
@@ -86,6 +94,28 @@ class Workers:
         return self._children[slot]
 
 
+def as_workers_get(value: T) -> T:
+    """Return a copy made as the workers' is, so that what cannot be sent to them is found before any run starts."""
+    try:
+        return pickle.loads(_pickled(value))
+    except Exception as error:
+        raise InputError(
+            f"A function or the data cannot be sent to the study's workers: {brief(error)}. "
+            "Let the function open its files and clients when it is called, or give it as file.py:function."
+        ) from None
+
+
+def _pickled(value: Any) -> bytes:
+    """Functions are sent as code if they are a script's, or a worker could not import their module by its name."""
+    loaded = [m for name, m in list(sys.modules.items()) if getattr(m, "__name__", None) == name and is_users_module(m)]
+    with _PICKLING, ExitStack() as stack:
+        for module in loaded:
+            if not PathFinder.find_spec(module.__name__.partition(".")[0]):
+                cloudpickle.register_pickle_by_value(module)
+                stack.callback(cloudpickle.unregister_pickle_by_value, module)
+        return cloudpickle.dumps(value)
+
+
 def _gpus() -> list[str]:
     import torch
 
@@ -94,7 +124,7 @@ def _gpus() -> list[str]:
 
 
 def _serve(function: str) -> None:
-    parent, requests = parent_channel(), SimpleQueue[list[str]]()
+    parent, requests = parent_channel(), SimpleQueue[list[Any]]()
 
     def listen() -> None:
         for request in parent:
@@ -104,13 +134,13 @@ def _serve(function: str) -> None:
     threading.Thread(target=listen, daemon=True).start()
     train = pkgutil.resolve_name(function)
     while True:
-        out, log, settings = requests.get()
+        out, log, sys.path[:], settings = requests.get()
         with Path(log).open("a") as stream:
             os.dup2(stream.fileno(), 1)
             os.dup2(stream.fileno(), 2)
         failure = None
         try:
-            train(out=out, settings=json.loads(settings))
+            train(out=out, settings=pickle.loads(b64decode(settings)))
         except (InputError, RunError) as error:
             failure = str(error)
         except Exception as error:

@@ -5,6 +5,8 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
+import numpy as np
+
 from stridewise.core.columns import Column
 from stridewise.core.protocols import POLICY, Actor, Stateful, Summarised
 from stridewise.core.types import Group, Metrics
@@ -21,6 +23,8 @@ from stridewise.trainer.settings import RunSettings
 from stridewise.utils import console, files
 from stridewise.utils.errors import RunError
 
+OnStep = Callable[[dict[str, Any]], object]
+
 
 @dataclass
 class Trainer:
@@ -33,6 +37,8 @@ class Trainer:
     done: int = 0
     """The last step that has been recorded."""
     _failures: RewardFailures = field(default_factory=RewardFailures)
+    on_step: OnStep | None = None
+    """The first rank calls it after each step. It stops the run by returning True."""
 
     def step(self, step: int, commit: Callable[[], None] = lambda: None) -> tuple[list[Group], Metrics]:
         """Run one step, and return its credited groups and its metrics.
@@ -107,10 +113,12 @@ class Trainer:
     ) -> None:
         ranks, idle = self.rollouts.ranks, IdleSteps()
 
-        def evaluate_if_due(step: int) -> None:
-            due = step in (0, settings.steps) or (settings.eval_every and step % settings.eval_every == 0)
-            if due and settings.eval_data and not ranks.lead(folder.evaluation(step).exists):
-                track(step, evaluate(step))
+        def evaluate_if_due(step: int, last: bool = False) -> Metrics:
+            due = last or step in (0, settings.steps) or (settings.eval_every and step % settings.eval_every == 0)
+            if not (due and settings.eval_data) or ranks.lead(folder.evaluation(step).exists):
+                return {}
+            track(step, figures := evaluate(step))
+            return figures
 
         evaluate_if_due(self.done)
         with console.Progress("step", settings.steps, self.done) as progress:
@@ -124,7 +132,29 @@ class Trainer:
                 track(step, metrics)
                 progress.update(step, progress_line(metrics))
                 interrupts.release()
-                evaluate_if_due(step)
+                if self._asked_to_stop({"step": step, **metrics, **evaluate_if_due(step)}, folder, settings):
+                    console.note(f"on_step stopped the run after step {step}. The same call goes on from there.")
+                    self._save(folder, settings)
+                    evaluate_if_due(step, last=True)
+                    return
+
+    def _asked_to_stop(self, metrics: Metrics, folder: RunFolder, settings: RunSettings) -> bool:
+        """An error in `on_step` loses no step: a checkpoint is saved before it is raised."""
+        ranks, failure, stop = self.rollouts.ranks, None, False
+        if not self.on_step:
+            return False
+        try:
+            answer = None if ranks.index else self.on_step(metrics)
+            stop = isinstance(answer, bool | np.bool_) and bool(answer)
+        except StopIteration:
+            stop = True
+        except Exception as error:
+            failure = error
+        stop, failed = ranks.gather((stop, failure is not None))[0]
+        if failed:
+            self._save(folder, settings)
+            raise failure or RunError("on_step failed on the first rank.")
+        return stop
 
     def _save(self, folder: RunFolder, settings: RunSettings) -> None:
         ranks = self.rollouts.ranks

@@ -51,6 +51,12 @@ def ignore_own_changes(function: Callable[..., Any], before: Mapping[str, str]) 
     _STARTED_AS.update({after[name]: before[name] for name in before if after.get(name, before[name]) != before[name]})
 
 
+def is_users_module(module: ModuleType) -> bool:
+    """Return whether a module comes from a file that is neither Stridewise's nor an installed library's."""
+    file = vars(module).get("__file__")
+    return bool(file) and not str(file).startswith(_LIBRARIES) and module.__name__.partition(".")[0] != "stridewise"
+
+
 class _Walk:
     def __init__(self, package: str) -> None:
         """The code of `package` is the user's, even if it is installed."""

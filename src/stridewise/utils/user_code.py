@@ -1,41 +1,89 @@
-"""Load a function from a user's Python file."""
+"""Load a user's function from a file or a module, or take it as an object from a script."""
 
 import hashlib
 import importlib.util
 import inspect
+import math
 import sys
 import threading
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from types import ModuleType
-from typing import Any
+from typing import Any, Self
 
 from stridewise.utils.errors import InputError, brief, suggest
 
 _LOADING = threading.RLock()
 
 
+class InMemory(str):
+    """A setting's value that is an object of the user's script. As text it is the name that a run's folder records."""
+
+    value: Any
+
+    @classmethod
+    def of(cls, name: str, value: Any) -> Self:
+        named = cls(name)
+        named.value = value
+        return named
+
+
 def names_function(setting: str) -> bool:
     """Return whether a setting names a user's function, and not something built in."""
-    return ".py" in setting
+    return ".py" in setting or ":" in setting
+
+
+def split_weight(spec: str) -> tuple[str, float]:
+    """Split `FUNCTION=WEIGHT`. The weight is 1 if none is given."""
+    name, equals, weight = spec.rpartition("=")
+    if not equals or ":" in weight:  # the sign was in a folder's name
+        name, weight = spec, "1"
+    with suppress(ValueError):
+        if math.isfinite(float(weight)):
+            return InMemory.of(name, spec.value) if isinstance(spec, InMemory) else name.strip(), float(weight)
+    raise InputError(f"The weight in '{spec}' is not a number. Write it as {name}=0.5.")
 
 
 def load_function(spec: str) -> Callable[..., Any]:
-    """Return the function that `file.py:function` names. Each file runs once, and may import the files beside it."""
+    """Return the function that `file.py:function` or `package.module:function` names.
+
+    Each file runs once, and may import the files beside it.
+    """
+    if isinstance(spec, InMemory):
+        return spec.value
     file, _, name = (part.strip() for part in spec.rpartition(":"))
+    if file == "<python>":
+        raise InputError(f"The function '{name}' was an object in a script. Give it again, from Python.")
     if not file or not name.isidentifier():
-        raise InputError(f"'{spec}' does not name a function. Write it as file.py:function.")
-    path = Path(file).expanduser()
-    if not path.is_file():
-        beside = sorted(str(other) for other in path.parent.glob("*.py"))
-        raise InputError(f"{file}: no such file. {suggest(file, beside) if beside else 'Check the path.'}")
+        raise InputError(f"'{spec}' does not name a function. Write it as file.py:function or package.module:function.")
+    is_module = not file.endswith(".py") and all(part.isidentifier() for part in file.split("."))
     with _LOADING:
-        module = _load(path)
+        module = _import(file) if is_module else _load(_existing(file))
     function = getattr(module, name, None)
     if not callable(function):
         names = [key for key, value in vars(module).items() if inspect.isfunction(value) and not key.startswith("_")]
         raise InputError(f"{file} has no function '{name}'. {suggest(name, names) if names else 'Define it there.'}")
     return function
+
+
+def _import(name: str) -> ModuleType:
+    if str(Path.cwd()) not in sys.path:
+        sys.path.append(str(Path.cwd()))  # as `python -m` would, but last, so that it hides no installed package
+    try:
+        return importlib.import_module(name)
+    except (Exception, SystemExit) as error:
+        absent = isinstance(error, ModuleNotFoundError) and f"{name}.".startswith(f"{error.name}.")
+        fix = "Install it, or give a file as file.py:function." if absent else "Fix that module."
+        raise InputError(f"{name} cannot be imported: {type(error).__name__}: {brief(error)}. {fix}") from None
+
+
+def _existing(file: str) -> Path:
+    path = Path(file).expanduser()
+    if not path.is_file():
+        beside = sorted(str(other) for other in path.parent.glob("*.py"))
+        raise InputError(f"{file}: no such file. {suggest(file, beside) if beside else 'Check the path.'}")
+    return path
 
 
 def _load(path: Path) -> ModuleType:

@@ -28,6 +28,7 @@ from stridewise.tasks.synthetic import arithmetic, shapes
 from stridewise.utils.console import note, warn
 from stridewise.utils.errors import InputError, suggest
 from stridewise.utils.text import with_newlines
+from stridewise.utils.user_code import InMemory
 
 SAMPLE = 5000
 """A source's columns and grader are inferred from this many first rows."""
@@ -203,7 +204,7 @@ def _with_images(problem: Problem, row: Row, pictured: bool) -> Problem:
 def _resolve(source: str, settings: DataSettings) -> tuple[Benchmark | None, str]:
     """Return the benchmark, if any, and the path or hub id to read."""
     general = benchmark_named(settings.benchmark) if settings.benchmark and source not in GENERATED else None
-    if exists(source) or source in GENERATED:
+    if exists(source) or source in GENERATED or isinstance(source, InMemory):
         return general, source
     name, equals, place = source.partition("=")
     if equals and (find_benchmark(name) or exists(place)):

@@ -25,7 +25,7 @@ class RewardManager:
         self._settings = settings
         self._rewards = Rewards(settings)
         self._pool = Pool(settings)
-        self._warnings = Warnings()
+        self._warnings, self._tried = Warnings(), False
 
     def __enter__(self) -> Self:
         return self
@@ -51,6 +51,12 @@ class RewardManager:
             if verdict.reward is None:
                 self._warn_once(response.problem, verdict.detail)
         return verdicts
+
+    def try_functions(self, problems: Sequence[Problem]) -> None:
+        """Refuse a reward that returns the wrong number of values, once, before a model loads."""
+        if not self._tried:
+            self._tried = True
+            self._rewards.check_lengths(problems)
 
     def gold_faults(self, problems: Sequence[Problem]) -> list[str | None]:
         """Say why each problem's gold answer fails its own grader, or give None. Reward functions need no gold."""

@@ -10,15 +10,16 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from stridewise.core.types import NO_REWARD, Reason, Verdict
+from stridewise.core.types import NO_REWARD, Problem, Reason, Verdict, as_tokens
 from stridewise.tasks.graders.reward_arguments import Completion, RewardLog, plain, trl_arguments, verl_arguments
 from stridewise.tasks.graders.settings import GradingSettings
 from stridewise.utils import user_calls
 from stridewise.utils.console import Warnings
 from stridewise.utils.errors import InputError, brief
 from stridewise.utils.user_calls import TimedOut, UserCall, awaited, within
-from stridewise.utils.user_code import load_function
+from stridewise.utils.user_code import InMemory, load_function, split_weight
 
+_WRONG_LENGTH = "not one value per completion"
 _REASONS: dict[Any, Reason] = {1: Reason.RIGHT, 0: Reason.WRONG}
 
 
@@ -52,6 +53,16 @@ class RewardFunction:
         work = partial(self._verl, responses) if self._is_verl else partial(self._trl, [responses])
         return UserCall("reward", self.spec).run(work)
 
+    def check_length(self, problems: Sequence[Problem]) -> None:
+        """Call a script's function on made-up responses. It may well fail on those, so only a wrong length counts."""
+        if self._is_verl or not isinstance(self.spec, InMemory):
+            return
+        made_up = [
+            Completion(p, f"The answer is {p.answer}.", tokens=as_tokens([0])) for p in (problems[0], problems[-1])
+        ]
+        if (cause := self.scores(made_up)[0].cause).endswith(_WRONG_LENGTH):
+            raise InputError(f"The reward {cause}, when it was given 2. Return a list with a number for each.")
+
     def _verl(self, responses: Sequence[Completion]) -> list[Score]:
         values = [self._call(verl_arguments(response)) for response in responses]
         return [self._score(value) for value in awaited(values, self._settings.reward_seconds)]
@@ -70,7 +81,7 @@ class RewardFunction:
         values = values.tolist() if hasattr(values, "tolist") else values
         if not isinstance(values, list | tuple) or len(values) != len(batch):
             given = f"{len(values)} values" if isinstance(values, list | tuple) else f"a {type(values).__name__}"
-            cause = f"{self.spec} returned {given}, not one value per completion"
+            cause = f"{self.spec} returned {given}, {_WRONG_LENGTH}"
             return [Score(None, cause, Reason.GRADER_ERROR)] * len(batch)
         scores = [self._score(value) for value in values]
         metrics, columns = log.read(len(batch), self._warn)
@@ -149,12 +160,16 @@ class Rewards:
         self.grader_weight: float | None = None if settings.reward else 1.0
         self._threshold = settings.reward_threshold
         functions = []
-        for spec, weight in map(_weighted, settings.reward):
+        for spec, weight in map(split_weight, settings.reward):
             if spec == "grader":
                 self.grader_weight = (self.grader_weight or 0.0) + weight
             else:
                 functions.append(RewardFunction(spec, weight, settings))
         self._functions = dict(zip(_metric_names([function.spec for function in functions]), functions, strict=True))
+
+    def check_lengths(self, problems: Sequence[Problem]) -> None:
+        for function in self._functions.values():
+            function.check_length(problems)
 
     def verdicts(self, responses: Sequence[Completion], graded: Sequence[Verdict] | None) -> list[Verdict]:
         """`graded` holds the grader's verdicts, if it is one of the terms."""
@@ -220,17 +235,5 @@ def _metric_names(specs: Sequence[str]) -> list[str]:
     """Name each function. Those that share a name get their file's name too, and then a number."""
     parts = [(Path(file).stem, name.strip()) for file, _, name in (spec.rpartition(":") for spec in specs)]
     counts = Counter(["grader", *(name for _, name in parts)])
-    names = [f"{file}.{name}" if counts[name] > 1 else name for file, name in parts]
+    names = [f"{file}.{name}" if counts[name] > 1 and file != "<python>" else name for file, name in parts]
     return [f"{name}.{n + 1}" if (n := names[:place].count(name)) else name for place, name in enumerate(names)]
-
-
-def _weighted(spec: str) -> tuple[str, float]:
-    name, equals, weight = spec.rpartition("=")
-    if not equals or ":" in weight:  # the sign was in a folder's name
-        return spec.strip(), 1.0
-    try:
-        if math.isfinite(float(weight)):
-            return name.strip(), float(weight)
-    except ValueError:
-        pass
-    raise InputError(f"The weight in '{spec}' is not a number. Write it as {name}=0.5.")

@@ -8,7 +8,7 @@ from stridewise.tasks.data.readers.cells import Reading, Row, RowError, Unpacked
 from stridewise.tasks.data.readers.splits import choose_split
 from stridewise.utils.errors import InputError, brief, import_extra
 
-_BATCH = 256
+BATCH = 256
 
 
 def read_parquet(path: Path, name: str, reading: Reading) -> Iterator[Row | RowError]:
@@ -17,7 +17,7 @@ def read_parquet(path: Path, name: str, reading: Reading) -> Iterator[Row | RowE
 
     try:
         with path.open("rb") as file:
-            yield from _rows(_batches(pq.ParquetFile(file), path, name), name, reading)
+            yield from batch_rows(_batches(pq.ParquetFile(file), path, name), name, reading)
     except InputError:
         raise
     except (pa.ArrowException, OSError, ValueError, OverflowError) as error:
@@ -32,7 +32,7 @@ def _batches(file: Any, path: Path, name: str) -> Iterator[Any]:
     Unpacked(path, name).add(sum(sizes))
     unpacked = Unpacked(path, name)
     # Every row may repeat one dictionary value that is as large as its chunk, so large chunks get small batches.
-    for batch in file.iter_batches(min(_BATCH, unpacked.limit // max([1, *sizes])), use_threads=False):
+    for batch in file.iter_batches(min(BATCH, unpacked.limit // max([1, *sizes])), use_threads=False):
         unpacked.add(batch.nbytes)
         yield batch
 
@@ -57,7 +57,7 @@ def read_dataset(source: str, reading: Reading) -> Iterator[Row | RowError]:
     if isinstance(data, dict):
         split = choose_split(source, [str(name) for name in data], reading)
         data, source = data[split], f"{source} ({split})"
-    yield from _rows(data.with_format("arrow").iter(_BATCH), source, reading)
+    yield from batch_rows(data.with_format("arrow").iter(BATCH), source, reading)
 
 
 def fetch_files(repository: str, pattern: str) -> list[Path]:
@@ -78,7 +78,7 @@ def _not_loaded(source: str, error: Exception) -> InputError:
     )
 
 
-def _rows(batches: Iterable[Any], name: str, reading: Reading) -> Iterator[Row | RowError]:
+def batch_rows(batches: Iterable[Any], name: str, reading: Reading) -> Iterator[Row | RowError]:
     number = 0
     for batch in batches:
         large = batch.nbytes > reading.max_record

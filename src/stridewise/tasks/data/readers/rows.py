@@ -13,10 +13,12 @@ from stridewise.tasks.data.readers.arrow import is_saved_dataset, read_dataset, 
 from stridewise.tasks.data.readers.cells import Reading, Row, RowError, find_column
 from stridewise.tasks.data.readers.delimited import read_delimited
 from stridewise.tasks.data.readers.json_files import read_json, skip
+from stridewise.tasks.data.readers.memory import read_records
 from stridewise.tasks.data.readers.splits import files_of
 from stridewise.tasks.data.readers.workbooks import read_workbook
 from stridewise.utils.errors import InputError, suggest
 from stridewise.utils.text import TextFile, open_bytes
+from stridewise.utils.user_code import InMemory
 
 _HUB_ID = re.compile(r"\w[\w.-]*/[\w.-]+(:.+)?")
 _FILE_NAME = re.compile(r".*\.(jsonl?|ndjson|[ct]sv|txt|parquet|xls[xm]?|gz)", re.IGNORECASE)
@@ -39,6 +41,9 @@ def exists(source: str) -> bool:
 
 def scan_rows(source: str, reading: Reading) -> Iterator[Row | RowError]:
     """Yield every record, with an error in the place of each that is unreadable."""
+    if isinstance(source, InMemory):
+        yield from read_records(source.value, source.strip("<>"), reading)
+        return
     if not exists(source):
         if not _HUB_ID.fullmatch(source) or _FILE_NAME.fullmatch(source):
             raise _missing(source)

@@ -1,0 +1,55 @@
+"""Functions and data from a script become values of settings here."""
+
+from collections.abc import Mapping, Sized
+from os import PathLike
+from typing import Any
+
+from stridewise.utils.errors import InputError
+from stridewise.utils.user_code import InMemory
+
+DATA_SETTINGS = ("data", "eval_data", "validation_data")
+_KINDS = "a list of dicts, a Dataset, a DataFrame, or the name of a file"
+
+
+def as_functions(value: Any) -> Any:
+    """Name each callable in a value. In a list of rewards, `(function, weight)` weights one."""
+    if not isinstance(value, list | tuple):
+        return _named(value) if callable(value) else value
+    if len(value) == 2 and isinstance(value[1], int | float):
+        function, weight = value
+        return _named(function, f"={weight!r}") if callable(function) else f"{function}={weight!r}"
+    return [as_functions(one) for one in value]
+
+
+def _named(function: Any, suffix: str = "") -> InMemory:
+    inner = getattr(function, "func", function)  # of a functools.partial
+    name = str(getattr(inner, "__name__", type(inner).__name__)).strip("<>")
+    return InMemory.of(f"<python>:{name}{suffix}", function)
+
+
+def as_data(setting: str, value: Any) -> Any:
+    """Name the records in a value, which for `evaluate` may be a list of several sets."""
+    if isinstance(value, list | tuple) and value and all(_is_a_set(one) for one in value):
+        return [_records(f"{setting} {number}", one) for number, one in enumerate(value, 1)]
+    return _records(setting, value)
+
+
+def _is_a_set(value: Any) -> bool:
+    return isinstance(value, str | PathLike | Sized) and not isinstance(value, Mapping)
+
+
+def _records(name: str, value: Any) -> Any:
+    if value is None or isinstance(value, str | PathLike):
+        return value
+    kind = type(value).__name__
+    if isinstance(value, Mapping):
+        first = next(iter(value), "train")
+        fix = f"Pick one split, as in {name}=dataset[{first!r}]." if "Dataset" in kind else f"Give {_KINDS}."
+        raise InputError(f"{name} is a {kind}. {fix}")
+    if not isinstance(value, Sized):
+        fix = "Take a fixed part of it, as in list(itertools.islice(records, 10_000))."
+        endless = f"it has no length and may be endless. {fix}" if hasattr(value, "__iter__") else f"not {_KINDS}."
+        raise InputError(f"{name} is a {kind}, and {endless}")
+    if not len(value):
+        raise InputError(f"{name} is an empty {kind}. Give it records; look for a filter that removed them all.")
+    return InMemory.of(f"<{name}>", value)
