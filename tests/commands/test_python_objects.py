@@ -246,7 +246,9 @@ def test_a_trl_script_and_its_port_differ_in_ten_lines_and_both_run(small, monke
     pytest.importorskip("trl")
     scripts = [EXAMPLES / "grpo_trl.py", EXAMPLES / "grpo_ported.py"]
     changed = difflib.ndiff(*(script.read_text().splitlines() for script in scripts))
-    assert sum(line[0] in "+-" for line in changed) <= 10
+    changed = [line[0] + line[2:] for line in changed if line[0] in "+-"]
+    assert len(changed) <= 10
+    assert set(changed) <= set((EXAMPLES.parent / "docs" / "migrating.md").read_text().splitlines())
     for script in scripts:
         monkeypatch.setattr(sys, "argv", [str(script), small["model"], script.stem])
         runpy.run_path(str(script), run_name="__main__")
