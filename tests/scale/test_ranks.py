@@ -120,3 +120,22 @@ def test_two_launchers_with_networks_of_their_own_train_as_two_machines(settings
     launch.assert_alike(tmp_path / "run", whole)
     assert ["The model of step 4" in process.log.read_text() for process in processes] == [True, False]
     assert ["step 4/4" in process.log.read_text() for process in processes] == [True, False]
+
+
+def test_reward_functions_are_judged_on_the_whole_step(settings, tmp_path):
+    """The second rank's whole share fails, and later that rank hangs and is signalled."""
+    (tmp_path / "mine.py").write_text(
+        "import os, signal, time\n"
+        "def own(completions, trainer_state, log_metric):\n"
+        "    second = not trainer_state.is_world_process_zero\n"
+        "    if second and trainer_state.global_step == 2:\n"
+        "        os.kill(os.getpid(), signal.SIGTERM)\n"
+        "        time.sleep(999)\n"
+        "    log_metric('second', second)\n"
+        "    return [1 / (trainer_state.global_step or not second)] * len(completions)\n"
+    )
+    out, own = tmp_path / "run", {"reward": f"{tmp_path}/mine.py:own", "keep_uniform": True, "save_every": 9}
+    with launch.ranks([{"out": out, "settings": settings | own}], tmp_path) as (first, _):
+        first.wait(120)
+        assert "Stopped after step 2, with nothing lost" in first.log.read_text()
+    assert [(line["missing_rewards"], line["logged/second"]) for line in metrics(out)] == [(8, 0), (0, 2 / 5)]

@@ -272,3 +272,27 @@ def test_a_stop_string_ends_a_servers_response(train, server):
     stopped = [row for row in rows if stop in row["tokens"]]
     assert stopped and all(row["tokens"].index(stop) == len(row["tokens"]) - 1 for row in stopped)
     assert not any(row["cut_off"] for row in stopped)
+
+
+def test_a_prefetched_reward_knows_its_step_and_cannot_delay_a_stop(train, server, tmp_path):
+    (tmp_path / "mine.py").write_text(
+        "import os, signal, time\n"
+        "def step(completions, trainer_state):\n"
+        "    if trainer_state.global_step == 3:\n"
+        "        os.kill(os.getpid(), signal.SIGTERM)\n"
+        "        time.sleep(10)\n"
+        "        open(__file__ + '.returned', 'w')\n"
+        "    return [trainer_state.global_step] * len(completions)\n"
+    )
+    with pytest.raises(KeyboardInterrupt):
+        train(
+            server,
+            out="run",
+            sample_ahead=True,
+            max_gap=9,
+            steps=5,
+            keep_uniform=True,
+            reward=f"{tmp_path}/mine.py:step",
+        )
+    assert [line["reward"] for line in metrics(tmp_path / "run")] == [0, 1, 2]
+    assert (tmp_path / "run/checkpoints/step-000003").is_dir() and not (tmp_path / "mine.py.returned").exists()

@@ -209,7 +209,7 @@ class _Survey:
         if seen.conflicts:
             yield f"{seen.conflicts:,} repeats have another answer than before. The first is {seen.first_conflict}."
         if overlap:
-            yield f"{overlap:,} held-out problems occur in training too, which flatters the held-out accuracy."
+            yield f"{overlap:,} held-out problems occur in training too, which flatters the held-out score."
         if tight := self._counts["tight"]:
             yield f"{tight:,} prompts leave less than max_new_tokens={self._recipe.max_new_tokens} of the context."
 

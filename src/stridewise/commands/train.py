@@ -76,4 +76,4 @@ def _warn_of_repeats(data: ProblemSet, held_out: ProblemSet | None) -> None:
     if count := count_duplicates(data.problems):
         console.warn(f"{count:,} of the {len(data.problems):,} problems of {data.name} repeat an earlier one.")
     if held_out and (count := count_overlap(data.problems, held_out.problems)):
-        console.warn(f"{count:,} held-out problems occur in training too, which flatters the held-out accuracy.")
+        console.warn(f"{count:,} held-out problems occur in training too, which flatters the held-out score.")

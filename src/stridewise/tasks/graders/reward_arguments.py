@@ -5,6 +5,7 @@ import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import chain
 from statistics import fmean
 from typing import Any
 
@@ -12,6 +13,7 @@ from stridewise.core.types import UNTRAINED, Problem, Tokens, TrainerState
 
 _PLAIN = frozenset({str, int, bool, type(None)})
 _IMMUTABLE = _PLAIN | {float, bytes}
+_LISTS = list, tuple
 
 
 @dataclass(frozen=True)
@@ -39,7 +41,7 @@ def verl_arguments(response: Completion) -> dict[str, Any]:
 
 def trl_arguments(responses: Sequence[Completion], log: "RewardLog", wanted: Callable[[str], bool]) -> dict[str, Any]:
     problems = [response.problem for response in responses]
-    names = dict.fromkeys(name for problem in problems for name in problem.columns)
+    names = dict.fromkeys(chain.from_iterable([problem.columns for problem in problems]))
     arguments: dict[str, Any] = {"answer": [problem.answer for problem in problems]}
     for name in filter(wanted, names):
         if name not in ("prompt", "completion"):
@@ -48,7 +50,7 @@ def trl_arguments(responses: Sequence[Completion], log: "RewardLog", wanted: Cal
     completions: list[Any] = []
     for response in responses:
         problem, columns = response.problem, response.problem.columns
-        if isinstance(columns.get("prompt"), list | tuple) or isinstance(columns.get("messages"), list | tuple):
+        if isinstance(columns.get("prompt"), _LISTS) or isinstance(columns.get("messages"), _LISTS):
             prompts.append([{"role": message.role, "content": message.content} for message in problem.messages])
             completions.append([{"role": "assistant", "content": response.text}])
         else:
@@ -66,13 +68,17 @@ def trl_arguments(responses: Sequence[Completion], log: "RewardLog", wanted: Cal
 
 def _copied(value: Any) -> Any:
     """This is `deepcopy`, but several times faster on the lists and dicts that data files hold."""
-    if type(value) in _IMMUTABLE:
-        return value
-    if type(value) is list:
-        return [item if type(item) in _IMMUTABLE else _copied(item) for item in value]
     if type(value) is dict:
-        return {key: item if type(item) in _IMMUTABLE else _copied(item) for key, item in value.items()}
-    return copy.deepcopy(value)
+        items: Iterable[tuple[Any, Any]] = value.items()
+    elif type(value) is list:
+        items = enumerate(value)
+    else:
+        return value if type(value) in _IMMUTABLE else copy.deepcopy(value)
+    copied = value.copy()
+    for key, item in items:
+        if type(item) not in _IMMUTABLE:
+            copied[key] = _copied(item)
+    return copied
 
 
 def plain(value: Any) -> Any:

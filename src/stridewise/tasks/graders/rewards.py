@@ -174,13 +174,15 @@ class Rewards:
     def verdicts(self, responses: Sequence[Completion], graded: Sequence[Verdict] | None) -> list[Verdict]:
         """`graded` holds the grader's verdicts, if it is one of the terms."""
         scores = [function.scores(responses) for function in self._functions.values()]
-        return [self._sum([own[n] for own in scores], graded[n] if graded else None) for n in range(len(responses))]
+        by_response = zip(*scores, strict=True) if scores else [()] * len(responses)
+        return [self._sum(own, graded[place] if graded else None) for place, own in enumerate(by_response)]
 
-    def _sum(self, scores: list[Score], graded: Verdict | None) -> Verdict:
+    def _sum(self, scores: Sequence[Score], graded: Verdict | None) -> Verdict:
         terms, causes, failures = [], [], {}
         metrics: dict[str, float] = {}
         logged: dict[str, Any] = {}
-        for (name, function), score in zip(self._functions.items(), scores, strict=True):
+        for place, (name, function) in enumerate(self._functions.items()):
+            score = scores[place]
             if score.value is None:
                 causes.append(score.cause)
             else:
@@ -210,7 +212,7 @@ class Rewards:
         reason = stated or inferred or Reason.SCORED
         return Verdict(reason, total, extracted, detail, bool(inferred), metrics, logged, failures)
 
-    def _stated(self, total: float, scores: list[Score], graded: Verdict | None) -> Reason | None:
+    def _stated(self, total: float, scores: Sequence[Score], graded: Verdict | None) -> Reason | None:
         """The threshold says whether a response is right, or else the grader, or else the first function with `acc`."""
         if self._threshold is None and graded:
             return graded.reason

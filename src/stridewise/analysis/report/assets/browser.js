@@ -11,7 +11,7 @@ const isMixed = (group) => group.responses.some((response) => response.grpo !== 
 
 function hasOutcome(response, group, outcome) {
   if (outcome === "all" || outcome === "mixed") return outcome === "all" || isMixed(group);
-  return outcomeOf(response) === outcome || response.reason === outcome || (outcome === "cut off" && response.cut_off);
+  return outcomeOf(response) === outcome || reasonOf(response) === outcome || (outcome === "cut off" && response.cut_off);
 }
 
 function passing(group) {
@@ -43,7 +43,7 @@ function foundTokens(response) {
 
 function outcomeOptions(groups) {
   const responses = groups.flatMap((group) => group.responses);
-  const outcomes = new Set(responses.flatMap((r) => [outcomeOf(r), r.reason ?? [], r.cut_off ? "cut off" : []].flat()));
+  const outcomes = new Set(responses.flatMap((r) => [outcomeOf(r), reasonOf(r) ?? [], r.cut_off ? "cut off" : []].flat()));
   return [["all", "All outcomes"], ["mixed", "Groups whose rewards differ"], ...[...outcomes].sort().map((name) => [name, `Only: ${name}`])];
 }
 

@@ -13,7 +13,7 @@ const guideView = {
   accepts: (group) => group.responses.some((response) => response.log_weight != null || response.pattern),
   draw: (group, paint) => [
     table(["Response", "Guided to", "Phrases", "Raw weight, π / μ", "Weight in training"], paint.responses.map((response) => [
-      response.correct == null ? `#${response.number}` : tick(response.correct, `#${response.number}`),
+      !isJudged(response) ? `#${response.number}` : tick(response.correct, `#${response.number}`),
       response.pattern ?? "nothing",
       el("div.phrases", null, phraseList(response)),
       figure(Math.exp(response.log_weight ?? 0)),

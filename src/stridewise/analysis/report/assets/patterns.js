@@ -58,7 +58,7 @@ function concordance(number, occurrences) {
     const follow = () => Object.assign(filters, { search: "", outcome: "all", ngram: number });
     return el("a", { href: address("rollouts", group), onclick: follow },
       el("small", null, `step ${group.step}`),
-      response.correct == null ? el("span") : tick(response.correct, ""),
+      isJudged(response) ? tick(response.correct, "") : el("span"),
       el("span.text", null, text(start - CONTEXT_TOKENS, start), el("mark", null, visible(pattern.text)), text(start + n, start + n + CONTEXT_TOKENS)));
   };
   const stride = Math.ceil(occurrences.length / MOST_OCCURRENCES);
@@ -68,7 +68,7 @@ function concordance(number, occurrences) {
       `${signed(pattern.salient_score, 1)} over the ${count(pattern.salient_groups, "group")} in which it was salient; `,
       `${signed(pattern.score, 1)} over all ${count(pattern.groups, "mixed group")} that held it. `,
       occurrences.length
-        ? `On this page it occurs ${count(occurrences.length, "time")}, in responses ${tally(responses).replace(/^(.*) right$/, "of which $1 are right").replace(/^mean/, "with a mean")}.`
+        ? `On this page it occurs ${count(occurrences.length, "time")}, in responses ${tally(responses).replace(/^(.*) right$/, "of which $1 are right").replace(/^mean reward/, "with a mean reward of")}.`
         : "It does not occur in this page's sample of rollouts.",
       stride > 1 && ` One in ${stride} is listed.`),
     occurrences.filter((_, place) => place % stride === 0).map(line),

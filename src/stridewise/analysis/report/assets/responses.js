@@ -4,6 +4,7 @@ const textOf = (response) => (response.text ??= response.tokens.join(""));
 
 /** A run with no accuracy may still have stored a score of 1 or 0 as right or wrong, for its method's use. */
 const isJudged = (response) => response.correct != null && Boolean(content.curves.accuracy);
+const reasonOf = (response) => (outcomeOf(response) === "scored" ? "scored" : response.reason);
 
 function outcomeOf(response) {
   if (isJudged(response)) return response.correct ? "right" : "wrong";
@@ -14,7 +15,8 @@ const tick = (right, words) => el(right ? "span.badge.right" : "span.badge.wrong
 
 function tally(responses) {
   const judged = responses.filter(isJudged);
-  if (judged.length && !responses.some((response) => outcomeOf(response) === "scored")) return `${judged.filter((response) => response.correct).length} of ${judged.length} right`;
+  const scored = responses.some((response) => outcomeOf(response) === "scored");
+  if (judged.length && !scored) return `${judged.filter((response) => response.correct).length} of ${judged.length} right`;
   return `mean reward ${fixed(average(responses.flatMap((response) => response.reward ?? [])))}`;
 }
 
@@ -41,7 +43,7 @@ function responseCard(response, paint, body = responseText(response, paint)) {
   const { correct, reason, cut_off: cutOff, extracted, reward, bonus, pattern } = response;
   return el("article.card.response", null,
     el("p.facts", null,
-      correct == null ? el("span.badge", null, reason ?? "not judged") : tick(correct, reason),
+      isJudged(response) ? tick(correct, reason) : el("span.badge", null, reasonOf(response) ?? "not judged"),
       cutOff && reason !== "cut off" && el("span.badge", null, "cut off"),
       extracted != null && el("span", null, "answer ", el("code", null, extracted)),
       el("span", null, `reward ${figure(reward)}${bonus ? `, ${signed(bonus)} of it a bonus` : ""}`),
