@@ -69,7 +69,7 @@ class Interrupts:
             _signalled.set()
             self._watcher.start()
         call, alone = user_calls.running.get(threading.main_thread()), self._ranks.count == 1
-        if call:
+        if user_calls.running:
             user_calls.cut_short.set()
         if (call and (call.kind == "reward" or (call.kind == "credit" and alone))) or (alone and not self._held):
             self._stop(Interrupted(number))
