@@ -30,7 +30,9 @@ def run(job, name):
     job = json.loads(json.dumps(job, default=str).replace("{rank}", name))
     with gradients() as seen:
         try:
-            getattr(stridewise, job.get("command", "train"))(out=job["out"], settings=job["settings"])
+            getattr(stridewise, job.get("command", "train"))(
+                out=job["out"], settings=job["settings"], **job.get("more", {})
+            )
             error = None
         except (stridewise.InputError, stridewise.RunError) as failure:
             error = f"{type(failure).__name__}: {failure}"

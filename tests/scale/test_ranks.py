@@ -34,6 +34,8 @@ def test_a_run_goes_on_with_another_number_of_ranks(settings, tmp_path):
     first += [("bfloat16-lora", half | {"dtype": "bfloat16", "lora": 2, "shard": True})]
     first += [("unlike", half | {"seed": "{rank}"})]
     jobs = [{"out": tmp_path / name, "settings": own} for name, own in first]
+    parent = {"from_checkpoint": tmp_path / "2" / "checkpoints" / "step-000002"}
+    jobs += [{"out": tmp_path / "fork", "settings": {}, "more": parent}]
     launch.on_ranks([*jobs, {"out": tmp_path / "apart-{rank}", "settings": half}], tmp_path)
     launch.on_ranks([{"out": tmp_path / name, "settings": settings} for name in ("1-3", "2-3")], tmp_path, count=3)
 
@@ -56,6 +58,7 @@ def test_a_run_goes_on_with_another_number_of_ranks(settings, tmp_path):
             *(tiny.stored_weights(run / "model") for run in (tmp_path / name, whole)), atol=1e-4, rtol=0
         )
     assert_same_run(tmp_path / "2-2", tmp_path / "2")
+    assert_same_run(tmp_path / "fork", tmp_path / "2")
     for name in ("bfloat16", "bfloat16-lora"):
         assert all(line["grad_norm"] > 0 and line["logprob_gap"] < 0.02 for line in metrics(tmp_path / name))
     assert "Rank 1 has 1 for seed, and rank 0 has 0" in launch.error_of(tmp_path / "unlike")

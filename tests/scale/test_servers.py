@@ -296,3 +296,12 @@ def test_a_prefetched_reward_knows_its_step_and_cannot_delay_a_stop(train, serve
         )
     assert [line["reward"] for line in metrics(tmp_path / "run")] == [0, 1, 2]
     assert (tmp_path / "run/checkpoints/step-000003").is_dir() and not (tmp_path / "mine.py.returned").exists()
+
+
+def test_servers_follow_an_adapters_alpha_and_targets_and_a_checkpoint_as_the_model(train, server):
+    run = train(server, lora=2, lora_alpha=40, lora_targets="v_proj,up_proj", lr=0.02)
+    checkpoint = run.folder / "checkpoints/step-000003"
+    later = train(server, out="later", model=checkpoint, steps=1)
+    assert max(line["logprob_gap"] for line in [*metrics(run.folder), *metrics(later.folder)]) < 1e-4
+    with pytest.raises(stridewise.InputError, match="cannot sample a new adapter"):
+        train(server, out="stacked", model=checkpoint, lora=2)

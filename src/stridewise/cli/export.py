@@ -12,7 +12,11 @@ def export(
     out: Annotated[str, Argument(metavar="DIR", help="A new folder.")],
     dtype: Annotated[Literal["float32", "bfloat16"], Option(help="bfloat16 rounds small updates away.")] = "float32",
     model: Annotated[Literal["policy", "verifier"], Option(help="The model, if the run trains two.")] = "policy",
+    step: Annotated[
+        str | None, Option(metavar="N|best", help="A saved step, or the best on held-out problems.")
+    ] = None,
+    adapter: Annotated[bool, Option("--adapter", help="Write the LoRA adapter alone, for PEFT or vLLM.")] = False,
     as_json: o.Json = False,
 ) -> None:
-    """Write a run's latest weights as a Hugging Face folder, with any adapter merged in."""
-    print_path("model", stridewise.export(run, out, dtype=dtype, model=model), as_json)
+    """Write a run's weights as a Hugging Face folder. By default they are the latest, with any adapter merged in."""
+    print_path("model", stridewise.export(run, out, dtype=dtype, model=model, step=step, adapter=adapter), as_json)

@@ -1,12 +1,21 @@
-from typing import Any
+from typing import Annotated, Any
+
+from typer import Option
 
 import stridewise
 from stridewise.cli import options as o
 from stridewise.cli.output import print_run
 from stridewise.commands.options import TrainOptions
 
+From = Annotated[
+    str | None,
+    Option("--from", metavar="CHECKPOINT", help="Fork a run at this checkpoint. Its settings are the defaults."),
+]
+
 
 @o.taking(*TrainOptions.__annotations__)
-def train(recipe: o.Recipe = None, out: o.Out = None, as_json: o.Json = False, **flags: Any) -> None:
+def train(
+    recipe: o.Recipe = None, out: o.Out = None, parent: From = None, as_json: o.Json = False, **flags: Any
+) -> None:
     """Train a model by reinforcement learning. The same command again resumes."""
-    print_run(stridewise.train(recipe, out=out, **o.keywords(flags)), as_json)
+    print_run(stridewise.train(recipe, out=out, from_checkpoint=parent, **o.keywords(flags)), as_json)

@@ -1,4 +1,4 @@
-"""`export` writes a run's weights as an ordinary Hugging Face folder."""
+"""`export` writes a run's weights as an ordinary Hugging Face folder, or as a PEFT adapter."""
 
 from pathlib import Path
 from typing import Literal
@@ -7,17 +7,24 @@ from stridewise.core.protocols import POLICY, VERIFIER
 from stridewise.engine.settings import ModelSettings
 from stridewise.methods.registry import MethodSettings
 from stridewise.runs.folder import RunFolder
-from stridewise.runs.manifest import revision_key
-from stridewise.session.export import Precision, export_checkpoint, whole_weights
+from stridewise.session.export import Precision, base_of, export_checkpoint, whole_weights
+from stridewise.session.held_out import best_step
 from stridewise.utils.errors import InputError
 from stridewise.utils.paths import PathLike
 
 
 def export(
-    run: PathLike, out: PathLike, *, dtype: Precision = "float32", model: Literal["policy", "verifier"] = "policy"
+    run: PathLike,
+    out: PathLike,
+    *,
+    dtype: Precision = "float32",
+    model: Literal["policy", "verifier"] = "policy",
+    step: int | str | None = None,
+    adapter: bool = False,
 ) -> Path:
-    """Write the latest weights of a run, finished or not, to `out`, with any LoRA adapter merged in.
+    """Write the weights of a run, finished or not, to `out`. Any LoRA adapter is merged in, or written alone.
 
+    `step` is a step that has a checkpoint, or "best" for the best on the held-out problems; the default is the latest.
     bfloat16 halves the size, and rounds small updates away.
     """
     folder, out = RunFolder(Path(run).expanduser()), Path(out).expanduser()
@@ -25,24 +32,30 @@ def export(
     settings = manifest["settings"]
     if dtype not in ("float32", "bfloat16"):
         raise InputError(f"The dtype is '{dtype}'. Choose float32 or bfloat16.")
-    verifier = MethodSettings.recorded(settings).needs.verifier
-    if model not in ((POLICY, VERIFIER) if verifier else (POLICY,)):
+    if model not in ((POLICY, VERIFIER) if MethodSettings.recorded(settings).needs.verifier else (POLICY,)):
         raise InputError(f"{run} has no model '{model}'. Export its policy; only some methods train a verifier.")
+    if adapter and not settings["lora"]:
+        raise InputError(f"{run} trained all its weights, so it has no adapter. Export it without --adapter.")
     if out.exists() and (not out.is_dir() or any(out.iterdir())):
         raise InputError(f"{out} already holds something. Export to a new or empty folder.")
-    step, merged = whole_weights(folder, model)
+    chosen, merged = whole_weights(folder, model, _wanted(folder, step), adapter)
 
-    from stridewise.engine.model.source import ModelSource
+    from stridewise.engine.model.source import ModelSource, base_source
 
     if merged:
         source = ModelSource(ModelSettings(model=str(folder.exported(model))))
-        export_checkpoint(folder, source, model, out, step, dtype, merged=True)
-        return out
-    name = (verifier.model if verifier and model == VERIFIER else None) or settings["model"]
-    source = ModelSource(
-        ModelSettings(model=name, chat_template=settings["chat_template"]), manifest[revision_key(model)]
-    )
-    if settings["lora"] and source.revision != manifest[revision_key(model)]:
-        raise InputError(f"{name} has changed since {run} began, so its adapter does not fit. Put it back.")
-    export_checkpoint(folder, source, model, out, step, dtype)
+    else:
+        base = base_of(manifest, model)
+        source = base_source(base, str(run), ModelSettings(model=base.model), replaced=not settings["lora"])
+    export_checkpoint(folder, source, model, out, chosen, dtype, merged, adapter)
     return out
+
+
+def _wanted(folder: RunFolder, step: int | str | None) -> int | None:
+    if step is None:
+        return None
+    if str(step).lower() == "best":
+        return best_step(folder)
+    if not str(step).removeprefix("step-").isdecimal():
+        raise InputError(f"The step is '{step}'. Give a number, or best.")
+    return int(str(step).removeprefix("step-"))

@@ -1,9 +1,12 @@
 """The keyword arguments of the Python calls. They are the command line's flags, and `settings` is its `--set`."""
 
 from collections.abc import Callable, Mapping, Sequence, Sized
-from typing import Any, TypedDict
+from typing import TYPE_CHECKING, Any, TypedDict
 
 from stridewise.utils.paths import PathLike
+
+if TYPE_CHECKING:
+    from peft import LoraConfig
 
 Data = PathLike | Sized
 """Data is the name of a source, or a list of dicts, a Dataset or a DataFrame."""
@@ -43,10 +46,13 @@ class RunOptions(TaskOptions, total=False):
     data: Data
     eval_data: Data
     steps: int
+    epochs: float
     prompts: int
     lr: float
-    lora: int
+    lr_schedule: str
+    lora: "int | LoraConfig"
     save_every: int
+    keep_best: bool
 
 
 class SftOptions(RunOptions, total=False):

@@ -58,9 +58,11 @@ def sft(
         source = ModelSource(resolved, session.pinned(POLICY))
         env = session.stack.enter_context(task_for(resolved, source.tokenizer, session.reward_manager))
         if isinstance(data, ProblemSet):
+            resolved = session.sized(len(data.problems))
             imitation, digest = Imitation(expert_batches(data, env, resolved, ranks)), data.digest
         else:
             examples = _fitting(data(source.tokenizer), resolved, source.tokenizer.context)
+            resolved = session.sized(len(examples))
             imitation, digest = Imitation(Order(examples, resolved.prompts, resolved.seed).batch), _digest(examples)
         held_out = held_out and fitting_problems(held_out, resolved, env)
 

@@ -18,9 +18,9 @@ from stridewise.runs.folder import RunFolder, StudyFolder
 from stridewise.runs.interrupts import Interrupts
 from stridewise.runs.manifest import FORMAT, claim, read_manifest
 from stridewise.session.data import gradable_problems
+from stridewise.session.held_out import recorded_recipe, stored_evaluation
 from stridewise.session.resume import check_resume
 from stridewise.session.servers import servers_for
-from stridewise.session.session import stored_evaluation
 from stridewise.session.study_plan import StudyPlan, read_plan
 from stridewise.session.study_workers import StudyRun, Workers, as_workers_get
 from stridewise.tasks.graders.manager import RewardManager
@@ -129,7 +129,7 @@ def _tune(plan: StudyPlan, folder: StudyFolder, run: Callable[[Sequence[StudyRun
 
 
 def _result(trial: StudyRun) -> Evaluation:
-    recipe = resolve(TrainRecipe, trial.settings)
+    recipe = recorded_recipe(RunFolder(trial.out).manifest())
     return stored_evaluation(RunFolder(trial.out), recipe, recipe.steps)
 
 

@@ -31,17 +31,19 @@ def train(
     out: PathLike | None = None,
     settings: MoreSettings = None,
     on_step: OnStep | None = None,
+    from_checkpoint: PathLike | None = None,
     **options: Unpack[TrainOptions],
 ) -> Run:
     """Train a model by reinforcement learning. The same call again resumes the run.
 
     Keyword arguments override the TOML `recipe`. Any other setting goes in `settings`, as in `{"loss.kl": 0.01}`.
     `on_step` is called with the metrics of each step, and stops the run by returning True.
+    `from_checkpoint` forks another run, whose settings are then the defaults.
     """
     check_on_step(on_step)
-    resolved, folder = run_recipe(TrainRecipe, recipe, out, settings or {}, options)
+    resolved, folder = run_recipe(TrainRecipe, recipe, out, settings or {}, options, from_checkpoint=from_checkpoint)
     servers_for(resolved)  # this finds their faults before an address is written anywhere
-    with open_session(folder, "train", resolved) as session:
+    with open_session(folder, "train", resolved, from_checkpoint) as session:
         resolved, ranks = session.recipe, session.ranks
         for warning in resolved.warnings():
             console.warn(warning)
@@ -56,6 +58,7 @@ def train(
         source = ModelSource(resolved, session.pinned(POLICY))
         env = session.stack.enter_context(task_for(resolved, source.tokenizer, session.reward_manager))
         data, held_out = fitting_problems(data, resolved, env), held_out and fitting_problems(held_out, resolved, env)
+        resolved = session.sized(len(data.problems))
         inputs = inputs_for(resolved, source, library, session.pinned(VERIFIER))
         patterns_hash = f"{derive(json.dumps(inputs.library)):016x}" if resolved.needs.phrases else None
 

@@ -14,6 +14,10 @@ from stridewise.tasks.envs.settings import EnvSettings
 from stridewise.tasks.graders.settings import GradingSettings
 from stridewise.trainer.rollout import Sampling
 from stridewise.trainer.settings import RunSettings
+from stridewise.utils.errors import InputError
+
+LENGTHS = ("steps", "epochs")
+"""Either of these says how long a run is."""
 
 
 class TaskRecipe(PatternSettings, EnvSettings, GradingSettings, DataSettings, ModelSettings):
@@ -48,6 +52,8 @@ class RunRecipe(RunSettings, LearnerSettings, TaskRecipe):
 
     @classmethod
     def implied(cls, given: Mapping[str, Any]) -> dict[str, Any]:
+        if all(str(given.get(name)).lower() != "none" for name in LENGTHS):
+            raise InputError("Both steps and epochs are given. Leave one out.")
         return {"lr": 10 * cls.model_fields["lr"].default} if str(given.get("lora", 0)) != "0" else {}
 
     @property

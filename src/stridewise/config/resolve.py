@@ -11,9 +11,10 @@ from typing import Any, TypeVar, get_args, get_origin
 from pydantic import ValidationError
 from pydantic.fields import FieldInfo
 
+from stridewise.config.lora import lora_settings
 from stridewise.config.objects import DATA_SETTINGS, as_data, as_functions
 from stridewise.config.other_names import explain_unknown
-from stridewise.config.recipes import TrainRecipe
+from stridewise.config.recipes import LENGTHS, TrainRecipe
 from stridewise.core.settings import Role, Settings
 from stridewise.utils.errors import InputError
 from stridewise.utils.paths import PathLike
@@ -29,7 +30,10 @@ def resolve(kind: type[S], *layers: Mapping[str, Any], origin: PathLike | None =
     """Later layers win, and a value of None is one that was not given. `origin` is the file of the first layer."""
     fields = dict(fields_of(kind))
     short = {name.rpartition(".")[2]: name for name, field in fields.items() if Role.FLAG in field.metadata}
-    given = {short.get(key, key): value for layer in layers for key, value in flatten(layer) if value is not None}
+    flat = [{short.get(key, key): value for key, value in flatten(layer) if value is not None} for layer in layers]
+    given = {key: value for layer in flat for key, value in layer.items()}
+    if later := {key for layer in flat[1:] for key in LENGTHS if str(layer.get(key)).lower() != "none"}:
+        given = {key: value for key, value in given.items() if key in later or key not in LENGTHS}
     given |= {key: as_functions(given[key]) for key in given if key in fields and Role.FUNCTION in fields[key].metadata}
     values = {
         key: _typed(value, _field(key, fields, f"{origin}: " if origin and key in layers[0] else ""))
@@ -87,6 +91,8 @@ def flatten(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, 
             yield key, as_data(key, value)
         elif isinstance(value, Mapping):
             yield from flatten(value, f"{key}.")
+        elif key == "lora" and hasattr(value, "peft_type"):
+            yield from lora_settings(value).items()
         else:
             yield key, value
 

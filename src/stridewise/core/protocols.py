@@ -71,7 +71,10 @@ class Sampler(Protocol):
 
 @runtime_checkable
 class Stateful(Protocol):
-    """A part with state, which it keeps in a folder of its own in each checkpoint."""
+    """A part with state, which it keeps in a folder of its own in each checkpoint.
+
+    It may name settings in an attribute `depends_on`. A fork that changes one of them does not load the state.
+    """
 
     def save(self, folder: Path) -> None: ...
 

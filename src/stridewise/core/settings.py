@@ -3,9 +3,9 @@
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from enum import Enum, auto
-from typing import Any
+from typing import Annotated, Any
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationInfo, field_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationInfo, field_validator
 
 from stridewise.utils.user_code import InMemory
 
@@ -65,3 +65,10 @@ class Settings(BaseModel):
     def given(self) -> frozenset[str]:
         """The dotted names of the settings that the user gave, as opposed to defaults and presets."""
         return self._given
+
+
+class StepSettings(Settings):
+    """The trainer stops at the last step, and the optimizer decays its learning rate toward it."""
+
+    steps: Annotated[int, Role.FREE] = Field(100, ge=1)
+    """The last step. A finished run goes on when this is raised, unless its learning rate decays."""

@@ -1,17 +1,25 @@
 """The engine's settings. This module imports no torch, so that a recipe is checked before a model loads."""
 
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, field_validator
+from pydantic import BeforeValidator, Field, field_validator, model_validator
 
-from stridewise.core.settings import ONE_OR_MANY, Hashed, Role, Settings
+from stridewise.core.settings import ONE_OR_MANY, Hashed, Role, Settings, StepSettings
 from stridewise.utils.text import with_newlines
+
+ALL_LINEAR, PEFT_DEFAULT = "all-linear", "peft-default"
+_Beta = Annotated[float, Field(ge=0, lt=1)]
+
+
+def _split(given: Any) -> Any:
+    """One text may hold several values, with commas between them."""
+    return given.strip("[]()").replace(",", " ").split() if isinstance(given, str) else given
 
 
 class ModelSettings(Settings):
     model: Annotated[str, Role.PATH, Hashed("model_revision")] = Field(min_length=1)
-    """This is a Hugging Face id, or a folder for `from_pretrained`."""
+    """This is a Hugging Face id, a folder for `from_pretrained`, a checkpoint or a PEFT adapter."""
     revision: str | None = None
     """Load this branch, tag or commit of a model from the hub."""
     chat_template: Annotated[str, Role.PATH, Hashed("chat_template_hash")] = Field("auto", min_length=1)
@@ -42,24 +50,48 @@ class ModelSettings(Settings):
         return str(Path(model).expanduser()) if model.startswith("~/") else model
 
 
-class LearnerSettings(Settings):
+class LoraSettings(Settings):
+    lora: int = Field(0, ge=0)
+    """Train a LoRA adapter of this rank; 0 trains all weights. In Python it may be a `LoraConfig`."""
+    lora_alpha: float | None = Field(None, gt=0)
+    """The adapter's output is scaled by this over the rank. The default is twice the rank."""
+    lora_targets: Annotated[tuple[str, ...], BeforeValidator(_split)] = Field((ALL_LINEAR,), min_length=1)
+    """Adapt these linear layers, as in `q_proj,v_proj`. `all-linear` is all but the output, `peft-default` PEFT's."""
+
+    @field_validator("lora_targets")
+    @classmethod
+    def _as_a_set(cls, targets: tuple[str, ...]) -> tuple[str, ...]:
+        if len(set(targets)) > 1 and {ALL_LINEAR, PEFT_DEFAULT} & set(targets):
+            raise ValueError(f"give {ALL_LINEAR} or {PEFT_DEFAULT} alone, or only names of layers")
+        return tuple(sorted(set(targets)))
+
+    @model_validator(mode="after")
+    def _has_a_rank(self) -> Self:
+        if not self.lora and (self.lora_alpha or self.lora_targets != (ALL_LINEAR,)):
+            raise ValueError("lora_alpha and lora_targets describe an adapter. Give --lora RANK, or leave them out")
+        return self
+
+
+class LearnerSettings(LoraSettings, StepSettings):
     lr: float = Field(1e-6, gt=0)
-    """AdamW keeps this learning rate after the warm-up. With LoRA the default is ten times as large."""
+    """AdamW has this learning rate at the end of the warm-up. With LoRA the default is ten times as large."""
+    lr_schedule: Literal["constant", "linear", "cosine"] = "constant"
+    """After the warm-up the learning rate stays `constant`, or decays toward 0 by `linear` or `cosine`."""
     warmup_steps: int = Field(0, ge=0)
     """The learning rate rises linearly over this many steps."""
+    adam_betas: Annotated[tuple[_Beta, _Beta], BeforeValidator(_split)] = (0.9, 0.999)
+    """AdamW's two moments decay at these rates."""
     weight_decay: float = Field(0.0, ge=0)
     """AdamW applies this weight decay."""
     max_grad_norm: float = Field(1.0, ge=0)
     """The gradient is clipped to this norm; 0 never clips."""
-    lora: int = Field(0, ge=0)
-    """Train LoRA of this rank (alpha is twice that) on all linear layers but the output. 0 trains all weights."""
     freeze_vision: bool = True
     """Leave a vision model's tower and its projection as they are, so that an image is encoded only once."""
     micro_batch_tokens: Annotated[int | None, Role.FREE] = Field(None, ge=1)
     """A learner's pass takes this many tokens: 1,024 by default, or 4,096 on CUDA. A response is never split."""
     gradient_checkpointing: Annotated[bool, Role.FREE] = False
     """Recompute each layer in the backward pass, which saves memory and costs time."""
-    keep_uniform: bool = False
+    keep_uniform: Annotated[bool, Role.FREE] = False
     """Run responses with no advantage through the learner too. It costs time and does not change the gradient."""
     shard: Annotated[bool | None, Role.FREE] = None
     """Shard the weights over the ranks with FSDP2, or keep them whole on each. The default shards unless `lora`."""

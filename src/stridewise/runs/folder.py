@@ -14,7 +14,9 @@ from stridewise.utils.errors import InputError, brief
 
 Parts = Mapping[str, Stateful]
 STAMP = "stridewise.json"
-"""This file says which step an exported model is from."""
+"""This file says which step an export or a model in a checkpoint is from, and what it was trained from."""
+PINNED = "keep"
+"""A checkpoint that holds a file of this name is never pruned."""
 
 
 def checkpoint_damage(checkpoint: Path, model: str | None = None) -> str | None:
@@ -40,6 +42,10 @@ class RunFolder:
     @property
     def begun(self) -> bool:
         return (self.path / self.MANIFEST).is_file()
+
+    @property
+    def has_steps(self) -> bool:
+        return self.begun and bool(self.saved_step or files.read_lines(self.metrics))
 
     def manifest(self) -> dict[str, Any]:
         if not self.begun:
@@ -91,7 +97,7 @@ class RunFolder:
         except (OSError, ValueError, LookupError, TypeError):
             return 0
 
-    def save(self, step: int, learners: Parts, state: Parts, ranks: Ranks) -> None:
+    def save(self, step: int, learners: Parts, state: Parts, ranks: Ranks, stamps: Mapping[str, Any]) -> None:
         """All ranks write a learner. A method's `state` is the same on all, so the first rank writes it."""
         with ranks.leading(lambda: files.atomic_write(self.checkpoint(step))) as scratch:
             for name in [*learners, *state]:
@@ -100,6 +106,8 @@ class RunFolder:
                 learner.save(scratch / name)
             for name, part in state.items():
                 ranks.lead(partial(part.save, scratch / name))
+            for name, stamp in stamps.items():
+                ranks.lead(partial(files.write_json, scratch / name / STAMP, {"step": step, **stamp}))
             ranks.gather(None)  # Every rank has written its shards.
             ranks.lead(lambda: write_checksums(scratch))
 
@@ -128,10 +136,14 @@ class RunFolder:
                     raise InputError(f"{damage}. The run has no checkpoint left, so restore that from a copy.")
                 console.warn(f"{damage}. That model is now {set_aside(path)}, and is written again from a checkpoint.")
 
-    def prune(self, keep: int) -> None:
-        """Remove all but the last checkpoints. The very last is whole: it has just been saved, or been checked."""
+    def pin(self, step: int) -> None:
+        (self.checkpoint(step) / PINNED).touch()
+
+    def prune(self, keep: int, best: int | None = None) -> None:
+        """Keep the last checkpoints and the best. The very last is whole: it has just been saved or checked."""
         for step in self.steps("checkpoints")[:-keep]:
-            files.remove(self.checkpoint(step))
+            if step != best and not (self.checkpoint(step) / PINNED).exists():
+                files.remove(self.checkpoint(step))
 
     def restore(self, learners: Parts, state: Parts, ranks: Ranks) -> int:
         """Load the last checkpoint and drop the records of later steps, which will run again. Return its step."""

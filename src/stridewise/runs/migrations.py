@@ -20,6 +20,12 @@ ADDED_SETTINGS: list[tuple[str, Any, tuple[str, ...]]] = [
     ("prompt_template", None, RUNS_AND_EVAL),
     ("stop", [], RUNS_AND_EVAL),
     ("whole_records", False, ("sft",)),
+    ("epochs", None, RUNS),
+    ("keep_best", False, RUNS),
+    ("lr_schedule", "constant", RUNS),
+    ("adam_betas", (0.9, 0.999), RUNS),
+    ("lora_alpha", None, RUNS),
+    ("lora_targets", ("all-linear",), RUNS),
 ]
 """Each line has a setting that the first release lacked, the value that gives the old behaviour, and its commands.
 

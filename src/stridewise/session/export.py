@@ -1,10 +1,13 @@
-"""A run's weights are exported as an ordinary Hugging Face folder."""
+"""A run's weights are exported as an ordinary Hugging Face folder, or as a PEFT adapter."""
 
+from collections.abc import Mapping
+from dataclasses import asdict
 from pathlib import Path
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 from stridewise.core.protocols import POLICY
 from stridewise.methods.registry import MethodSettings
+from stridewise.runs.bases import Base
 from stridewise.runs.checksums import damage_in, write_checksums
 from stridewise.runs.folder import STAMP, RunFolder, checkpoint_damage
 from stridewise.utils import console, files
@@ -16,6 +19,17 @@ if TYPE_CHECKING:
 Precision = Literal["float32", "bfloat16"]
 
 
+def base_of(manifest: Mapping[str, Any], model: str) -> Base:
+    verifier = None if model == POLICY else MethodSettings.recorded(manifest["settings"]).needs.verifier
+    return Base.recorded(manifest, model, verifier.model if verifier else None)
+
+
+def stamp_of(manifest: Mapping[str, Any], model: str) -> dict[str, Any]:
+    """Return what a model's weights need to be used away from their run. A verifier needs its prompts too."""
+    verifier = None if model == POLICY else MethodSettings.recorded(manifest["settings"]).needs.verifier
+    return {"base": asdict(base_of(manifest, model)), **(verifier.carried if verifier else {})}
+
+
 def export_checkpoint(
     folder: RunFolder,
     source: "ModelSource",
@@ -24,32 +38,40 @@ def export_checkpoint(
     step: int,
     dtype: Precision = "float32",
     merged: bool = False,
+    adapter: bool = False,
 ) -> None:
-    """Write `source` with a checkpoint's weights, or as it is if it has been `merged` with them already.
+    """Write `source` with a checkpoint's weights, or as it is if it has been `merged` with them already."""
+    from stridewise.engine.model.export import write_adapter, write_model
+    from stridewise.engine.model.trained import Checkpoint
 
-    A verifier carries the prompts that it was trained with.
-    """
-    from stridewise.engine.model.export import write_model
-
-    settings = folder.manifest()["settings"]
-    verifier = None if model == POLICY else MethodSettings.recorded(settings).needs.verifier
+    manifest = folder.manifest()
+    checkpoint = Checkpoint(folder.checkpoint(step) / model, base_of(manifest, model))
+    stamp = {key: value for key, value in stamp_of(manifest, model).items() if adapter or key != "base"}
     try:
         with files.atomic_write(out.resolve()) as scratch:
-            write_model(source, scratch, None if merged else folder.checkpoint(step) / model, settings["lora"], dtype)
-            files.write_json(scratch / STAMP, {"step": step, **(verifier.carried if verifier else {})})
+            if adapter:
+                write_adapter(source, scratch, checkpoint, dtype)
+            else:
+                write_model(source, scratch, None if merged else checkpoint, dtype)
+            files.write_json(scratch / STAMP, {"step": step, **stamp})
             write_checksums(scratch)
     except OSError as error:
         raise RunError(f"Cannot write {out}: {error}. Make room there and run the same command again.") from None
 
 
-def whole_weights(folder: RunFolder, model: str) -> tuple[int, bool]:
-    """Return the last step whose weights are whole, and whether they are in the finished run's merged model."""
+def whole_weights(folder: RunFolder, model: str, wanted: int | None, adapter: bool) -> tuple[int, bool]:
+    """Return the `wanted` step or else the last with whole weights, and whether they are in the run's merged model."""
     copies = [(step, False) for step in folder.steps("checkpoints")]
     faults = []
-    if folder.model_step and folder.exported(model).exists():
+    if folder.model_step and folder.exported(model).exists() and not adapter:
         copies.append((folder.model_step, True))  # It is preferred, since it does not need the starting model.
     elif folder.model.exists() and (damage := damage_in(folder.model, STAMP)):
         faults.append(damage)
+    if wanted is not None and copies:
+        steps = sorted({step for step, _ in copies})
+        if wanted not in steps:
+            raise InputError(f"{folder.path} has no checkpoint of step {wanted}. Choose from: {str(steps)[1:-1]}.")
+        copies = [copy for copy in copies if copy[0] == wanted]
     for step, merged in sorted(copies, reverse=True):
         damage = damage_in(folder.exported(model)) if merged else checkpoint_damage(folder.checkpoint(step), model)
         if not damage:
@@ -58,5 +80,7 @@ def whole_weights(folder: RunFolder, model: str) -> tuple[int, bool]:
             return step, merged
         faults.append(damage)
     if faults:
-        raise InputError(f"{folder.path} has no whole weights: {'; '.join(faults)}. Restore them from a copy.")
+        raise InputError(
+            f"{folder.path} has no whole weights to export: {'; '.join(faults)}. Restore them from a copy."
+        )
     raise InputError(f"{folder.path} has no checkpoint yet. Let it train until it saves one.")

@@ -11,7 +11,8 @@ from stridewise.core.settings import Hashed, Role, Settings
 from stridewise.runs.folder import RunFolder
 from stridewise.runs.manifest import refuse_changes
 from stridewise.session.code import fingerprints, refuse_edited_code
-from stridewise.utils import console, files
+from stridewise.session.length import refuse_other_length
+from stridewise.utils import console
 from stridewise.utils.errors import InputError
 
 S = TypeVar("S", bound=Settings)
@@ -56,7 +57,7 @@ def check_resume(folder: RunFolder, job: str, recipe: R) -> tuple[R, dict[str, A
     A run that died before its first step may begin again with other settings.
     """
     before = folder.manifest() if folder.begun else None
-    if not (before and (folder.saved_step or files.read_lines(folder.metrics))):
+    if not (before and folder.has_steps):
         return recipe, None
     refuse_changes(folder.path, {"the command": before["job"]}, {"the command": job})
     recipe = with_recorded(recipe, before, folder.path, hashed_inputs(recipe))
@@ -65,9 +66,8 @@ def check_resume(folder: RunFolder, job: str, recipe: R) -> tuple[R, dict[str, A
     if not recipe.accept_edited_code:
         fix = "choose another --out, or go on with the new code by --set accept_edited_code=true"
         refuse_edited_code(folder.path, before, fingerprints(recipe), fix)
-    reached = max(folder.saved_step, folder.model_step)
-    if recipe.steps < reached:
-        raise InputError(f"{folder.path} has reached step {reached}, past steps={recipe.steps}. Raise --steps.")
+    if not recipe.epochs:  # Otherwise its length is known only once the data has been read.
+        refuse_other_length(folder, recipe, before)
     return recipe, before
 
 

@@ -8,9 +8,9 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
-from stridewise.analysis.evaluation import Answered, Evaluation, Evaluator, summarise
-from stridewise.config.recipes import RunRecipe
-from stridewise.config.resolve import nested, recipe_values, resolve
+from stridewise.analysis.evaluation import Evaluation, Evaluator, summarise
+from stridewise.config.recipes import RunRecipe, TrainRecipe
+from stridewise.config.resolve import flatten, nested, recipe_values, resolve
 from stridewise.core.protocols import POLICY
 from stridewise.core.ranks import Ranks
 from stridewise.core.types import Metrics
@@ -21,8 +21,11 @@ from stridewise.runs import trackers
 from stridewise.runs.folder import RunFolder
 from stridewise.runs.manifest import FORMAT, claim, revision_key, versions
 from stridewise.session.code import columns_hash, running_code
-from stridewise.session.export import export_checkpoint
+from stridewise.session.export import export_checkpoint, stamp_of
+from stridewise.session.fork import FORKED, inherited_settings, pending_fork
+from stridewise.session.held_out import HeldOutScores, begin_curve_anew, stored_evaluation, unlike_scoring
 from stridewise.session.launch import ranks_of, refuse_differences, refuse_unshared
+from stridewise.session.length import in_steps, refuse_other_length
 from stridewise.session.resume import check_resume, hashed_inputs, refuse_other_inputs, values_of
 from stridewise.tasks.data.problems import ProblemSet
 from stridewise.tasks.graders.manager import RewardManager
@@ -36,6 +39,9 @@ if TYPE_CHECKING:
     from stridewise.engine.model.source import ModelSource
 
 R = TypeVar("R", bound=RunRecipe)
+
+_RETENTION = ("keep_best", "keep_checkpoints")
+"""A resumed run keeps these as they were unless they are given, so that a forgotten flag removes no checkpoint."""
 
 
 @dataclass(frozen=True)
@@ -59,42 +65,67 @@ def check_on_step(on_step: object) -> None:
 
 
 def run_recipe(
-    kind: type[R], recipe: PathLike | None, out: PathLike | None, *overrides: Mapping[str, Any]
+    kind: type[R],
+    recipe: PathLike | None,
+    out: PathLike | None,
+    *overrides: Mapping[str, Any],
+    from_checkpoint: PathLike | None = None,
 ) -> tuple[R, RunFolder]:
     """A recipe may name its own `out`, which is not one of the run's settings."""
     values = recipe_values(recipe) if recipe else {}
     named = values.pop("out", None)
-    settings = resolve(kind, values, *overrides, origin=recipe)
+    if from_checkpoint and not (out or named):
+        raise InputError("A fork needs a folder of its own. Give --out.")
+    folder, flat = RunFolder(Path(str(out or named)).expanduser()), [dict(flatten(layer)) for layer in overrides]
+    if (out or named) and kind is TrainRecipe:
+        given = {key for layer in (values, *flat) for key, value in layer.items() if value is not None}
+        values = inherited_settings(folder, from_checkpoint, given) | values
+    settings = resolve(kind, values, *flat, origin=recipe)
     if not (out or named):
         raise InputError('There is no folder for the run. Give --out, or put out = "..." in the recipe.')
     trackers.require(settings.tracker)
-    return settings, RunFolder(Path(str(out or named)).expanduser())
+    return settings, folder
 
 
 @contextmanager
-def open_session(folder: RunFolder, job: str, recipe: R) -> Iterator["Session[R]"]:
+def open_session(
+    folder: RunFolder, job: str, recipe: R, from_checkpoint: PathLike | None = None
+) -> Iterator["Session[R]"]:
     with ranks_of(recipe) as ranks, ranks.leading(lambda: claim(folder.path, RunFolder.MANIFEST)), ExitStack() as stack:
         refuse_unshared(folder.path, ranks)
-        yield Session(folder, job, recipe, ranks, stack)
+        yield Session(folder, job, recipe, ranks, stack, from_checkpoint)
 
 
 class Session(Generic[R]):
-    def __init__(self, folder: RunFolder, job: str, recipe: R, ranks: Ranks, stack: ExitStack) -> None:
+    def __init__(
+        self, folder: RunFolder, job: str, recipe: R, ranks: Ranks, stack: ExitStack, from_checkpoint: PathLike | None
+    ) -> None:
         """What enters `stack` is closed when the session ends."""
         self.folder, self._job, self._given, self.ranks, self.stack = folder, job, sorted(recipe.given), ranks, stack
         self._inputs, self._warnings = hashed_inputs(recipe), stack.enter_context(console.collected())
         refuse_differences({name: v for name, v in values_of(recipe).items() if name not in self._inputs}, ranks)
         self.recipe, self._before = ranks.alike(lambda: check_resume(folder, job, recipe))
         self._code = stack.enter_context(running_code(self.recipe))
+        self._fork = ranks.lead(lambda: pending_fork(folder, from_checkpoint))
+        if self._before:
+            recorded = {name: self._before["settings"][name] for name in _RETENTION if name not in self._given}
+            self.recipe = self.recipe.model_copy(update=recorded)
         self.reward_manager = stack.enter_context(RewardManager(self.recipe))
 
     def pinned(self, model: str) -> str | None:
         """Return the revision with which a model began, unless it has another name now. It holds a hub model still."""
-        setting = self._setting_of(model)
-        if not (self._before and setting):
+        setting, before = self._setting_of(model), self._before or (self._fork and self._fork.manifest)
+        if not (before and setting):
             return None
-        then = values_of(type(self.recipe).model_validate(self._before["settings"]))
-        return self._before.get(revision_key(model)) if then[setting] == values_of(self.recipe)[setting] else None
+        then = values_of(type(self.recipe).model_validate(before["settings"]))
+        return before.get(revision_key(model)) if then[setting] == values_of(self.recipe)[setting] else None
+
+    def sized(self, records: int) -> R:
+        """Return the recipe with its `epochs` turned into steps, now that the number of records is known."""
+        self.recipe = in_steps(self.recipe, records)
+        if (before := self._before) and self.recipe.epochs:
+            self.ranks.lead(lambda: refuse_other_length(self.folder, self.recipe, before))
+        return self.recipe
 
     def fit(
         self,
@@ -114,8 +145,11 @@ class Session(Generic[R]):
         manifest = self._manifest(sources, hashes)
         refuse_differences({key: manifest.get(key) for key in self._inputs.values()}, ranks)
         ranks.lead(lambda: folder.set_aside_damaged(sources))
-        if not ranks.lead(lambda: self._is_finished(sources)):
-            ranks.lead(lambda: self._begin(manifest))  # first, since `build` may write into the folder
+        rescored = unlike_scoring(self._before, manifest) if self._before else []
+        if rescored or not ranks.lead(lambda: self._is_finished(sources)):
+            for source in sources.values():
+                source.verify(ranks)
+            ranks.lead(lambda: self._begin(manifest, rescored))  # first, since `build` may write into the folder
             self._train(sources, lambda: replace(build(), on_step=on_step), held_out, library)
             step = ranks.lead(lambda: folder.saved_step)
             for name in reversed(list(sources)):  # the policy comes last, since its folder marks the run as finished
@@ -145,8 +179,23 @@ class Session(Generic[R]):
         evaluator = Evaluator(
             sampler, env, tokenizer, same_answer, recipe.held_out_sampling, recipe.seed, finder, self.ranks
         )
+        evaluate = partial(self._evaluate, evaluator, trainer.rollouts, held_out)
         with keeping_freed_memory():
-            trainer.fit(self.folder, recipe, partial(self._evaluate, evaluator, trainer.rollouts, held_out))
+            self._prepare(trainer, evaluate)
+            trainer.fit(self.folder, recipe, evaluate)
+
+    def _prepare(self, trainer: Trainer, evaluate: Callable[[int], Metrics]) -> None:
+        """Do what needs the starting weights, and then make a fork's first checkpoint."""
+        folder, fork, ranks = self.folder, self._fork, self.ranks
+        manifest, trainer.best_saved = ranks.lead(folder.manifest), HeldOutScores(folder).best_saved
+        trainer.stamps = {name: stamp_of(manifest, name) for name in trainer.actors}
+        if fork:
+            ranks.lead(lambda: fork.copy_records(folder))
+        if self.recipe.eval_data and ranks.lead(lambda: folder.has_steps and not folder.evaluation(0).exists()):
+            evaluate(0)
+        if fork:
+            fork.load(trainer, manifest)
+            folder.save(fork.step, trainer.learners, trainer.plan.state, ranks, trainer.stamps)
 
     def _evaluate(
         self, evaluator: Evaluator, rollouts: RolloutContext, held_out: ProblemSet | None, step: int
@@ -177,11 +226,20 @@ class Session(Generic[R]):
         before, after = (stored_evaluation(folder, recipe, step) if recipe.eval_data else None for step in (0, steps))
         return Run(folder.path, folder.model, steps, before, after)
 
-    def _begin(self, manifest: Mapping[str, Any]) -> None:
+    def _begin(self, manifest: Mapping[str, Any], rescored: list[str]) -> None:
         folder = self.folder
         if folder.model.exists() and not folder.saved_step:
             raise InputError(f"{folder.path} has no checkpoint left. Train on from {folder.model} in another --out.")
         folder.fall_back()
+        if self._fork:
+            self._fork.check(manifest)
+            self._fork.copy_fitted(folder)
+        elif FORKED in manifest and folder.saved_step < manifest[FORKED]["step"]:
+            raise InputError(
+                f"{folder.path} has no whole checkpoint since it was forked. Fork again, into another --out."
+            )
+        if rescored:
+            begin_curve_anew(folder, rescored)
         if not self._before:
             folder.evaluation(0).unlink(missing_ok=True)
         files.write_json(folder.path / RunFolder.MANIFEST, manifest)
@@ -189,7 +247,10 @@ class Session(Generic[R]):
     def _manifest(self, sources: Mapping[str, "ModelSource"], hashes: Mapping[str, str | None]) -> dict[str, Any]:
         identity = {revision_key(name): source.revision for name, source in sources.items()} | dict(hashes)
         if self._before:
-            refuse_other_inputs(self.folder.path, self.recipe, self._before, identity)
+            resized = self._before["settings"]["eval_limit"] != self.recipe.eval_limit  # It changes the hashes.
+            expected = self._before | {key: new for key, new in identity.items() if resized and "eval_data" in key}
+            refuse_other_inputs(self.folder.path, self.recipe, expected, identity)
+        origin = self._fork.origin if self._fork else self._before and self._before.get(FORKED)
         settings = values_of(self.recipe)
         for name, source in sources.items():
             if (setting := self._setting_of(name)) and settings[setting] and not source.commit:
@@ -206,13 +267,8 @@ class Session(Generic[R]):
             "given": self._given,
             "code": self._code,
             "versions": versions(),
+            **({FORKED: origin} if origin else {}),
         }
 
     def _setting_of(self, model: str) -> str | None:
         return next((name for name, key in self._inputs.items() if key == revision_key(model)), None)
-
-
-def stored_evaluation(folder: RunFolder, recipe: RunRecipe, step: int) -> Evaluation:
-    settings = recipe.model_dump()
-    answered = [Answered.restored(line, settings) for line in files.read_lines(folder.evaluation(step))]
-    return summarise(recipe.eval_data or "", answered, recipe.held_out_sampling, recipe.seed)

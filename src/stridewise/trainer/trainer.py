@@ -34,6 +34,10 @@ class Trainer:
     prefetcher: RolloutPrefetcher = field(default_factory=RolloutPrefetcher)
     columns: Sequence[Column[Any]] = ()
     """These columns of the methods are stored with the rollouts."""
+    stamps: Mapping[str, Any] = field(default_factory=dict)
+    """A checkpoint stores each model's stamp beside its weights."""
+    best_saved: Callable[[int], int | None] = lambda unsaved: None
+    """It returns the step with the best held-out score, among those with a checkpoint and the one that it is given."""
     done: int = 0
     """The last step that has been recorded."""
     _failures: RewardFailures = field(default_factory=RewardFailures)
@@ -78,8 +82,8 @@ class Trainer:
     def fit(self, folder: RunFolder, settings: RunSettings, evaluate: Callable[[int], Metrics]) -> None:
         """Go on from the folder's last checkpoint to the last step. A signal saves a checkpoint before it stops."""
         ranks = self.rollouts.ranks
-        self.done = folder.restore(self._learners, self.plan.state, ranks)
-        ranks.lead(lambda: folder.prune(settings.keep_checkpoints))
+        self.done = folder.restore(self.learners, self.plan.state, ranks)
+        ranks.lead(lambda: self._prune(folder, settings))
         if self.done:
             console.note(f"Resuming {folder.path} from the checkpoint of step {self.done}.")
             ranks.lead(lambda: self._summarise(folder))
@@ -118,6 +122,7 @@ class Trainer:
             if not (due and settings.eval_data) or ranks.lead(folder.evaluation(step).exists):
                 return {}
             track(step, figures := evaluate(step))
+            self._save_if_best(folder, settings, interrupts)
             return figures
 
         evaluate_if_due(self.done)
@@ -159,9 +164,20 @@ class Trainer:
     def _save(self, folder: RunFolder, settings: RunSettings) -> None:
         ranks = self.rollouts.ranks
         if ranks.lead(lambda: self.done > folder.saved_step):
-            folder.save(self.done, self._learners, self.plan.state, ranks)
-            ranks.lead(lambda: folder.prune(settings.keep_checkpoints))
+            folder.save(self.done, self.learners, self.plan.state, ranks, self.stamps)
+            ranks.lead(lambda: self._prune(folder, settings))
             ranks.lead(lambda: self._summarise(folder))
+
+    def _save_if_best(self, folder: RunFolder, settings: RunSettings, interrupts: Interrupts) -> None:
+        ranks = self.rollouts.ranks
+        if settings.keep_best and ranks.lead(lambda: self.best_saved(self.done)) == self.done:
+            interrupts.hold()
+            self._save(folder, settings)
+            ranks.lead(lambda: self._prune(folder, settings))  # It may have been saved before it was known to be best.
+            interrupts.release()
+
+    def _prune(self, folder: RunFolder, settings: RunSettings) -> None:
+        folder.prune(settings.keep_checkpoints, self.best_saved(0) if settings.keep_best else None)
 
     def _summarise(self, folder: RunFolder) -> None:
         for part in self.plan.state.values():
@@ -173,7 +189,7 @@ class Trainer:
         return StepContext(self.rollouts, samplers, step, self.plan.phase(step).guide)
 
     @property
-    def _learners(self) -> dict[str, Stateful]:
+    def learners(self) -> dict[str, Stateful]:
         return {name: actor.learner for name, actor in self.actors.items()}
 
 

@@ -19,10 +19,18 @@ class Optimizer:
         self._whole = [weight for weight in weights.values() if not is_sharded(weight)]
         self._shards = [weight for weight in weights.values() if is_sharded(weight)]
         kinds = [{"params": own} for own in (self._whole, self._shards) if own]
-        self.adam = torch.optim.AdamW(kinds, lr=settings.lr, weight_decay=settings.weight_decay, fused=True)
+        self.adam = torch.optim.AdamW(
+            kinds, lr=settings.lr, betas=settings.adam_betas, weight_decay=settings.weight_decay, fused=True
+        )
 
     def rate(self, step: int) -> float:
-        return self._settings.lr * min(1.0, step / max(self._settings.warmup_steps, 1))
+        """After the warm-up this is transformers' schedule, which counts the steps that came before."""
+        settings, warmup = self._settings, self._settings.warmup_steps
+        if step <= warmup:
+            return settings.lr * (step / warmup)
+        progress = (step - 1 - warmup) / max(1, settings.steps - warmup)
+        factors = {"constant": 1.0, "linear": 1 - progress, "cosine": (1 + math.cos(math.pi * progress)) / 2}
+        return settings.lr * factors[settings.lr_schedule]
 
     def apply(self, step: int) -> float:
         """Step along the sum of all ranks' gradients, and return its norm before clipping."""

@@ -1,26 +1,36 @@
-"""Write a checkpoint as an ordinary Hugging Face folder."""
+"""Write a checkpoint as an ordinary Hugging Face folder, or as a PEFT adapter."""
 
 from pathlib import Path
 
 import torch
 
-from stridewise.engine.learner.checkpoint import load_weights, stored_names, writing
+from stridewise.engine.learner.checkpoint import writing
 from stridewise.engine.model.image_processor import TRAINED_SIZE
-from stridewise.engine.model.model import choose_trained
 from stridewise.engine.model.source import ModelSource, no_progress_bars
-from stridewise.engine.model.vision import tower_modules
+from stridewise.engine.model.trained import Checkpoint
+from stridewise.utils.errors import InputError
 
 
-def write_model(source: ModelSource, folder: Path, checkpoint: Path | None, lora: int, dtype: str = "float32") -> None:
-    """Write the source with a checkpoint's weights. An adapter is merged in, in float32."""
+def write_adapter(source: ModelSource, folder: Path, checkpoint: Checkpoint, dtype: str = "float32") -> None:
+    """Write a checkpoint's LoRA weights as PEFT does, with the tokenizer."""
+    if source.base:
+        raise InputError(
+            f"The run began from {source.name}, which PEFT cannot load as a base. Export it without --adapter."
+        )
+    adapter = checkpoint.unmerged(source.load(torch.float32), bool(source.image_processor))
+    config = adapter.active_peft_config
+    config.base_model_name_or_path, config.revision = source.name, source.commit
+    config.task_type = None if source.image_processor else "CAUSAL_LM"
+    with writing():
+        adapter.to(getattr(torch, dtype)).save_pretrained(folder, save_embedding_layers=False)
+    source.tokenizer.hf.save_pretrained(folder)
+
+
+def write_model(source: ModelSource, folder: Path, checkpoint: Checkpoint | None, dtype: str = "float32") -> None:
+    """Write the source with a checkpoint's weights, and any adapter merged in. Merging is done in float32."""
     model = source.load(torch.float32)
     if checkpoint:
-        tower = tuple(f"{name}." for name, _ in tower_modules(model)) if source.image_processor else ()
-        frozen = bool(tower) and not any(name.startswith(tower) for name in stored_names(checkpoint))
-        adapter = choose_trained(model, lora, 0, frozen)
-        load_weights(checkpoint, {name: w for name, w in model.named_parameters() if w.requires_grad})
-        if adapter:
-            model = adapter.merge_and_unload()
+        model = checkpoint.applied(model, bool(source.image_processor))
     if source.image_processor and source.image_processor.size:
         setattr(model.config, TRAINED_SIZE, source.image_processor.size)
     generation = model.generation_config

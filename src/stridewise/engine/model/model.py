@@ -12,13 +12,13 @@ import torch
 from torch import Tensor
 from transformers.modeling_layers import GradientCheckpointingLayer
 
-from stridewise.core.seeds import derive
 from stridewise.core.types import Tokens
 from stridewise.engine.cpu.memory import catch_oom
 from stridewise.engine.model import attention
+from stridewise.engine.model.lora import choose_trained
 from stridewise.engine.model.packing import Packing
 from stridewise.engine.model.source import ModelSource
-from stridewise.engine.model.vision import Images, VisionEncoder, feature_cache, tower_modules
+from stridewise.engine.model.vision import Images, VisionEncoder, feature_cache
 from stridewise.engine.settings import LearnerSettings, ModelSettings
 from stridewise.utils import console
 from stridewise.utils.errors import InputError
@@ -139,32 +139,13 @@ def load_model(
         if weight.ndim == 1 and not blocker:  # Norms act on the float32 residual stream.
             weight.data = weight.data.float()
     frozen = training is None or training.freeze_vision
-    adapter = choose_trained(module, training.lora, seed, bool(source.image_processor) and frozen) if training else None
+    adapter = choose_trained(module, training, seed, bool(source.image_processor) and frozen) if training else None
     module.to("cpu" if training else device).eval()  # Dropout would make the learner differ from the sampler.
     if training and training.gradient_checkpointing:
         _checkpoint_layers(module)
     images = source.image_processor
     vision = VisionEncoder(images, feature_cache() if frozen else None) if images else None
     return Model(module, device, dtype, fast=not blocker, adapter=adapter, vision=vision)
-
-
-def choose_trained(module: Any, lora: int, seed: int, freeze_tower: bool) -> Any:
-    """Freeze what does not train, and return the PEFT model if `lora` asks for one."""
-    frozen = dict(tower_modules(module)) if freeze_tower else {}
-    for layer in frozen.values():
-        layer.requires_grad_(False)
-    if not lora:
-        return None
-    from peft import LoraConfig, get_peft_model
-    from transformers.pytorch_utils import Conv1D
-
-    transposed = any(isinstance(layer, Conv1D) for layer in module.modules())
-    config = LoraConfig(r=lora, lora_alpha=2 * lora, target_modules="all-linear", fan_in_fan_out=transposed)
-    if frozen:
-        config.exclude_modules = rf"({'|'.join(frozen)})\..*"
-    with torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(derive(seed, "lora"))
-        return get_peft_model(module, config)
 
 
 def _checkpoint_layers(module: Any) -> None:

@@ -12,9 +12,12 @@ from safetensors import SafetensorError
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, AutoTokenizer, GenerationConfig
 from transformers.utils import cached_file, logging
 
-from stridewise.engine.model.image_processor import FAMILIES
+from stridewise.core.ranks import ALONE, Ranks
+from stridewise.engine.model.image_processor import FAMILIES, ImageProcessor
 from stridewise.engine.model.tokenizer import HfTokenizer
+from stridewise.engine.model.trained import LOCAL, base_settings, find_trained, sampled_hash, weights_damage
 from stridewise.engine.settings import ModelSettings
+from stridewise.runs.bases import Base
 from stridewise.utils.errors import InputError, brief
 from stridewise.utils.text import read_text
 
@@ -41,9 +44,30 @@ def _template_in(name: str) -> str | None:
 
 
 class ModelSource:
-    def __init__(self, settings: ModelSettings, commit: str | None = None) -> None:
-        """`commit` pins a hub model to the version with which a run began."""
-        self.name, path = settings.model, Path(settings.model)
+    commit: str | None
+    template_hash: str | None
+    config: Any
+    tokenizer: HfTokenizer
+    image_processor: ImageProcessor | None
+
+    def __init__(
+        self, settings: ModelSettings, commit: str | None = None, tokenizer_of: tuple[str, str | None] | None = None
+    ) -> None:
+        """`commit` holds a hub model to the revision with which a run began. An adapter may bring its own tokenizer."""
+        self.name = settings.model
+        commit, _, base_commit = (commit or "").partition("+")
+        self._trained, self._verified = find_trained(self.name, commit or settings.revision), False
+        self.base: ModelSource | None = None
+        """A checkpoint or an adapter is applied to this model."""
+        if trained := self._trained:
+            base = base_source(trained.base, self.name, settings, base_commit, tokenizer_of or trained.tokenizer)
+            self.base, self.commit, self.template_hash = base, trained.commit, base.template_hash
+            self.config, self.tokenizer, self.image_processor = base.config, base.tokenizer, base.image_processor
+        else:
+            self._read(settings, commit, tokenizer_of)
+
+    def _read(self, settings: ModelSettings, commit: str, tokenizer_of: tuple[str, str | None] | None) -> None:
+        path = Path(self.name)
         if path.is_dir() and not (path / "config.json").is_file():
             inner = f" Did you mean {path / 'model'}?" if (path / "model").is_dir() else ""
             raise InputError(f"{path} is not a model: it has no config.json.{inner}")
@@ -55,7 +79,8 @@ class ModelSource:
             self.commit = None if path.is_dir() else folder.name
             self._where = {"revision": wanted, "trust_remote_code": False}
             self.config = AutoConfig.from_pretrained(self.name, **self._where)
-            tokenizer = AutoTokenizer.from_pretrained(self.name, **self._where)
+            name, revision = tokenizer_of or (self.name, wanted)
+            tokenizer = AutoTokenizer.from_pretrained(name, config=self.config, **self._where | {"revision": revision})
         if not tokenizer.encode("a 1", add_special_tokens=False):
             raise InputError(f"The model {self.name} has no tokenizer. Save one beside it with save_pretrained.")
         self.image_processor = None
@@ -77,18 +102,27 @@ class ModelSource:
     @property
     def revision(self) -> str:
         """A commit, or a hash of a folder's weights, distinguishes this model from another of the same name."""
-        if self.commit:
-            return self.commit
-        digest = hashlib.sha256()
-        for file in sorted(file for file in Path(self.name).iterdir() if file.suffix in (".safetensors", ".bin")):
-            size = file.stat().st_size
-            with file.open("rb") as stream:
-                for block in range(256):  # Only evenly spread blocks are read, so a large model costs no more time.
-                    stream.seek(size * block // 256)
-                    digest.update(stream.read(16384))
-        return f"sha256:{digest.hexdigest()}"
+        if self._trained and self.base:
+            return f"{self._trained.revision}+{self.base.revision}"
+        return self.commit or sampled_hash(f for f in Path(self.name).iterdir() if f.suffix in (".safetensors", ".bin"))
+
+    def verify(self, ranks: Ranks = ALONE) -> None:
+        """Check the weights against their checksums, if they have any. Only the first rank does, and only once."""
+        if self.base:
+            self.base.verify(ranks)
+        check = self._trained.damage if self._trained else lambda: weights_damage(Path(self.name))
+        if not self._verified and (damage := ranks.lead(check)):
+            raise InputError(f"{damage}. Restore it from a copy. If you changed it yourself, remove checksums.json.")
+        self._verified = True
 
     def load(self, dtype: torch.dtype, **options: Any) -> Any:
+        self.verify()
+        if self._trained and self.base:
+            with self._reading():
+                module = self._trained.applied(self.base.load(torch.float32, **options), bool(self.image_processor))
+            for weight in module.parameters():  # Buffers, such as rotary frequencies, keep their precision.
+                weight.data = weight.data.to(dtype)
+            return module
         kind = AutoModelForImageTextToText if self.image_processor else AutoModelForCausalLM
         with self._reading(), no_progress_bars():
             return kind.from_pretrained(self.name, dtype=dtype, **self._where, **options)
@@ -104,3 +138,25 @@ class ModelSource:
                 f"The model {self.name} cannot be loaded: {brief(error)}\n"
                 "Give --model a folder that save_pretrained wrote, or the Hugging Face id of a causal language model."
             ) from None
+
+
+def base_source(
+    base: Base,
+    user: str,
+    settings: ModelSettings,
+    commit: str = "",
+    tokenizer_of: tuple[str, str | None] | None = None,
+    replaced: bool = False,
+) -> ModelSource:
+    """Find the base of `user`, which must be as it was unless all its weights are `replaced`."""
+    try:
+        if base.revision.startswith(LOCAL) and not Path(base.model).is_dir():
+            raise InputError("That folder is gone. Put it back.")
+        source = ModelSource(base_settings(base, settings), commit or base.revision, tokenizer_of)
+    except InputError as error:
+        raise InputError(f"{user} needs its base model, {base.model}. {error}") from None
+    if base.revision not in ("", source.revision) and not (replaced and not source.image_processor):
+        raise InputError(
+            f"{base.model} has changed since {user} was trained from it, so the two do not fit. Put it back."
+        )
+    return source

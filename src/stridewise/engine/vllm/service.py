@@ -33,6 +33,11 @@ class Service:
     ) -> None:
         """New weights go through `folder`, which is this model's own. The servers are checked, and not yet changed."""
         self._servers, self._source, self._ranks = servers, source, ranks
+        if lora and source.base:
+            raise InputError(
+                f"A server takes one adapter on its own weights, so it cannot sample a new adapter on {source.name}. "
+                "Export that, serve the export and name it as --model; or go on with its run by `train --from`."
+            )
         self.correction = TruncatedIS(settings.gap_cap, settings.max_gap)
         self.sampler = ServerSampler(servers, source, settings.requests, ranks.index, ranks.lead(token_hex))
         self._weight_sync = WeightSync(servers, folder, f"stridewise-{derive(str(folder.resolve())):x}-", lora)
@@ -56,9 +61,12 @@ class Service:
 
     def begin(self, learner: TorchLearner, temperature: float) -> None:
         """`learner` has the starting weights. Sending them shows, before any work, that new ones will arrive."""
-        self._check_weights(learner, temperature)
+        if not self._source.base:
+            self._check_weights(learner, temperature)
         with _as_input_error():
             learner.publish()
+        if self._source.base:  # The servers held only the base of that checkpoint or adapter until now.
+            self._check_weights(learner, temperature)
 
     def _check_weights(self, learner: TorchLearner, temperature: float) -> None:
         """Compare log-probs, since a model's name proves nothing."""

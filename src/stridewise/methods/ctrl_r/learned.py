@@ -42,6 +42,8 @@ class Trail:
 
 
 class LearnedGuide:
+    depends_on = ("patterns",)
+
     def __init__(
         self,
         settings: CtrlRSettings,

@@ -41,6 +41,8 @@ def identify(windows: Tokens) -> tuple[Tokens, Tokens]:
 
 
 class PatternTable:
+    depends_on = ("ngram.n",)
+
     def __init__(self, n: int) -> None:
         self._patterns: Tokens = np.zeros((0, n), np.int64)
         self._sums: Floats = np.zeros((0, 4))

@@ -35,7 +35,7 @@ class GradingSettings(Settings):
     """Limit the time for comparing one answer, or for one test of a program. Waiting for a worker does not count."""
     grading_memory_gb: float = Field(default=2.0, ge=0.25, le=4096)
     """Limit the address space of a grading worker, and of each process of a program under test."""
-    grading_workers: int | None = Field(default=None, ge=1)
+    grading_workers: Annotated[int | None, Role.FREE] = Field(default=None, ge=1)
     """Grade this many answers at once. The default is one for each core, up to 8."""
 
     @field_validator("grader")

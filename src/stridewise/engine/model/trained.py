@@ -1,0 +1,174 @@
+"""A checkpoint or a PEFT adapter is a model too: weights that are applied to a base, which it names."""
+
+import hashlib
+import json
+import warnings
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from transformers.utils import cached_file
+
+from stridewise.core.protocols import POLICY
+from stridewise.engine.learner.checkpoint import load_weights, stored_names
+from stridewise.engine.model.lora import choose_trained
+from stridewise.engine.model.vision import tower_modules
+from stridewise.engine.settings import LoraSettings, ModelSettings
+from stridewise.runs.bases import Base
+from stridewise.runs.checksums import CHECKSUMS, damage_in
+from stridewise.runs.folder import STAMP, RunFolder, checkpoint_damage
+from stridewise.utils import console, files
+from stridewise.utils.errors import InputError, brief
+
+ADAPTER_CONFIG = "adapter_config.json"
+LOCAL = "sha256:"
+"""The revision of a model in a folder begins with this."""
+
+
+class Checkpoint:
+    """One model's folder inside a checkpoint."""
+
+    commit = tokenizer = None
+
+    def __init__(self, folder: Path, base: Base) -> None:
+        self.folder, self.base = folder, base
+
+    @property
+    def revision(self) -> str:
+        return sampled_hash([*self.folder.glob("weights.*"), *self.folder.glob("weights/*.safetensors")], self._lora)
+
+    def damage(self) -> str | None:
+        return checkpoint_damage(self.folder.parent, self.folder.name)
+
+    def unmerged(self, module: Any, has_tower: bool) -> Any:
+        """Load the weights into the base. Return the PEFT model around it, if they are an adapter's."""
+        tower = tuple(f"{name}." for name, _ in tower_modules(module)) if has_tower else ()
+        frozen = has_tower and not any(name.startswith(tower) for name in stored_names(self.folder))
+        adapter = choose_trained(module.requires_grad_(True), LoraSettings(**self._lora), 0, frozen)
+        load_weights(self.folder, {name: weight for name, weight in module.named_parameters() if weight.requires_grad})
+        return adapter
+
+    def applied(self, module: Any, has_tower: bool) -> Any:
+        adapter = self.unmerged(module, has_tower)
+        return adapter.merge_and_unload() if adapter else module
+
+    @property
+    def _lora(self) -> dict[str, Any]:
+        return {name: self.base.settings[name] for name in LoraSettings.model_fields}
+
+
+class Adapter:
+    """A PEFT adapter in a folder or on the hub. One that `export` wrote also knows its base's revision."""
+
+    def __init__(self, name: str, config: Path) -> None:
+        self._name, self._folder, self._config = name, config.parent, files.read_json(config)
+        self.commit = None if Path(name).is_dir() else self._folder.name
+        self.tokenizer = (name, self.commit) if _file_of(name, "tokenizer_config.json", self.commit) else None
+        """An adapter may have been trained with a chat template of its own."""
+        base = isinstance(self._config, dict) and self._config.get("base_model_name_or_path")
+        if not base or not isinstance(base, str) or Path(base).resolve() == Path(name).resolve():
+            raise InputError(f"The adapter {name} does not name its base. Set base_model_name_or_path in {config}.")
+        stamp = _file_of(name, STAMP, self.commit)
+        recorded = files.read_json(stamp).get("base", {}) if stamp else {}
+        settings = {
+            "image_size": recorded.get("settings", {}).get("image_size"),
+            "revision": self._config.get("revision"),
+        }
+        self.base = Base(base, recorded.get("revision", ""), settings)
+
+    @property
+    def revision(self) -> str:
+        return self.commit or sampled_hash(self._folder.glob("adapter_model.*"), self._config)
+
+    def damage(self) -> str | None:
+        return weights_damage(self._folder)
+
+    def applied(self, module: Any, has_tower: bool) -> Any:
+        from peft import PeftConfig, get_peft_model
+
+        try:
+            config = PeftConfig.from_pretrained(self._folder)
+            if config.is_prompt_learning or config.is_adaption_prompt:
+                raise ValueError(f"{config.peft_type.value} cannot be merged into a model")
+            with warnings.catch_warnings(action="ignore", category=UserWarning):  # What matters is checked below.
+                adapter = get_peft_model(module, config)
+                loaded = adapter.load_adapter(self._name, "default", torch_device="cpu", revision=self.commit)
+                if loaded.missing_keys or loaded.unexpected_keys:
+                    unmatched = [*loaded.missing_keys, *loaded.unexpected_keys]
+                    raise ValueError(f"only one of the two has {unmatched[0]}")
+                _untie_adapted(module)
+                return adapter.merge_and_unload()
+        except (RuntimeError, ValueError, KeyError, TypeError) as error:
+            raise InputError(
+                f"The adapter {self._name} cannot be applied to {self.base.model}: {brief(error).rstrip('.:')}. "
+                f"Check base_model_name_or_path in its {ADAPTER_CONFIG}."
+            ) from None
+
+
+def find_trained(name: str, revision: str | None) -> Checkpoint | Adapter | None:
+    """Return None for an ordinary model."""
+    path = Path(name)
+    if (path / "config.json").is_file() and any([*path.glob("model*.safetensors"), *path.glob("pytorch_model*.bin")]):
+        return None
+    if path.is_dir():
+        for folder in (path.resolve() / POLICY, path.resolve()):
+            if any(folder.glob("weights*")) or any(folder.glob("optimizer*safetensors")):
+                if folder != path.resolve() and (
+                    others := [p for p in path.glob(f"*/{STAMP}") if p.parent.name != POLICY]
+                ):
+                    console.note(f"Taking the policy of {path}. Its other model is {others[0].parent}.")
+                return Checkpoint(folder, _base_of(folder))
+    config = _file_of(name, ADAPTER_CONFIG, revision)
+    return Adapter(name, config) if config else None
+
+
+def base_settings(base: Base, settings: ModelSettings) -> ModelSettings:
+    """Return the settings that load a base. What the user has not set is as it was in training."""
+    defaults = {name: field.default for name, field in ModelSettings.model_fields.items()}
+    own = {name: value for name, value in base.settings.items() if name in defaults}
+    carried = {name: value for name, value in own.items() if getattr(settings, name) == defaults[name]}
+    return settings.model_copy(update=carried | {"model": base.model, "revision": own.get("revision")})
+
+
+def weights_damage(folder: Path) -> str | None:
+    """Check the weights of a folder that `export` wrote. Its other files are the user's to edit."""
+    return damage_in(folder, "*.safetensors") if (folder / CHECKSUMS).is_file() else None
+
+
+def sampled_hash(weights: Iterable[Path], settings: Mapping[str, Any] | None = None) -> str:
+    """Hash evenly spread blocks of each file, so that a large model costs no more than a small one."""
+    digest = hashlib.sha256(json.dumps(settings, sort_keys=True).encode() if settings else b"")
+    for file in sorted(weights):
+        size = file.stat().st_size
+        with file.open("rb") as stream:
+            for block in range(256):
+                stream.seek(size * block // 256)
+                digest.update(stream.read(16384))
+    return f"{LOCAL}{digest.hexdigest()}"
+
+
+def _base_of(folder: Path) -> Base:
+    """The run's manifest comes first, since it follows a base that has moved, and older checkpoints have no stamp."""
+    run = RunFolder(folder.parent.parent.parent)
+    if folder.name == POLICY and folder.parent.parent.name == "checkpoints" and run.begun:
+        return Base.recorded(run.manifest())
+    with suppress(OSError, LookupError, TypeError):
+        return Base(**files.read_json(folder / STAMP)["base"])
+    raise InputError(f"{folder} does not say which model it was trained from. Run `stridewise export` on its run.")
+
+
+def _file_of(name: str, file: str, revision: str | None) -> Path | None:
+    """A name that is no model at all gives None too, and is reported when its config is read."""
+    with suppress(OSError, ValueError):
+        return Path(cached_file(name, file, revision=revision))
+    return None
+
+
+def _untie_adapted(module: Any) -> None:
+    """Merging into one of two tied matrices would change the other too."""
+    ends = module.get_input_embeddings(), module.get_output_embeddings()
+    first, last = (getattr(layer, "base_layer", layer) for layer in ends)
+    if first.weight is last.weight and (first, last) != ends:
+        last.weight = type(last.weight)(last.weight.detach().clone(), requires_grad=False)
+        module.config.tie_word_embeddings = False

@@ -1,0 +1,172 @@
+"""A fork is a new run that goes on from another's checkpoint. It copies what it needs, so the parent may then go."""
+
+import re
+import shutil
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from stridewise.config.recipes import LENGTHS, TrainRecipe
+from stridewise.config.resolve import fields_of, resolve
+from stridewise.core.protocols import POLICY, Stateful
+from stridewise.core.settings import Role
+from stridewise.runs.folder import RunFolder, checkpoint_damage, load_part
+from stridewise.runs.manifest import revision_key
+from stridewise.session.held_out import HeldOutScores, recorded_recipe, unlike_scoring
+from stridewise.session.resume import hashed_inputs, values_of
+from stridewise.trainer.trainer import Trainer
+from stridewise.utils import console, files
+from stridewise.utils.errors import InputError
+from stridewise.utils.paths import PathLike
+
+FORKED = "forked_from"
+"""Under this key a fork's manifest has its parent's checkpoint and that checkpoint's step."""
+
+_SHAPE_THE_WEIGHTS = ("model", "lora", "lora_alpha", "lora_targets", "freeze_vision")
+_IN_A_SCRIPT = re.compile(r"<python>:.*|<(eval_)?data>")
+
+
+@dataclass(frozen=True)
+class Fork:
+    """A fork that has no checkpoint of its own yet."""
+
+    parent: RunFolder
+    step: int
+    manifest: Mapping[str, Any]
+    """This is the parent's."""
+
+    @property
+    def origin(self) -> dict[str, Any]:
+        return {"checkpoint": str(self.parent.checkpoint(self.step)), "step": self.step}
+
+    def check(self, manifest: Mapping[str, Any]) -> None:
+        """Refuse a fork that cannot work, before any model loads."""
+        checkpoint, changed = self.parent.checkpoint(self.step), _changes(self.manifest, manifest)
+        if unfit := [name for name in _SHAPE_THE_WEIGHTS if name in changed]:
+            raise InputError(
+                f"The weights in {checkpoint} do not fit a run with another {unfit[0]}. Leave that as it was, or "
+                f"begin a new run from them with --model {checkpoint}."
+            )
+        if (steps := manifest["settings"]["steps"]) < self.step:
+            raise InputError(f"{checkpoint} is past steps={steps}, and a fork keeps the count. Raise --steps.")
+        if damage := checkpoint_damage(checkpoint):
+            raise InputError(f"{damage}. Fork from another checkpoint, or restore it from a copy.")
+        console.note(f"Forking {self.parent.path} at step {self.step}, with {', '.join(changed) or 'nothing'} changed.")
+        if steps == self.step:
+            console.warn(f"A fork keeps the count of steps, so with steps={steps} it trains no further. Raise --steps.")
+
+    def copy_fitted(self, folder: RunFolder) -> None:
+        """Copy what a method fitted before the first step. The method itself sees whether that still applies."""
+        for file in self.parent.path.glob("*.safetensors"):
+            if not file.name.startswith("damaged-"):
+                _copy(file, folder.path / file.name)
+
+    def copy_records(self, folder: RunFolder) -> None:
+        """Copy the records up to the fork's step, except those that the new settings would misdescribe."""
+        parent, manifest = self.parent, folder.manifest()
+        if not _changes(self.manifest, manifest):
+            for step in self._until("rollouts"):
+                _copy(parent.rollouts(step), folder.rollouts(step))
+            if parent.images.is_dir():
+                _copy(parent.images, folder.images)
+        if unlike := unlike_scoring(self.manifest, manifest):
+            if self._until("evals"):
+                console.note(f"The parent's evaluations are left out: they differ in {', '.join(unlike)}.")
+        else:
+            for step in self._until("evals"):
+                _copy(parent.evaluation(step), folder.evaluation(step))
+            scores = HeldOutScores(folder).by_step() if manifest["settings"]["keep_best"] else {}
+            best = max(
+                (s for s in self._until("checkpoints") if s in scores), key=scores.__getitem__, default=self.step
+            )
+            if best < self.step:
+                _copy(parent.checkpoint(best), folder.checkpoint(best))
+        files.write_lines(
+            folder.metrics, [line for line in files.read_lines(parent.metrics) if line["step"] <= self.step]
+        )
+
+    def load(self, trainer: Trainer, manifest: Mapping[str, Any]) -> None:
+        """Load each part that still fits, and name the others."""
+        checkpoint, changed = self.parent.checkpoint(self.step), _changes(self.manifest, manifest)
+        stored = {entry.name for entry in checkpoint.iterdir() if entry.is_dir()}
+        parts: dict[str, Stateful] = {**trainer.learners, **trainer.plan.state}
+        for name, part in parts.items():
+            unfit = [setting for setting in getattr(part, "depends_on", ()) if setting in changed]
+            if name != POLICY and self.manifest.get(revision_key(name)) != manifest.get(revision_key(name)):
+                unfit.append("its model")
+            if name in stored and not unfit:
+                load_part(part, checkpoint / name)
+            else:
+                why = f"{', '.join(unfit)} changed" if name in stored else "the parent has none"
+                console.warn(f"The fork's '{name}' starts afresh, since {why}.")
+        for name in sorted(stored - parts.keys()):
+            console.warn(f"The parent's '{name}' is left out, since this method has none.")
+
+    def _until(self, kind: str) -> list[int]:
+        return [step for step in self.parent.steps(kind) if step <= self.step]
+
+
+def pending_fork(folder: RunFolder, checkpoint: PathLike | None) -> Fork | None:
+    """Return the fork that has yet to be made in the folder. Once it has been, the parent is not read again."""
+    named = Path(checkpoint).expanduser().resolve() if checkpoint else None
+    if folder.has_steps:
+        origin = folder.manifest().get(FORKED)
+        if named and not (origin and Path(origin["checkpoint"]) == named):
+            raise InputError(
+                f"{folder.path} holds a run that was not forked from {checkpoint}. Give the fork a new --out, or "
+                "leave --from out to resume that run."
+            )
+        if not origin or max(folder.saved_step, folder.model_step) >= origin["step"]:
+            return None
+        named = Path(origin["checkpoint"])
+    if not named:
+        return None
+    parent = RunFolder(named.parent.parent)
+    steps = {parent.checkpoint(step): step for step in parent.steps("checkpoints")} if parent.begun else {}
+    if named not in steps:
+        others = [*steps] or [*map(RunFolder(named).checkpoint, RunFolder(named).steps("checkpoints"))]
+        fix = f"Choose from: {', '.join(map(str, others))}." if others else "Give RUN/checkpoints/step-N."
+        raise InputError(f"{named} is not a checkpoint inside a run's folder. {fix}")
+    if (manifest := parent.manifest())["job"] != "train":
+        raise InputError(
+            f"{named} is from `{manifest['job']}`. Begin a new run from it with --model in place of --from."
+        )
+    return Fork(parent, steps[named], manifest)
+
+
+def inherited_settings(folder: RunFolder, checkpoint: PathLike | None, given: Collection[str]) -> dict[str, Any]:
+    """Return what a fork takes over: its parent's settings at first, and its own when it resumes.
+
+    Values that came from a preset or a default are left out, so that another method brings its own.
+    """
+    fork = pending_fork(folder, checkpoint)
+    manifest = folder.manifest() if folder.has_steps else fork.manifest if fork else {}
+    if not (fork or FORKED in manifest):
+        return {}
+    recorded = values_of(recorded_recipe(manifest))
+    usual = values_of(resolve(TrainRecipe, {name: recorded[name] for name in ("model", "data", "method", "lora")}))
+    chosen = {*manifest["given"], "model", "data", "method", "lora", *(n for n in usual if usual[n] != recorded[n])}
+    dropped = LENGTHS if set(LENGTHS) & set(given) else ["steps" if recorded["epochs"] else "epochs"]
+    names = (chosen & recorded.keys()) - {*given, *dropped, "accept_edited_code"}
+    for name in sorted(names):
+        values = recorded[name] if isinstance(recorded[name], list) else [recorded[name]]
+        if any(_IN_A_SCRIPT.fullmatch(str(value)) for value in values):
+            raise InputError(f"The run's {name} was an object in a script. Give it again, from Python.")
+    return {name: "none" if recorded[name] is None else recorded[name] for name in sorted(names)}
+
+
+def _changes(then: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
+    """Name the settings that can alter the weights and differ between two manifests. Inputs count by their content."""
+    recipe = recorded_recipe(now)
+    theirs, ours, inputs = values_of(recorded_recipe(then)), values_of(recipe), hashed_inputs(recipe)
+    theirs |= {name: then.get(key) for name, key in inputs.items()}
+    ours |= {name: now.get(key) for name, key in inputs.items()}
+    fixed = [name for name, field in fields_of(TrainRecipe) if Role.FREE not in field.metadata and name != "eval_data"]
+    edited = then.get("code") and then["code"] != now["code"]
+    return [name for name in fixed if theirs[name] != ours[name]] + (["the functions"] if edited else [])
+
+
+def _copy(source: Path, target: Path) -> None:
+    with files.atomic_write(target) as scratch:
+        (shutil.copytree if source.is_dir() else shutil.copyfile)(source, scratch)

@@ -1,0 +1,100 @@
+"""A run's evaluations form one curve, on which the best step is chosen. So all of them must be scored alike."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from stridewise.analysis.evaluation import Answered, Evaluation, summarise
+from stridewise.config.recipes import RunRecipe, SftRecipe, TaskRecipe, TrainRecipe
+from stridewise.config.resolve import fields_of
+from stridewise.core.settings import Hashed, Role
+from stridewise.runs.checksums import set_aside
+from stridewise.runs.folder import RunFolder
+from stridewise.utils import console, files
+from stridewise.utils.errors import InputError
+
+_NO_PART_IN_A_SCORE = ("seed", "patterns", "temperature", "max_new_tokens")
+"""The last two count only through the held-out sampling, which may have its own."""
+
+
+def recorded_recipe(manifest: Mapping[str, Any]) -> RunRecipe:
+    return (TrainRecipe if manifest["job"] == "train" else SftRecipe).model_validate(manifest["settings"])
+
+
+def stored_evaluation(folder: RunFolder, recipe: RunRecipe, step: int) -> Evaluation:
+    settings = recipe.model_dump()
+    answered = [Answered.restored(line, settings) for line in files.read_lines(folder.evaluation(step))]
+    return summarise(recipe.eval_data or "", answered, recipe.held_out_sampling, recipe.seed)
+
+
+class HeldOutScores:
+    """A step's score is its accuracy, or its mean reward if the run has no accuracy. Each evaluation is read once."""
+
+    def __init__(self, folder: RunFolder) -> None:
+        self._folder = folder
+        self._read: dict[int, float | None] = {}
+
+    def by_step(self) -> dict[int, float]:
+        steps = self._folder.steps("evals")
+        for step in set(steps) - self._read.keys():
+            self._read[step] = stored_evaluation(self._folder, recorded_recipe(self._folder.manifest()), step).score
+        return {step: score for step in steps if (score := self._read[step]) is not None}
+
+    def best_saved(self, unsaved: int = 0) -> int | None:
+        """Return the best step that has a checkpoint, or is about to get one. The first of a tie is the best."""
+        scores, saved = self.by_step(), {*self._folder.steps("checkpoints"), unsaved} - {0}
+        return max((step for step in scores if step in saved), key=scores.__getitem__, default=None)
+
+
+def best_step(folder: RunFolder) -> int:
+    """Return the trained step with the best score, and refuse to let another pass for it."""
+    reader, reached = HeldOutScores(folder), max(folder.saved_step, folder.model_step)
+    scores = reader.by_step()
+    best = max((step for step in scores if 0 < step <= reached), key=scores.__getitem__, default=None)
+    if best is None:
+        raise InputError(
+            f"{folder.path} has no held-out score of a trained step. Train with --eval-data, or name a step."
+        )
+    if best not in (*folder.steps("checkpoints"), folder.model_step):
+        kept = reader.best_saved()
+        other = f", or export --step {kept}, the best that is left ({scores[kept]:.3f})" if kept else ""
+        raise InputError(
+            f"Step {best} of {folder.path} has the best held-out score ({scores[best]:.3f}), but no checkpoint. "
+            f"Train with --keep-best{other}."
+        )
+    console.note(f"Step {best} has the best held-out score of the trained steps: {scores[best]:.3f}.")
+    if 0 in scores and scores[0] >= scores[best]:
+        console.warn(f"The starting model scored {scores[0]:.3f}, so no trained step has improved on it.")
+    return best
+
+
+def unlike_scoring(then: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
+    """Name what differs between two manifests in how held-out problems are scored."""
+    ours, theirs = _scoring(now), _scoring(then)
+    comparable = then.get("code") and then["versions"]["python"] == now["versions"]["python"]
+    return [name for name in ours if ours[name] != theirs[name] and (comparable or name != "the reward's code")]
+
+
+def begin_curve_anew(folder: RunFolder, changed: list[str]) -> None:
+    """Set the evaluations aside. The checkpoint that was best by them is kept for good."""
+    if not folder.steps("evals"):
+        return
+    best = HeldOutScores(folder).best_saved() if folder.manifest()["settings"]["keep_best"] else None
+    if best:
+        folder.pin(best)
+    moved = set_aside(folder.evaluation(0).parent, "earlier")
+    console.warn(
+        f"Held-out problems are now scored otherwise ({', '.join(changed)}), so the curve and the choice of the best "
+        f"step begin anew. The evaluations so far are in {moved}."
+        + (f" Their best, step {best}, stays." if best else "")
+    )
+
+
+def _scoring(manifest: Mapping[str, Any]) -> dict[str, Any]:
+    recipe = recorded_recipe(manifest)
+    scoring = {f"eval_{name}": value for name, value in vars(recipe.held_out_sampling).items()}
+    for name, field in [*fields_of(TaskRecipe), ("eval_data", RunRecipe.model_fields["eval_data"])]:
+        if Role.FREE not in field.metadata and name not in _NO_PART_IN_A_SCORE:
+            hashes = [manifest.get(role.key) for role in field.metadata if isinstance(role, Hashed)]
+            scoring[name] = hashes or getattr(recipe, name)
+    code = [own for label, own in manifest.get("code", {}).items() if label.startswith("reward ")]
+    return scoring | {"eval_limit": recipe.eval_limit, "the reward's code": code}
