@@ -12,7 +12,7 @@ import stridewise
 from stridewise.analysis.report import groups, sample
 from stridewise.analysis.report.curves import metric_curves
 from stridewise.analysis.report.diagnostics import diagnose
-from stridewise.analysis.report.token_text import decode_prompt, decode_tokens
+from stridewise.core.token_text import decode_prompt, decode_tokens
 
 
 def shown(folder, **options):

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from stridewise.analysis.report.stored import read_vocabulary
-from stridewise.analysis.report.token_text import Vocabulary, decode_prompt, decode_tokens
+from stridewise.core.token_text import Vocabulary, decode_prompt, decode_tokens
 from stridewise.core.types import Floats
 from stridewise.methods.grpo import GrpoSettings, group_advantages
 from stridewise.methods.ngram.table import Pattern

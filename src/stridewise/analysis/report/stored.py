@@ -7,7 +7,7 @@ from pathlib import Path
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from stridewise.analysis.report.token_text import Vocabulary
+from stridewise.core.token_text import Vocabulary
 from stridewise.utils.errors import InputError, brief
 
 LARGEST_IMAGE = 500_000
