@@ -1,15 +1,17 @@
 """Reinforcement learning with verifiable rewards that shows which tokens got the credit.
 
-What is named here is the whole public interface; every submodule is private. Names load on first use, so that
-importing the package costs nothing.
+What is named here is the whole public interface; every submodule but `trl` is private. Names load on first use, so
+that importing the package costs nothing.
 """
 
 import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from stridewise import trl as trl
     from stridewise.analysis.comparison import Comparison as Comparison
     from stridewise.analysis.evaluation import Evaluation as Evaluation
+    from stridewise.commands.advantages import advantages as advantages
     from stridewise.commands.audit import Audit as Audit
     from stridewise.commands.audit import audit as audit
     from stridewise.commands.check import CheckReport as CheckReport
@@ -29,7 +31,9 @@ if TYPE_CHECKING:
     from stridewise.commands.verify import VerifierScore as VerifierScore
     from stridewise.commands.verify import verify as verify
     from stridewise.core.types import Verdict as Verdict
-    from stridewise.methods.custom import Response as Response
+    from stridewise.methods.response import Context as Context
+    from stridewise.methods.response import Continuation as Continuation
+    from stridewise.methods.response import Response as Response
     from stridewise.session.session import Run as Run
     from stridewise.tasks.synthetic.ground.grammar import prefix_values as prefix_values
     from stridewise.utils.errors import InputError as InputError
@@ -39,15 +43,18 @@ _HOMES = {
     "Audit": "commands.audit",
     "CheckReport": "commands.check",
     "Comparison": "analysis.comparison",
+    "Context": "methods.response",
+    "Continuation": "methods.response",
     "Credited": "commands.credit",
     "Evaluation": "analysis.evaluation",
     "InputError": "utils.errors",
-    "Response": "methods.custom",
+    "Response": "methods.response",
     "Run": "session.session",
     "RunError": "utils.errors",
     "Study": "commands.study",
     "Verdict": "core.types",
     "VerifierScore": "commands.verify",
+    "advantages": "commands.advantages",
     "audit": "commands.audit",
     "check": "commands.check",
     "compare": "commands.compare",
@@ -68,6 +75,8 @@ __all__ = list(_HOMES)
 if not TYPE_CHECKING:  # so that a type checker still catches a misspelt name
 
     def __getattr__(name: str) -> Any:
+        if name == "trl":  # It is not in __all__, since it needs TRL.
+            return importlib.import_module("stridewise.trl")
         if name not in _HOMES:
             raise AttributeError(f"module 'stridewise' has no attribute '{name}'")
         return getattr(importlib.import_module(f"stridewise.{_HOMES[name]}"), name)

@@ -1,4 +1,5 @@
 import json
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -41,12 +42,14 @@ def test_the_audit_finds_the_step_that_decides(cli, tmp_path):
     (tmp_path / "problems.jsonl").write_text('{"question": "say", "answer": "1"}\n' * 6)
     (tmp_path / "c.py").write_text(CREDITS)
     methods = ["grpo", f"{tmp_path}/c.py:decisive", f"{tmp_path}/c.py:backwards", "shape,shape.segments=2"]
+    methods.append(f"{Path(__file__).parents[2]}/examples/monte_carlo.py:at_forks,credit_args.count=8")
     command = ["audit", "--model", run.model, "--data", tmp_path / "problems.jsonl", "--max-new-tokens", 12]
     command += [part for method in methods for part in ("--method", method)]
 
     result = json.loads(cli(*command, "--json")[1])
     agreement = [result["agreement"][method]["value"] for method in methods]
     assert agreement[0] == 0 and agreement[1] > 0.85 and agreement[2] == -agreement[1] and np.isfinite(agreement[3])
+    assert agreement[4] > 0.3
     assert result["ceiling"]["value"] > 0.75
     assert result["steps"] == pytest.approx(4 * result["responses"], rel=0.1)
     assert 0 < result["entropy"]["token_overlap"] <= 1

@@ -58,6 +58,8 @@ def interface():
         yield f"name {name}"
         public = getattr(stridewise, name)
         yield from _arguments(public) if inspect.isfunction(public) else _fields(public)
+    for kind in (stridewise.Response, stridewise.Context):  # Their properties and methods are public too.
+        yield from (f"field {kind.__name__} {name}" for name in vars(kind) if not name.startswith("_"))
 
 
 def _arguments(function):
@@ -70,6 +72,8 @@ def _arguments(function):
 
 def _fields(kind):
     for field in dataclasses.fields(kind) if dataclasses.is_dataclass(kind) else ():
+        if field.name.startswith("_"):
+            continue
         yield f"field {kind.__name__} {field.name}"
         for inner in (field.type, *typing.get_args(field.type)):
             yield from _fields(inner)

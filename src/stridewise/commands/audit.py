@@ -1,9 +1,9 @@
 """`audit` measures whether a method puts credit where it belongs."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Unpack
+from typing import Any, Unpack
 
 import numpy as np
 
@@ -23,7 +23,7 @@ from stridewise.tasks.graders.manager import RewardManager
 from stridewise.trainer.context import RolloutContext, StepContext
 from stridewise.trainer.data_order import Order
 from stridewise.trainer.metrics import why_no_signal
-from stridewise.trainer.plan import Phase, with_credit
+from stridewise.trainer.plan import Phase, with_bonuses, with_credit
 from stridewise.trainer.reward_failures import RewardFailures
 from stridewise.trainer.rollout import Sampling
 from stridewise.utils import console
@@ -66,21 +66,18 @@ class Audit:
 def audit(
     recipe: PathLike | None = None,
     *,
-    methods: Sequence[str] = AUDITED,
+    methods: Sequence[str | Callable[..., Any]] = AUDITED,
     settings: MoreSettings = None,
     **options: Unpack[AuditOptions],
 ) -> Audit:
     """Compare each method's credit with the true advantage of each step, on the same rollouts of a model.
 
-    A method may carry settings of its own, as in `"NAME,KEY=VALUE"`.
+    A method may carry settings of its own, as in `"NAME,KEY=VALUE"`. A function is listed under its name.
     """
     values = recipe_values(recipe) if recipe else {}
     values.pop("out", None)
     base = resolve(AuditRecipe, values, settings or {}, options, origin=recipe)
-    arms = {
-        name: resolve(AuditRecipe, values, settings or {}, options, _arm(name))
-        for name in ([methods] if isinstance(methods, str) else methods)
-    }
+    arms = {name: resolve(AuditRecipe, values, settings or {}, options, arm) for name, arm in _arms(methods).items()}
     for name, arm in arms.items():
         needs = resolve(MethodSettings, {"method": arm.method}).needs
         if needs.local_logits or needs.verifier:
@@ -118,6 +115,18 @@ def audit(
         return _audit(base, rollouts, sampler_for(load_model(source, base), base.cache_gb), problems, phases)
 
 
+def _arms(methods: Any) -> dict[str, Mapping[str, Any]]:
+    """Return each method's settings by its name. Functions of one name are numbered."""
+    arms: dict[str, Mapping[str, Any]] = {}
+    for method in [methods] if isinstance(methods, str) or callable(methods) else methods:
+        if isinstance(method, str):
+            arms[method] = _arm(method)
+        else:
+            name = getattr(method, "__name__", type(method).__name__)
+            arms[f"{name} {len(arms) + 1}" if name in arms else name] = {"method": method}
+    return arms
+
+
 def _arm(name: str) -> dict[str, str]:
     method, *assignments = name.split(",")
     if not all("=" in assignment for assignment in assignments):
@@ -144,13 +153,12 @@ def _audit(
             context = StepContext(rollouts, {POLICY: sampler}, step)
             groups = context.roll_out(problems[start : start + recipe.prompts], "rollout")
             failures.count([[r.verdict for r in group.rollouts] for group in groups], start)
-            probed = {
-                prober: prober.probe(groups, context)[0]
-                for prober in dict.fromkeys(p.prober for p in phases.values())
-                if prober
-            }
+            probed: dict[Any, list[Group]] = {}  # Methods that probe alike share their probes.
             for name, phase in phases.items():
-                credited, _ = with_credit(probed[phase.prober] if phase.prober else groups, phase)
+                if (key := (phase.prober, phase.bonuses)) not in probed:
+                    own = with_bonuses(groups, phase)
+                    probed[key] = phase.prober.probe(own, context)[0] if phase.prober else own
+                credited, _ = with_credit(probed[key], phase)
                 credits[name] += [
                     r.advantage * (1 if r.weight is None else r.weight)
                     for r in rollouts_of(credited)

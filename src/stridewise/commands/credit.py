@@ -1,18 +1,22 @@
 """`credit` replays a credit over stored rollouts, with no model."""
 
+import json
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cache
 from itertools import count
 from pathlib import Path
 from typing import Any
 
 import pyarrow.parquet as pq
 
+from stridewise.analysis.report.stored import read_vocabulary
 from stridewise.commands.options import MoreSettings
 from stridewise.config.resolve import flatten, resolve
 from stridewise.core.protocols import POLICY
+from stridewise.core.token_text import Vocabulary
 from stridewise.core.types import Floats, Group, as_tokens
-from stridewise.methods.registry import CREDITS, MethodSettings, tables_of
+from stridewise.methods.registry import MethodSettings, tables_of
 from stridewise.runs.folder import RunFolder
 from stridewise.session.stored_rollouts import StoredRollout, stored_rollout
 from stridewise.tasks.data.readers.cells import Row
@@ -42,9 +46,14 @@ def credit(
     """
     path = Path(source).expanduser()
     run = next((run for run in map(RunFolder, [path, *path.absolute().parents[:2]]) if run.begun), None)
-    recipe = resolve(
-        MethodSettings, _inherited(run, method), settings or {}, {"method": method, "max_new_tokens": max_new_tokens}
-    )
+    given = dict(flatten(settings or {}))
+    inherited = _inherited(run, method, given.get("credit"))
+    recipe = resolve(MethodSettings, inherited, given, {"method": method, "max_new_tokens": max_new_tokens})
+    if recipe.credit_method.samples:
+        raise InputError(
+            f"The credit {recipe.credit} takes a `context` to sample continuations, and a replay has no model. "
+            "Try it with `audit` or `train`."
+        )
     for warning in recipe.warnings():
         console.warn(warning)
     plan, verifier = recipe.plan(), recipe.needs.verifier
@@ -64,26 +73,38 @@ def credit(
     )
     if not files:
         raise InputError(f"{source} has no rollouts. Give a run of `train` that has made a step.")
-    return (credited for file in files for credited in _replay(file, list(read_rows(str(file))), phase, recipe))
+    vocabulary = cache(lambda: read_vocabulary(run.vocabulary(POLICY)) if run else None)
+    return (one for file in files for one in _replay(file, list(read_rows(str(file))), phase, recipe, vocabulary))
 
 
-def _inherited(run: RunFolder | None, method: str | None) -> Mapping[str, Any]:
-    """Another method brings its own preset, and keeps the run's other tables."""
+def _inherited(run: RunFolder | None, method: str | None, credit: str | None) -> Mapping[str, Any]:
+    """Another method brings its own preset, and keeps the run's other tables. A replay needs no loss."""
     stored = run.manifest()["settings"] if run else {}
-    own = {key: value for key, value in stored.items() if key in MethodSettings.model_fields}
+    own = {key: value for key, value in stored.items() if key in MethodSettings.model_fields and key != "loss"}
     if method is None or method == own.get("method") or not own.get("credit"):
-        return {key: "none" if value is None else value for key, value in flatten(own)}  # None would be the default
+        arguments = own.pop("credit_args", {})
+        values = {key: "none" if value is None else value for key, value in flatten(own)}  # None would be the default
+        if credit in (None, own.get("credit")):  # Texts are quoted, so that "3" does not become a number.
+            flat = flatten({"credit_args": arguments})
+            values |= {key: json.dumps(v, ensure_ascii=False) if isinstance(v, str) else v for key, v in flat}
+        return values
     tables = tables_of(resolve(MethodSettings, {"method": method}).credit_method)
     return {key: value for key, value in own.items() if key in (*tables, "max_new_tokens")}
 
 
-def _replay(file: Path, rows: Sequence[Row], phase: Callable[[Any], Phase], recipe: MethodSettings) -> list[Credited]:
+def _replay(
+    file: Path,
+    rows: Sequence[Row],
+    phase: Callable[[Any], Phase],
+    recipe: MethodSettings,
+    vocabulary: Callable[[], Vocabulary | None],
+) -> list[Credited]:
     if not rows:
         raise InputError(f"{file} has no rollouts. Each needs 'group', 'tokens' and 'reward'.")
     credit, columns = recipe.credit_method, [column for method in recipe.methods for column in method.columns]
-    stored = [stored_rollout(row, credit, recipe.credit, columns) for row in rows]
+    stored = [stored_rollout(row, credit, recipe.credit, columns, vocabulary) for row in rows]
     absent = ", ".join(sorted({name for one in stored for name in one.absent}))
-    if absent and recipe.credit not in CREDITS:
+    if absent and credit.reads_anything:
         console.warn(f"{file} lacks: {absent}. Your credit gets a NaN or an empty text in their place.")
     steps: dict[str, dict[str, list[StoredRollout]]] = {}
     for one in stored:

@@ -99,6 +99,8 @@ def _check_inputs(plan: StudyPlan, first: TrainRecipe) -> None:
             validation = gradable_problems(source, first, reward_manager, held_out=True)
             if shared := count_overlap(final.problems, validation.problems):
                 raise InputError(f"{shared:,} problems of validation_data are in eval_data too. Tune on others.")
+    for arm in plan.arms.values():
+        resolve(TrainRecipe, arm).plan()  # This loads a user's credit, and checks its arguments.
     ModelSource(first)
 
 

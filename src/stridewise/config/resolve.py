@@ -82,11 +82,11 @@ def beside(folder: Path, values: Mapping[str, Any], *more: type[Settings]) -> di
 
 
 def flatten(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    """Yield dotted keys, with data from a script named. Case and hyphens matter only in a template's arguments."""
+    """Yield dotted keys, with data from a script named. Case and hyphens matter only in the names of arguments."""
     for key, value in values.items():
         head, dot, rest = f"{prefix}{key}".strip().partition(".")
         head = head.lower().replace("-", "_")
-        key = head + dot + (rest if head == "chat_template_kwargs" else rest.lower().replace("-", "_"))
+        key = head + dot + (rest if head in ("chat_template_kwargs", "credit_args") else rest.lower().replace("-", "_"))
         if key in DATA_SETTINGS:
             yield key, as_data(key, value)
         elif isinstance(value, Mapping):

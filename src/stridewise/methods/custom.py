@@ -1,77 +1,107 @@
-"""A user's own credit is one function, from a group's responses to their advantages."""
+"""A user's own credit is one function, from a group's responses to their advantages.
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+With a model at hand the function runs as the step's prober, since it may sample, and so the step can still be dropped
+while it runs. Without one it reads the values that were stored or given with the rollouts.
+"""
+
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
-from stridewise.core.types import Assignment, Floats, Group, Mask, Tokens
+from stridewise.core.protocols import Tokenizer
+from stridewise.core.types import Assignment, Floats, Group, Metrics, rollouts_of
 from stridewise.methods.grpo import GrpoSettings, group_advantages
-from stridewise.methods.spec import CreditMethod, Resources
+from stridewise.methods.readers import LiveStep, Reader, stored_reader
+from stridewise.methods.response import Context, Response
+from stridewise.methods.shape.settings import ShapeSettings
+from stridewise.methods.spec import STORED, CreditMethod, Needs, Resources
+from stridewise.trainer.context import StepContext
 from stridewise.trainer.plan import Plan
-from stridewise.utils.errors import InputError, brief
+from stridewise.utils.errors import InputError, RunError, brief, suggest
 from stridewise.utils.user_calls import UserCall
 from stridewise.utils.user_code import load_function
 
 
-@dataclass(frozen=True, eq=False)
-class Response:
-    """What a credit function sees of one response. The arrays have a value for each token."""
-
-    question: str
-    answer: str
-    """This is the gold answer."""
-    text: str
-    tokens: Tokens
-    mask: Mask
-    """It is true for the tokens that the policy chose. Credit on the others is dropped."""
-    entropy: Floats
-    reward: float
-    correct: bool | None
-    """It is None under a reward function that does not say right or wrong."""
-    grpo: float
-    """The advantage that GRPO would give it."""
-
-
-@dataclass
+@dataclass(eq=False)
 class FunctionCredit(CreditMethod):
     credit: str
+    credit_args: Mapping[str, Any]
     grpo: GrpoSettings
+    shape: ShapeSettings
+
+    reads_anything = True
+
+    @property
+    def samples(self) -> bool:
+        return _takes_context(load_function(self.credit))
+
+    @property
+    def needs(self) -> Needs:
+        if not self.samples:
+            return Needs(forced_answers_if_read=True)
+        reason = "its credit takes a `context`, whose continuations can only work on a question with one answer"
+        return Needs(one_turn=reason, branching=True, forced_answers_if_read=True)
+
+    def check(self, tokenizer: Tokenizer) -> None:
+        self._checked_function()
 
     def build(self, plan: Plan, resources: Resources | None) -> Plan:
-        self._function = load_function(self.credit)
-        return plan
+        self._function = self._checked_function()
+        return plan.changed(lambda phase: replace(phase, prober=self))
+
+    def probe(self, groups: Sequence[Group], context: StepContext) -> tuple[list[Group], Metrics]:
+        live, advantages = LiveStep(self.credit, groups, context, self.shape), []
+        more = {"context": Context(live.continuations)} if _takes_context(self._function) else {}
+        for group in groups:
+            advantages += self._advantages(group, [live.reader(group, r) for r in group.rollouts], more)
+        live.agree("the end")
+        own = iter(advantages)
+        return [g.having([replace(r, advantage=next(own)) for r in g.rollouts]) for g in live.groups], live.metrics
 
     def assign(self, groups: Sequence[Group]) -> Assignment:
-        return Assignment([advantage for group in groups for advantage in self._advantages(group)])
+        probed = [r.advantage for r in rollouts_of(groups) if r.advantage is not None]
+        if probed:
+            return Assignment(probed)
+        advantages = []
+        for group in groups:
+            advantages += self._advantages(group, [stored_reader(self.credit, r) for r in group.rollouts], {})
+        return Assignment(advantages)
 
-    def _advantages(self, group: Group) -> list[Floats]:
+    def _checked_function(self) -> Callable[..., Any]:
+        """Load the function, and refuse `credit_args` that do not fit its parameters."""
+        function = load_function(self.credit)
+        parameters = _later_parameters(function)
+        named = {p.name: p for p in parameters if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)}
+        if _takes_context(function):
+            del named["context"]
+            if "context" in self.credit_args:
+                raise InputError("credit_args.context cannot be set, as the trainer gives the context. Rename it.")
+        takes_any = any(p.kind is p.VAR_KEYWORD for p in parameters)
+        if unknown := [name for name in self.credit_args if name not in named and not takes_any]:
+            fix = suggest(unknown[0], named) if named else "Add that parameter, or leave the setting out."
+            raise InputError(f"credit_args.{unknown[0]} is set, and the credit {self.credit} does not take it. {fix}")
+        if missing := [name for name, p in named.items() if p.default is p.empty and name not in self.credit_args]:
+            raise InputError(f"The credit {self.credit} needs '{missing[0]}'. Set credit_args.{missing[0]}.")
+        return function
+
+    def _advantages(self, group: Group, readers: Sequence[Reader], more: Mapping[str, Any]) -> list[Floats]:
         """A response that could not be judged is kept from the function, and gets nothing."""
-        problem, advantages = group.problem, group_advantages(group.rewards, self.grpo)
-        judged = {
-            place: Response(
-                problem.question,
-                problem.answer,
-                r.text,
-                r.tokens.copy(),
-                r.mask.copy(),
-                r.entropy.copy(),
-                r.reward,
-                r.correct,
-                float(advantages[place]),
-            )
-            for place, r in enumerate(group.rollouts)
-            if r.reward is not None
-        }
+        judged = _responses(group, readers, self.grpo)
 
         def call() -> list[Floats]:
-            return [np.asarray(value, np.float64) for value in self._function(list(judged.values()))]
+            results = self._function(list(judged.values()), **self.credit_args, **more)
+            return [np.asarray(value, np.float64) for value in results]
 
         try:
             values = UserCall("credit", self.credit).run(call) if judged else []
+        except (InputError, RunError):
+            raise
         except (Exception, SystemExit) as error:
             raise InputError(
-                f"The credit {self.credit} failed on {problem.id}: {type(error).__name__}: {brief(error)}. "
+                f"The credit {self.credit} failed on {group.problem.id}: {type(error).__name__}: {brief(error)}. "
                 "It gets a list of stridewise.Response, and returns a number or an array for each."
             ) from error
         if len(values) != len(judged):
@@ -81,3 +111,38 @@ class FunctionCredit(CreditMethod):
         given = dict(zip(judged, values, strict=True))
         spread = ((given.get(place, np.zeros(())), len(r.tokens)) for place, r in enumerate(group.rollouts))
         return [value if value.ndim else np.full(length, value) for value, length in spread]
+
+
+def _responses(group: Group, readers: Sequence[Reader], settings: GrpoSettings) -> dict[int, Response]:
+    """Return the judged responses by their places in the group."""
+    problem, advantages, responses = group.problem, group_advantages(group.rewards, settings), {}
+    for place, r in enumerate(group.rollouts):
+        if r.reward is None:
+            continue
+        arrays = r.tokens.copy(), r.mask.copy(), r.entropy.copy()
+        responses[place] = response = Response(
+            problem.question,
+            problem.answer,
+            r.text,
+            *arrays,
+            r.reward,
+            r.correct,
+            float(advantages[place]),
+            readers[place],
+        )
+        for name in stored.withheld if (stored := STORED.get(r)) else ():
+            del vars(response)[name]
+    return responses
+
+
+def _later_parameters(function: Callable[..., Any]) -> list[inspect.Parameter]:
+    """Return the parameters after the one that takes the group."""
+    try:
+        return list(inspect.signature(function).parameters.values())[1:]
+    except ValueError:  # a compiled function may have no signature
+        return []
+
+
+def _takes_context(function: Callable[..., Any]) -> bool:
+    """A parameter `context` with a default other than None is the user's own."""
+    return any(p.name == "context" and (p.default is p.empty or p.default is None) for p in _later_parameters(function))

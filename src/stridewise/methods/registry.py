@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from dataclasses import fields
 from typing import TYPE_CHECKING, Annotated, Any, Self
 
-from pydantic import Field, ValidationInfo, create_model, field_validator
+from pydantic import Field, JsonValue, ValidationInfo, create_model, field_validator
 
 from stridewise.core.settings import Role, Settings
 from stridewise.methods.ctrl_r.spec import CtrlR
@@ -21,6 +21,7 @@ from stridewise.methods.losses import LossSettings, build_loss
 from stridewise.methods.maxrl import MaxRl
 from stridewise.methods.ngram.spec import ShapeNgram, StrideNgram
 from stridewise.methods.raft import Raft
+from stridewise.methods.readers import PROBLEM_COLUMNS
 from stridewise.methods.shape.credit import MrtCredit, ShapeCredit
 from stridewise.methods.spec import CreditMethod, Extension, Method, Needs, Resources
 from stridewise.methods.vineppo import VinePpo
@@ -50,7 +51,7 @@ AUDITED = ("stride-ngram", "shape", "mrt", "het")
 
 PRESETS = {name: {"credit": DEFAULT, **values} for spec in METHODS for name, values in spec.presets.items()}
 CREDITS = {spec.name: spec for spec in METHODS if issubclass(spec, CreditMethod)}
-COLUMNS = tuple(dict.fromkeys(column for spec in METHODS for column in spec.columns))
+COLUMNS = (*dict.fromkeys(column for spec in METHODS for column in spec.columns), PROBLEM_COLUMNS)
 
 
 def tables_of(spec: Any) -> dict[str, Any]:
@@ -64,6 +65,8 @@ class _Choice(Settings):
     )
     credit: Annotated[str, Role.FUNCTION] = DEFAULT
     """How rewards become advantages. The method sets it; it can be another method's, a function, or `shape-ngram`."""
+    credit_args: dict[str, JsonValue] = Field(default={})
+    """Your credit function gets each `credit_args.NAME` as a keyword argument."""
     loss: LossSettings = LossSettings()
     max_new_tokens: int = Field(512, ge=1)
     """The length limit of a response, per turn."""
@@ -97,8 +100,12 @@ class MethodSettings(_Tables):
 
     @classmethod
     def recorded(cls, settings: Mapping[str, Any]) -> Self:
-        """Take the method's settings from those in a run's manifest."""
-        return cls.model_validate({name: value for name, value in settings.items() if name in cls.model_fields})
+        """Take the extensions' settings from a run's manifest.
+
+        The credit and the loss are left out, since they may be functions that can no longer be loaded.
+        """
+        names = {field.name for spec in METHODS if issubclass(spec, Extension) for field in fields(spec)}
+        return cls.model_validate({name: value for name, value in settings.items() if name in names})
 
     @property
     def credit_method(self) -> CreditMethod:
@@ -120,11 +127,17 @@ class MethodSettings(_Tables):
         reasons = {name: f"the credit is {self.credit}" for spec in CREDITS.values() for name in tables_of(spec)}
         reasons |= {name: e.when_off for e in self._extensions() for name in tables_of(e) if name not in reasons}
         used = {name for method in methods for name in tables_of(method)}
-        return [
-            f"The '{name}' settings have no effect, since {reason}."
-            for name, reason in reasons.items()
-            if name not in used and getattr(self, name).model_dump(exclude_defaults=True)
-        ] + [*self.loss.warnings(), *(warning for method in methods for warning in method.warnings())]
+        unused_args = self.credit_args and self.credit in CREDITS
+        own = [f"The 'credit_args' have no effect, since the credit is {self.credit}."] if unused_args else []
+        return (
+            own
+            + [
+                f"The '{name}' settings have no effect, since {reason}."
+                for name, reason in reasons.items()
+                if name not in used and getattr(self, name).model_dump(exclude_defaults=True)
+            ]
+            + [*self.loss.warnings(), *(warning for method in methods for warning in method.warnings())]
+        )
 
     def plan(self, resources: Resources | None = None) -> Plan:
         """Without resources there is no guide and no verifier, so rollouts must bring their log-ratios and reviews."""

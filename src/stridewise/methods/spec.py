@@ -5,7 +5,7 @@ a `Settings` class is a table of the recipe.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar
@@ -46,6 +46,8 @@ class Needs:
     branching: bool = False
     """It samples on from prefixes of the responses, so their KV cache is worth keeping."""
     forced_answers: bool = False
+    forced_answers_if_read: bool = False
+    """It may turn out to force answers, so a task that allows none is refused only when it first does."""
     phrases: bool = False
     """It reads the pattern library, which then must not change during the run."""
     verifier: Verifier | None = None
@@ -64,6 +66,23 @@ class Resources:
     """A method may keep files in the run's folder. A trial step has none, and should be quick to prepare."""
     origin: tuple[str, ...] = ()
     """These identify the starting model, the data and the sampling, so that a kept file can be checked."""
+
+
+@dataclass(frozen=True)
+class Stored:
+    """A rollout that was not sampled here brings these further values, which a user's credit function may read."""
+
+    where: str
+    get: Callable[[str], Any]
+    """It returns the value with this name, or None."""
+    fix: Callable[[str], str]
+    """It says how to supply the value with this name."""
+    withheld: tuple[str, ...] = ()
+    """The rollout has only placeholders for these fields, which the function must not read."""
+
+
+STORED: Column[Stored] = Column("stored", None, lambda value, _: value)
+"""This column is never written."""
 
 
 class Method:
@@ -95,6 +114,15 @@ class CreditMethod(Method, ABC):
 
     name: ClassVar[str]
     reads_entropy: ClassVar[bool] = False
+    reads_tokens: ClassVar[bool] = False
+    """It reads the tokens' ids, and not only their number."""
+    reads_anything: ClassVar[bool] = False
+    """It is a user's function, so what it reads is known only when it runs."""
+
+    @property
+    def samples(self) -> bool:
+        """It is true if no stored column can stand in for the samples that the credit takes."""
+        return False
 
     @abstractmethod
     def assign(self, groups: Sequence[Group]) -> Assignment: ...

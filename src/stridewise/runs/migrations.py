@@ -7,6 +7,7 @@ RUNS = ("train", "sft")
 RUNS_AND_EVAL = ("train", "sft", "eval")
 
 ADDED_SETTINGS: list[tuple[str, Any, tuple[str, ...]]] = [
+    ("credit_args", {}, TRAIN),
     ("loss.kind", "ppo", TRAIN),
     ("loss.mini_batches", 1, TRAIN),
     ("loss.mask_cut_off", False, TRAIN),

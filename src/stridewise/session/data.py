@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import replace
+from functools import cache
 from typing import TypeVar
 
 from stridewise.config.recipes import RunRecipe, TaskRecipe, TrainRecipe
@@ -98,10 +99,22 @@ def held_out_problems(recipe: RunRecipe, reward_manager: RewardManager) -> Probl
 
 def answer_probe_for(recipe: TrainRecipe, env: QuestionEnv, problems: Sequence[Problem]) -> AnswerProbe | None:
     """Return what forces answers, if the method needs that. Problems that cannot be probed are refused."""
-    if not recipe.needs.forced_answers:
+    needs = recipe.needs
+
+    @cache
+    def check() -> None:
+        if problems and maker_of(problems[0]):
+            raise InputError(
+                f"The credit {recipe.credit} reads potentials, whose forced answers can only work on a question with "
+                f"one answer, and {recipe.data} has many turns. Choose another credit."
+            )
+        refuse_unprobeable(problems, env.reward_manager, recipe.grader)
+
+    if needs.forced_answers:
+        check()
+    elif not needs.forced_answers_if_read:
         return None
-    refuse_unprobeable(problems, env.reward_manager, recipe.grader)
-    return GraderProbe(env.tokenizer, env.reward_manager, recipe.grader)
+    return GraderProbe(env.tokenizer, env.reward_manager, recipe.grader, check)
 
 
 def without(records: Sequence[T], faults: Sequence[tuple[T, str, str]], skip: bool) -> list[T]:

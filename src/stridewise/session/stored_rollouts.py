@@ -10,8 +10,9 @@ import numpy as np
 
 from stridewise.core.columns import Column, read_numbers
 from stridewise.core.guidance import Guidance
+from stridewise.core.token_text import Vocabulary, decode_tokens
 from stridewise.core.types import Message, Phrase, Problem, Reason, Rollout, Verdict
-from stridewise.methods.spec import CreditMethod
+from stridewise.methods.spec import STORED, CreditMethod, Stored
 from stridewise.tasks.data.readers.cells import Row, RowError, cell_text, find_column
 
 
@@ -26,8 +27,17 @@ class StoredRollout:
     """A user's credit might read these columns, and this row lacks them."""
 
 
-def stored_rollout(row: Row, credit: CreditMethod, name: str, columns: Sequence[Column[Any]]) -> StoredRollout:
-    """The columns of the credit, which has this `name`, must be there. Other `columns` are read if they are."""
+def stored_rollout(
+    row: Row,
+    credit: CreditMethod,
+    name: str,
+    columns: Sequence[Column[Any]],
+    vocabulary: Callable[[], Vocabulary | None],
+) -> StoredRollout:
+    """The columns of the credit, which has this `name`, must be there. Other `columns` are read if they are.
+
+    The `vocabulary` of the run, if there is one, gives each token's text.
+    """
 
     def get(name: str) -> Any:
         column = find_column(row.columns, name)
@@ -37,7 +47,7 @@ def stored_rollout(row: Row, credit: CreditMethod, name: str, columns: Sequence[
         if not find_column(row.columns, "reward", "correct"):
             raise ValueError("it has no 'reward'. Add that column; null marks a response that was not judged.")
         reward = get("reward") if find_column(row.columns, "reward") else _switch(get("correct"))
-        verdict = _verdict(reward, get("correct"), get("bonus"))
+        verdict = stored_verdict(reward, get("correct"), get("bonus"))
         read = ["entropy"] * credit.reads_entropy + [column.name for column in credit.columns]
         if missing := [n for n in ("group", "tokens", *(() if verdict.reward is None else read)) if get(n) is None]:
             fix = next((column.if_missing for column in credit.columns if column.name in missing), "Add that column.")
@@ -48,9 +58,21 @@ def stored_rollout(row: Row, credit: CreditMethod, name: str, columns: Sequence[
                 rollout = column.put(rollout, _converted(column.name, partial(column.read, value, rollout)))
     except ValueError as error:
         raise RowError(row.where, str(error)) from None
+
+    def further(name: str) -> Any:
+        known = vocabulary() if name == "pieces" else None
+        return decode_tokens(rollout.tokens.tolist(), known) if known else get(name)
+
+    rollout = STORED.put(rollout, Stored(row.where, further, _fix))
     problem = Problem(row.where, (Message("user", str(get("question") or "")),), cell_text(get("answer")))
     absent = tuple(name for name in ("entropy", "text", "question", "answer") if not find_column(row.columns, name))
     return StoredRollout(get("step"), get("group"), problem, rollout, absent)
+
+
+def _fix(name: str) -> str:
+    if name in ("cuts", "potentials", "columns"):
+        return "Add that column, or replay a run whose own credit read it: only those store it."
+    return "Add that column."
 
 
 def _rollout(get: Callable[[str], Any], verdict: Verdict) -> Rollout:
@@ -71,7 +93,7 @@ def _rollout(get: Callable[[str], Any], verdict: Verdict) -> Rollout:
     )
 
 
-def _verdict(reward: Any, correct: Any, bonus: Any) -> Verdict:
+def stored_verdict(reward: Any, correct: Any, bonus: Any = None) -> Verdict:
     try:
         value = math.nan if reward is None else float(reward) - float(bonus or 0)
     except (TypeError, ValueError):

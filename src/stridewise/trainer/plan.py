@@ -20,7 +20,10 @@ class Explorer(Protocol):
 
 class Prober(Protocol):
     def probe(self, groups: Sequence[Group], context: StepContext) -> tuple[list[Group], Metrics]:
-        """Add the columns that the credit needs fresh samples for, so that the credit stays a pure function."""
+        """Add the columns that the credit needs fresh samples for, so that the credit stays a pure function.
+
+        The rewards already include the phase's bonuses.
+        """
 
 
 @dataclass(frozen=True)
@@ -53,10 +56,15 @@ class Plan:
         return Plan(lambda step: change(self.phase(step)), {**self.state, **state})
 
 
+def with_bonuses(groups: Sequence[Group], phase: Phase) -> list[Group]:
+    if not phase.bonuses:
+        return list(groups)
+    return [g.having(replace(r, bonus=sum(b(r) for b in phase.bonuses)) for r in g.rollouts) for g in groups]
+
+
 def with_credit(groups: Sequence[Group], phase: Phase) -> tuple[list[Group], Metrics]:
     """Add advantages and weights, which are 0 on context tokens and on unjudged responses."""
-    if phase.bonuses:
-        groups = [g.having(replace(r, bonus=sum(b(r) for b in phase.bonuses)) for r in g.rollouts) for g in groups]
+    groups = with_bonuses(groups, phase)
     assignment = phase.credit.assign(groups)
     rollouts = list(rollouts_of(groups))
     weights: Sequence[Floats | None] = assignment.weights or [None] * len(rollouts)

@@ -16,7 +16,7 @@ from stridewise.runs.rollouts import write_rollouts
 from stridewise.runs.trackers import Track, tracking
 from stridewise.trainer.context import RolloutContext, StepContext
 from stridewise.trainer.metrics import IdleSteps, describe, progress_line
-from stridewise.trainer.plan import Plan, with_credit
+from stridewise.trainer.plan import Plan, with_bonuses, with_credit
 from stridewise.trainer.prefetch import RolloutPrefetcher
 from stridewise.trainer.reward_failures import RewardFailures
 from stridewise.trainer.settings import RunSettings
@@ -62,7 +62,7 @@ class Trainer:
 
         if phase.prober:
             with context.timing("probe"):
-                groups, probed = phase.prober.probe(groups, context)
+                groups, probed = phase.prober.probe(with_bonuses(groups, phase), context)
                 metrics |= probed
 
         commit()

@@ -48,6 +48,16 @@ cut_short = threading.Event()
 """This is set once a call has been ended early, since it may have left threads that keep the process alive."""
 
 
+def outside_call(work: Callable[[], T]) -> T:
+    """Do our own work for a user's function, such as sampling, so that a signal does not take it for a hung call."""
+    thread = threading.current_thread()
+    call = running.pop(thread, None)
+    result = work()
+    if call:
+        running[thread] = call
+    return result
+
+
 class TimedOut(BaseException):
     """It is not an Exception, so that a function's own `except Exception` lets it pass."""
 

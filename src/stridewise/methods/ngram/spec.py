@@ -20,6 +20,7 @@ class _WithPatterns(CreditMethod):
     ngram: NgramSettings
 
     reads_entropy = True
+    reads_tokens = True
 
     @abstractmethod
     def base(self) -> CreditMethod: ...

@@ -45,12 +45,15 @@ def cut(rollout: Rollout, settings: ShapeSettings, text_of: Callable[[int], str]
 class PotentialProber:
     settings: ShapeSettings
 
-    def probe(self, groups: Sequence[Group], context: StepContext) -> tuple[list[Group], Metrics]:
+    def with_cuts(self, groups: Sequence[Group], context: StepContext) -> list[Group]:
         text_of = token_text(context.tokenizer)
-        groups = [
+        return [
             g.having(r if r.reward is None else CUTS.put(r, cut(r, self.settings, text_of)) for r in g.rollouts)
             for g in groups
         ]
+
+    def probe(self, groups: Sequence[Group], context: StepContext) -> tuple[list[Group], Metrics]:
+        groups = self.with_cuts(groups, context)
         probes: dict[Place, Request] = {}
         for number, group in enumerate(groups):
             for rollout in group.rollouts:

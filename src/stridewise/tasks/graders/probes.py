@@ -40,11 +40,19 @@ def cue_for(problem: Problem, grader_override: str | None) -> Cue | None:
 
 
 class GraderProbe:
-    def __init__(self, tokenizer: Tokenizer, reward_manager: RewardManager, grader: str | None) -> None:
-        self._tokenizer, self._reward_manager, self._grader = tokenizer, reward_manager, grader
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        reward_manager: RewardManager,
+        grader: str | None,
+        check: Callable[[], None] = lambda: None,
+    ) -> None:
+        """`check` runs before each prompt, and refuses a task on which no answer can be forced."""
+        self._tokenizer, self._reward_manager, self._grader, self._check = tokenizer, reward_manager, grader, check
         self._encode = lru_cache(maxsize=1024)(tokenizer.encode)
 
     def prompt(self, problem: Problem, prompt: Tokens, prefix: Tokens) -> ProbePrompt:
+        self._check()
         cue, tokenizer = self._cue(problem), self._tokenizer
         so_far = "<think>" * opens_reasoning(tokenizer, prompt, problem.prefill) + tokenizer.decode(prefix)
         text = ("\n</think>" if so_far.rfind("<think>") > so_far.rfind("</think>") else "") + cue.text

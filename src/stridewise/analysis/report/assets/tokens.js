@@ -82,7 +82,7 @@ function tellToken(span) {
   const each = (read, format) => places.map((place) => format(read(place))).join(", ");
   const field = (name, values, format) => values != null && [name, each((place) => at(values, place), format)];
   const precise = (value) => signed(value, 3);
-  const segment = response.cuts?.findLastIndex((cut) => cut <= last) ?? -1;
+  const segment = isSegmented(response) ? response.cuts.findLastIndex((cut) => cut <= last) : -1;
   const phrase = phraseAt(response, last);
   const numbers = definitions([
     ["credit", each((place) => creditAt(response, place), precise)],
