@@ -38,7 +38,11 @@ class Credited:
 
 
 def credit(
-    source: PathLike, *, method: str | None = None, max_new_tokens: int | None = None, settings: MoreSettings = None
+    source: PathLike,
+    *,
+    method: str | Callable[..., Any] | None = None,
+    max_new_tokens: int | None = None,
+    settings: MoreSettings = None,
 ) -> Iterator[Credited]:
     """Yield the credit of each rollout of a run, or of a file from any trainer, in their order.
 
@@ -77,19 +81,21 @@ def credit(
     return (one for file in files for one in _replay(file, list(read_rows(str(file))), phase, recipe, vocabulary))
 
 
-def _inherited(run: RunFolder | None, method: str | None, credit: str | None) -> Mapping[str, Any]:
+def _inherited(run: RunFolder | None, method: Any, credit: Any) -> Mapping[str, Any]:
     """Another method brings its own preset, and keeps the run's other tables. A replay needs no loss."""
     stored = run.manifest()["settings"] if run else {}
     own = {key: value for key, value in stored.items() if key in MethodSettings.model_fields and key != "loss"}
-    if method is None or method == own.get("method") or not own.get("credit"):
-        arguments = own.pop("credit_args", {})
-        values = {key: "none" if value is None else value for key, value in flatten(own)}  # None would be the default
-        if credit in (None, own.get("credit")):  # Texts are quoted, so that "3" does not become a number.
-            flat = flatten({"credit_args": arguments})
-            values |= {key: json.dumps(v, ensure_ascii=False) if isinstance(v, str) else v for key, v in flat}
-        return values
-    tables = tables_of(resolve(MethodSettings, {"method": method}).credit_method)
-    return {key: value for key, value in own.items() if key in (*tables, "max_new_tokens")}
+    chosen = resolve(MethodSettings, {"method": method, "credit": credit})
+    if method is not None and own.get("credit") and chosen.method != own.get("method"):
+        return {key: value for key, value in own.items() if key in (*tables_of(chosen.credit_method), "max_new_tokens")}
+    arguments = own.pop("credit_args", {})
+    values = {key: "none" if value is None else value for key, value in flatten(own)}  # None would be the default
+    if credit is None or chosen.credit == own.get("credit"):  # Texts are quoted, so that "3" does not become a number.
+        flat = flatten({"credit_args": arguments})
+        values |= {key: json.dumps(v, ensure_ascii=False) if isinstance(v, str) else v for key, v in flat}
+    if callable(method) and own.get("credit") == chosen.method:  # The run has only the function's name.
+        values["credit"] = method
+    return values
 
 
 def _replay(
