@@ -14,6 +14,7 @@ from stridewise.config.resolve import resolve
 from stridewise.core.types import Reason, Sample, Verdict, as_tokens
 from stridewise.methods.registry import MethodSettings
 from stridewise.trainer.context import RolloutContext, StepContext
+from stridewise.trainer.data_order import Order
 from stridewise.trainer.plan import with_credit
 from stridewise.trainer.rollout import Sampling
 
@@ -76,7 +77,9 @@ class Coins:
 
 def vine(coins):
     phase = resolve(MethodSettings, {"method": "vineppo", "vineppo.continuations": 8}).plan().phase(1)
-    context = StepContext(RolloutContext(coins, coins, None, Sampling(3, 6, 1.0), 0), {"policy": coins}, 1)
+    context = StepContext(
+        RolloutContext(coins, coins, Order([None], 1, 0), Sampling(3, 6, 1.0), 0), {"policy": coins}, 1
+    )
     rollouts = [
         tiny.rollout([1, 2, 0, 2, 1, 2], 1.0),
         tiny.rollout([0, 2, 0, 2, 1, 2], 0.0),
