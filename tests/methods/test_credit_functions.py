@@ -254,3 +254,20 @@ def test_a_function_is_an_arm_of_a_study(small, tmp_path):
     assert [standing.arm for standing in study.comparison.equal_steps] == ["grpo", "forks"] and not study.failures
     grpo, forks = (metrics(study.folder / arm / "seed-0")[0]["sampled_tokens"] for arm in ("grpo", "forks"))
     assert grpo < forks <= grpo + 3 * 4 * 3 * 12
+
+
+def test_a_function_object_is_trained_replayed_audited_and_applied_to_arrays(small, tmp_path):
+    def scaled(group, scale=1):
+        return [scale * r.reward + r.step for r in group]
+
+    rows = train(tmp_path / "run", small, method=scaled, credit_args={"scale": 3})
+    assert any(row["reward"] for row in rows)
+    for credited, row in zip(stridewise.credit(tmp_path / "run", method=scaled), rows, strict=True):
+        assert credited.advantage[0] == row["advantage"][0] == 3 * row["reward"] + row["step"]
+    assert stridewise.advantages(scaled, rewards=[2], groups=[0], mask=[[1]], step=1)[0].tolist() == [3]
+
+    model = tiny.save_model(tmp_path / "model")
+    tiny.tokenizer(words=[*tiny.WORDS[:-1], "."]).save_pretrained(model)
+    methods = [lambda group: [r.entropy for r in group], lambda group: [-r.entropy for r in group]]
+    found = stridewise.audit(model=model, data=small["data"], max_new_tokens=12, limit=4, methods=methods).agreement
+    assert found["<lambda>"].value == pytest.approx(-found["<lambda> 2"].value) != 0
