@@ -114,7 +114,8 @@ def test_a_prefill_is_kept_and_a_reply_is_not(one, column, said, kept):
         {"reward_model": {"ground_truth": {"target": 24, "cards": [4, 6]}}},
         {"ground_truth": '{"numbers": [4, 6], "target": 24}'},
         {"reward_model": {"ground_truth": '{"inputs": ["4 6"], "outputs": ["24"]}'}},
-        {"nums": [4, 6], "target": 24},
+        {"target": 24},
+        {"nums": [4, 6], "answer": 24},
     ],
 )
 def test_a_puzzle_needs_a_reward_function(one, fields):
@@ -197,6 +198,9 @@ def test_one_lost_command_among_intact_latex_is_a_warning(one, capsys):
         ("question,answer,level,source\nOne?,1,easy,me\nMany?,$12,500.50,hard\n", "line 3: the comma in 12,500"),
         ("question,answer,notes\nOne?,1\nHalf of 1,000 is?,500\nTwo?,2\n", "line 3: the comma in 1,000"),
         ("question,answer,notes\nOne?,1,\nMany?,1,236,\nTwo?,2,\n", "line 3: the comma in 1,236"),
+        ("question,answer,level\nOne?,1,2\nTwo?,2\nMany?,12,000\n", "line 4: the comma in 12,000"),
+        ("question,answer,solution\nOne?,1,Count.\nMany?,12,500\n", "line 3: the comma in 12,500"),
+        ("question,answer,Notes\nMany?,1,236\n", "line 2: the comma in 1,236"),
         ('question;answer\nOne?;1\n"Up is a film?;yes\nIs a foot 12";yes\n', "line 3: a quote joins"),
         ('id,question,answer\n1,One?,1\n2,"A foot is?,12\n3,Two?,2\n4,Half of 14",7\n', "line 3: a quote joins"),
     ],
@@ -277,7 +281,7 @@ def test_a_prompt_template_in_other_layouts(one, capsys):
 
 @pytest.mark.parametrize("separator", ",\t")
 def test_columns_name_a_table_with_no_header(save, separator):
-    data = save("a.csv", "Odd?,2,3,B\nEven?,2,3,A\n".replace(",", separator))
+    data = save("a.csv", "Odd?,2,3,B\nWhich is read?,input,output,A\n".replace(",", separator))
     report = stridewise.check(
         data=data, eval_data=save("b.csv", "answer,question\n1,One?"), columns="question,A,B,answer"
     )

@@ -214,12 +214,13 @@ class ColumnLayout:
         prompts.warn_of_unshown(self._source, records, used)
         if leaked := [name for name in template if name in self._answers]:
             warn(f"{self._source}: prompt_template shows the model the answer, in {{{leaked[0]}}}.")
-        if self._answers == ["target"] and self._overrides.need_answers and not self._overrides.answer:
-            targets = [(cell_text(fields.get("target")), re.findall(r"\d+", prompt)) for fields, prompt in records]
-            if len(targets) > 1 and all(target in numbers for target, numbers in targets):
+        puzzle = self._answers == ["target"] or {"nums", "numbers"} & set(self._names)
+        if puzzle and self._answers and self._overrides.need_answers and not self._overrides.answer and records[1:]:
+            name = self._answers[0]
+            if all(cell_text(fields.get(name)) in re.findall(r"\d+", prompt) for fields, prompt in records):
                 raise InputError(
-                    f"{self._source}: each question states its 'target', so that is a goal to reach and no answer. "
-                    f"{gold_rules.NEEDS_REWARD} If it is the answer, give --answer-column target."
+                    f"{self._source}: each question states its {quoted(name)}, so that is a goal to reach. "
+                    f"{gold_rules.NEEDS_REWARD} If it is the answer, give --answer-column {name}."
                 )
 
     def _columns(self, role: str, named: str | None, ranks: Sequence[Sequence[str]]) -> list[str]:

@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 
 from stridewise.tasks.data.readers.cells import plain_name
-from stridewise.tasks.data.readers.names import USUAL
+from stridewise.tasks.data.readers.names import USUAL, WORKED
 from stridewise.utils.console import Warnings
 
 _NUMBER = re.compile(r"[-+$€£]*[\d.]+%?")
@@ -17,8 +17,8 @@ class Slips:
 
     def __init__(self, separator: str, names: Sequence[str], head: Sequence[Sequence[str]]) -> None:
         self._separator, self._warnings = separator, Warnings()
-        others = [index for index, name in enumerate(names) if index and plain_name(name) not in USUAL]
-        self._textual = [index for index in others if separator == "," and _is_textual(head, index)]
+        others = [index for index, name in enumerate(names) if index and plain_name(name) not in USUAL - WORKED]
+        self._textual = [index for index in others if separator == "," and _is_textual(head, index, names[index])]
         self._multiline = any("\n" in "".join(cells) and not self._swallows_rows(cells) for cells in head)
 
     def find(self, cells: Sequence[str], where: str) -> str | None:
@@ -53,7 +53,9 @@ def _split_number(cells: Sequence[str], index: int) -> str | None:
     return None
 
 
-def _is_textual(head: Sequence[Sequence[str]], index: int) -> bool:
-    """Return whether the column has no numbers of its own, so that a number in it is out of place."""
+def _is_textual(head: Sequence[Sequence[str]], index: int, name: str) -> bool:
+    """Return whether a number of three digits is out of place in this column."""
     rest = [cells[index] if index < len(cells) else "" for cells in head if not _split_number(cells, index)]
-    return not any(map(_NUMBER.fullmatch, rest)) and (any(rest) or 2 * len(rest) >= len(head))
+    if numbers := [cell for cell in rest if _NUMBER.fullmatch(cell)]:  # It may be an optional level from 1 to 5.
+        return all(len(cell) == 1 for cell in numbers) and any(len(cells) <= index for cells in head)
+    return any(rest) or 2 * len(rest) >= len(head) or plain_name(name).startswith(("note", "comment", "remark"))

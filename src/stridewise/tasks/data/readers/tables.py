@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from itertools import chain, islice
 
-from stridewise.tasks.data.readers.cells import Cell, Reading, Row, RowError, plain_name
-from stridewise.tasks.data.readers.names import USUAL
+from stridewise.tasks.data.readers.cells import Cell, Reading, Row, RowError, find_column, plain_name
+from stridewise.tasks.data.readers.names import QUESTIONS, USUAL
 from stridewise.tasks.data.readers.numbers import DOUBTFUL, Numbers
 from stridewise.tasks.data.readers.slips import Slips
 from stridewise.utils.console import note
@@ -46,7 +46,8 @@ def table_rows(
     index, usual = find_header([cells for _, cells in readable], reading)
     top = readable[index]
     body = head[head.index(top) + 1 :]
-    if reading.columns and usual < 2:  # The run's other table may have a header of its own.
+    # The run's other table may have a header of its own.
+    if reading.columns and not (usual > 1 and find_column(top[1], *QUESTIONS[0], "q", reading.columns[0])):
         top, body = (readable[0][0], list(reading.columns)), head
     header, names = top[1], _names(*top)
     slips = Slips(separator, names, [line[1] for line in body if not isinstance(line, RowError)])
