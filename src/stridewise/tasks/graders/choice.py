@@ -2,7 +2,6 @@
 
 import re
 import unicodedata
-from dataclasses import replace
 from string import ascii_uppercase
 
 from stridewise.core.types import Problem
@@ -52,7 +51,7 @@ def find_choice(reply: AnswerText) -> str | None:
     if not text or (letter and (letter in text or not marked.enclosed) and letter <= max(options, default="J")):
         return letter
     # A box may hold a formula of the working, and "the answer is" may be followed by other words than the letter.
-    later = unboxed_answer(replace(reply, text=marked.following)) if marked.enclosed else None
+    later = unboxed_answer(reply._replace(text=marked.following)) if marked.enclosed else None
     stated = later and _letter(_plain(later.text))
     if not (stated or letter) and may_search:
         is_option = _option_words(text) in options.values()

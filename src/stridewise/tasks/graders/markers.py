@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from stridewise.core.types import Problem
 
@@ -45,8 +45,7 @@ _IN_GROUP = re.compile(r"\{[^{}]*$")
 _DISPLAY = {"$$": "$$", "\\[": "\\]", "\\(": "\\)"}
 
 
-@dataclass(frozen=True, slots=True)
-class AnswerText:
+class AnswerText(NamedTuple):
     """Holds the text of a response after its reasoning has been removed."""
 
     text: str
@@ -64,8 +63,7 @@ class AnswerText:
         return _count_values(self.gold)
 
 
-@dataclass(frozen=True, slots=True)
-class Marked:
+class Marked(NamedTuple):
     """Holds a marked answer, whose text is empty if the marker holds nothing or was cut off."""
 
     text: str
@@ -79,9 +77,11 @@ class Marked:
 
 def without_thinking(text: str, thinking: bool) -> str:
     """Return the text outside `<think>` and other models' reasoning tags, or nothing if the reasoning is still open."""
+    if not (thinking or "<" in text or "[" in text or "◁" in text):
+        return text
     outside: list[str] = []
     start, opened = 0, "think" if thinking else None
-    for tag in _REASONING.finditer(text) if "<" in text or "[" in text or "◁" in text else ():
+    for tag in _REASONING.finditer(text):
         name = (tag["name"] or "channel").lower()
         if tag[0].startswith("[") and not tag[0].isupper():
             continue  # This is an index in a program, such as `scores[thought]`.
@@ -210,7 +210,8 @@ def _phrase(reply: AnswerText) -> Marked | None:
 
 
 def _after(reply: AnswerText, marker: re.Match[str]) -> Marked:
-    following = _LEAD.sub("", reply.text[marker.end() :], count=1)
+    lead = _LEAD.match(reply.text, marker.end())
+    following = reply.text[lead.end() if lead else marker.end() :]
     if following.startswith("}") and _IN_GROUP.search(reply.text, max(marker.start() - 80, 0), marker.end()):
         following = _LEAD.sub("", following[1:], count=1)  # The brace closes `\text{Answer: }`.
     line, ended, _ = following.partition("\n")
