@@ -14,6 +14,7 @@ from stridewise.utils.errors import InputError, quoted
 
 _LABEL = re.compile(r"\(?([A-Za-z])[.):]\s*")
 _LETTER = re.compile(r"(?i)(?:option |choice )?\(?([a-z])[.):]?")
+_LABELLED_B = re.compile(r"[Bb][.):\]]")
 _SPACING = re.compile(r"[\s${}]")
 
 
@@ -41,7 +42,7 @@ def read_options(value: Any) -> list[str]:
 
 def by_label(gold: str, options: Any) -> str:
     """Return the letter of the option that labels itself with this number, as some of ARC's do, or else the gold."""
-    value = nested(options) if gold.isdigit() else None
+    value = nested(options)
     items = [item.get("label") for item in value if isinstance(item, dict)] if isinstance(value, list) else []
     labels = [cell_text(label) for label in (value.get("label") or () if isinstance(value, dict) else items)][:26]
     return LETTERS[labels.index(gold)] if gold in labels else gold
@@ -82,7 +83,9 @@ def scored(scores: Any) -> tuple[list[str], str]:
 
 def lettered(question: str, options: Sequence[str]) -> str:
     """Append the options to the question, unless it already lists them."""
-    if all(_lists(question, letter, option) for letter, option in zip(LETTERS, options, strict=False)):
+    if _LABELLED_B.search(question) and all(
+        _lists(question, letter, option) for letter, option in zip(LETTERS, options, strict=False)
+    ):
         return question
     return f"{question}\n\n" + "\n".join(f"{LETTERS[index]}. {option}" for index, option in enumerate(options))
 
@@ -118,6 +121,8 @@ def naming(source: str, records: Iterable[tuple[str, Sequence[str]]]) -> str:
 
 
 def letter_of(gold: str, options: Sequence[str], way: str) -> str:
+    if way == "letter" and len(gold) == 1 and gold in LETTERS[: len(options)]:
+        return gold
     found = _readings(gold, options)
     for tried in way, "letter", "text":
         if tried in found:

@@ -301,7 +301,9 @@ class ColumnLayout:
             if len({"".join("".join(golds).split()).replace(",", "") for golds in found.values()}) > 1:
                 raise Unusable(f"the columns {listed(found)} hold different answers. Name one with --answer-column.")
         golds = next(iter(found.values()), [])
-        return [choices.by_label(gold, part_of(fields, self._options[0])) for gold in golds] if self._options else golds
+        if self._options and len(golds) == 1 and golds[0].isdigit():
+            return [choices.by_label(golds[0], part_of(fields, self._options[0]))]
+        return golds
 
     def _read_options(self, fields: Mapping[str, Any]) -> list[str]:
         if not self._options:
