@@ -14,6 +14,7 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 import pytest
+from released import golden_runs
 from runs_helpers import assert_same_run, metrics
 
 import stridewise
@@ -158,6 +159,18 @@ def test_evaluate_check_and_sft_take_objects(small):
     report = stridewise.check(**small, data=ROWS, eval_data=ROWS[:2], reward=length, out="unused", on_step=print)
     assert (report.ok, report.problems, report.overlap, report.groups) == (True, 10, 2, 3)
     assert stridewise.sft(**model, data=ROWS, steps=3, out="sft", on_step=lambda m: m["loss"] > 0).steps == 1
+
+
+def test_an_audit_takes_objects_and_one_method(tmp_path):
+    def flat(responses):
+        return [r.reward for r in responses]
+
+    golden_runs.copy_inputs(tmp_path)
+    sizes = {"limit": 4, "continuations": 2, "max_new_tokens": 12}
+    result = stridewise.audit(
+        model=tmp_path / "model", data=ROWS, reward=["grader", (length, 0.1)], method=flat, **sizes
+    )
+    assert (result.problems, list(result.over_control)) == (4, ["flat"])
 
 
 STUDY = """

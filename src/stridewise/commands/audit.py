@@ -1,7 +1,7 @@
 """`audit` measures whether a method puts credit where it belongs."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Unpack
 
@@ -9,7 +9,7 @@ import numpy as np
 
 from stridewise.analysis.agreement import Estimate, correlations, estimate, overlap, step_means
 from stridewise.analysis.truth import Truth, estimate_truth
-from stridewise.commands.options import AuditOptions, MoreSettings
+from stridewise.commands.options import AuditOptions, Function, MoreSettings
 from stridewise.config.recipes import AuditRecipe
 from stridewise.config.resolve import recipe_values, resolve
 from stridewise.core.protocols import POLICY, Sampler
@@ -66,18 +66,23 @@ class Audit:
 def audit(
     recipe: PathLike | None = None,
     *,
-    methods: Sequence[str | Callable[..., Any]] = AUDITED,
+    methods: Sequence[Function] = AUDITED,
+    method: Function | None = None,
     settings: MoreSettings = None,
     **options: Unpack[AuditOptions],
 ) -> Audit:
     """Compare each method's credit with the true advantage of each step, on the same rollouts of a model.
 
     A method may carry settings of its own, as in `"NAME,KEY=VALUE"`. A function is listed under its name.
+    `method` names one, in place of `methods`.
     """
     values = recipe_values(recipe) if recipe else {}
     values.pop("out", None)
     base = resolve(AuditRecipe, values, settings or {}, options, origin=recipe)
-    arms = {name: resolve(AuditRecipe, values, settings or {}, options, arm) for name, arm in _arms(methods).items()}
+    arms = {
+        name: resolve(AuditRecipe, values, settings or {}, options, arm)
+        for name, arm in _arms(method or methods).items()
+    }
     for name, arm in arms.items():
         needs = resolve(MethodSettings, {"method": arm.method}).needs
         if needs.local_logits or needs.verifier:

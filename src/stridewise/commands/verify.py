@@ -48,6 +48,8 @@ class VerifierScore:
 def verify(*, settings: MoreSettings = None, **options: Unpack[VerifyOptions]) -> VerifierScore:
     """Have the verifier `model` critique each solution of `data`, and compare its first wrong step with the label."""
     recipe = resolve(VerifyRecipe, verifier.carried_settings(options.get("model")), settings or {}, options)
+    if recipe.stop:
+        raise InputError("stop ends a policy's responses, and not a verifier's critiques. Leave it out.")
     labelled = [_labelled(row) for row in read_rows(recipe.data, recipe.reading(held_out=True))]
     if not labelled:
         raise InputError(f"{recipe.data} has no solutions. Each needs 'problem', 'steps' and 'label'.")

@@ -65,5 +65,6 @@ def explain_unknown(key: str, known: Collection[str]) -> str:
     if ours and (alike or ours in ("out", "on_step")):
         return f"{unknown} Did you mean '{(*alike, ours)[0]}'? docs/migrating.md compares TRL's and verl's with ours."
     if alike or (alike := difflib.get_close_matches(key, known, n=3)):
-        return f"{unknown} Did you mean {' or '.join(map(repr, alike[:3]))}?"
+        others = f" Or {' or '.join(map(repr, alike[1:3]))}?" if alike[1:] else ""
+        return f"{unknown} Did you mean '{alike[0]}'?{others}"
     return f"{unknown} docs/settings.md lists them all."

@@ -5,6 +5,7 @@ from functools import reduce
 from pathlib import Path
 from typing import Any, TypeVar
 
+from stridewise.config.objects import DATA_SETTINGS
 from stridewise.config.recipes import RunRecipe
 from stridewise.config.resolve import fields_of, nested
 from stridewise.core.settings import Hashed, Role, Settings
@@ -17,6 +18,11 @@ from stridewise.utils.errors import InputError
 
 S = TypeVar("S", bound=Settings)
 R = TypeVar("R", bound=RunRecipe)
+
+_REREAD = (
+    " If the file is unchanged, the earlier Stridewise that began the run misread it: compare the first prompt of "
+    "`stridewise check` with the run's report, and go on from its weights with --from."
+)
 
 
 def values_of(settings: Settings) -> dict[str, Any]:
@@ -76,7 +82,8 @@ def refuse_other_inputs(folder: Path, recipe: RunRecipe, before: Mapping[str, An
     for name, key in hashed_inputs(recipe).items():
         columns = f"{name}_columns_hash"
         if before.get(key) != hashes.get(key) or before.get(columns, hashes.get(columns)) != hashes.get(columns):
+            reread = _REREAD if before["format"] == 1 and name in DATA_SETTINGS else ""
             raise InputError(
                 f"{folder} was begun with other {name}: {now[name] or 'the default'} does not hold what "
-                f"{then[name] or 'the default'} held then. Put that back, or choose another --out."
+                f"{then[name] or 'the default'} held then. Put that back, or choose another --out.{reread}"
             )
