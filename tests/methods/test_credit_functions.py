@@ -98,7 +98,7 @@ def test_an_example_is_short_and_imports_only_public_names(name):
 
 def test_a_function_reads_the_same_in_training_and_in_a_replay(cli, small, functions, tmp_path):
     given = small | {"method": "dapo", "credit": f"{functions}:everything", "shape.cuts": "equal", "shape.segments": 2}
-    given |= {"credit_args.Scale": 0.5, "credit_args.flag": "true", "credit_args.label": '"3"', "dapo.overlong": 0.5}
+    given |= {"credit_args.Scale": ".5", "credit_args.flag": "true", "credit_args.label": '"3"', "dapo.overlong": 0.5}
     run = tmp_path / "run"
     assert cli("train", "--out", run, *(f"--set={key}={value}" for key, value in given.items()))[0] == 0
     rows, live = pq.read_table(run / "rollouts").to_pylist(), noted(functions)

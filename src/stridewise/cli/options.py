@@ -50,13 +50,14 @@ def add_flags(command: Command) -> Command:
 
 def keywords(flags: Mapping[str, Any]) -> dict[str, Any]:
     """Convert a command's flags to the arguments of its Python call: `assignments` (--set) becomes `settings`."""
+    from stridewise.config.resolve import read_assignment
+
     given = {name: value for name, value in flags.items() if value not in (None, [])}
     settings = {}
     for assignment in given.pop("assignments", []):
-        key, equals, value = assignment.partition("=")
-        if not equals:
+        if "=" not in assignment:
             raise InputError(f"--set {assignment} has no value. Write it as --set {assignment}=VALUE.")
-        settings[key.strip()] = value
+        settings.update([read_assignment(assignment)])
     return {**given, "settings": settings}
 
 

@@ -11,7 +11,7 @@ from stridewise.analysis.agreement import Estimate, correlations, estimate, over
 from stridewise.analysis.truth import Truth, estimate_truth
 from stridewise.commands.options import AuditOptions, Function, MoreSettings
 from stridewise.config.recipes import AuditRecipe
-from stridewise.config.resolve import recipe_values, resolve
+from stridewise.config.resolve import read_assignment, recipe_values, resolve
 from stridewise.core.protocols import POLICY, Sampler
 from stridewise.core.types import Floats, Group, Problem, rollouts_of
 from stridewise.methods.losses import LossSettings, build_loss
@@ -132,13 +132,13 @@ def _arms(methods: Any) -> dict[str, Mapping[str, Any]]:
     return arms
 
 
-def _arm(name: str) -> dict[str, str]:
+def _arm(name: str) -> dict[str, Any]:
     method, *assignments = name.split(",")
     if not all("=" in assignment for assignment in assignments):
         raise InputError(
             f"'{name}' is not one method. Repeat --method, and give a method's own settings as NAME,KEY=VALUE."
         )
-    return {"method": method, **dict(assignment.split("=", 1) for assignment in assignments)}
+    return {"method": method, **dict(map(read_assignment, assignments))}
 
 
 def _audit(

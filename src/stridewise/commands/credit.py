@@ -1,6 +1,5 @@
 """`credit` replays a credit over stored rollouts, with no model."""
 
-import json
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
@@ -90,9 +89,8 @@ def _inherited(run: RunFolder | None, method: Any, credit: Any) -> Mapping[str, 
         return {key: value for key, value in own.items() if key in (*tables_of(chosen.credit_method), "max_new_tokens")}
     arguments = own.pop("credit_args", {})
     values = {key: "none" if value is None else value for key, value in flatten(own)}  # None would be the default
-    if credit is None or chosen.credit == own.get("credit"):  # Texts are quoted, so that "3" does not become a number.
-        flat = flatten({"credit_args": arguments})
-        values |= {key: json.dumps(v, ensure_ascii=False) if isinstance(v, str) else v for key, v in flat}
+    if credit is None or chosen.credit == own.get("credit"):
+        values |= dict(flatten({"credit_args": arguments}))
     if callable(method) and own.get("credit") == chosen.method:  # The run has only the function's name.
         values["credit"] = method
     return values

@@ -4,6 +4,7 @@ import os
 import re
 import tomllib
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from functools import reduce
 from pathlib import Path
 from typing import Any, TypeVar, get_args, get_origin
@@ -36,7 +37,7 @@ def resolve(kind: type[S], *layers: Mapping[str, Any], origin: PathLike | None =
         given = {key: value for key, value in given.items() if key in later or key not in LENGTHS}
     given |= {key: as_functions(given[key]) for key in given if key in fields and Role.FUNCTION in fields[key].metadata}
     values = {
-        key: _typed(value, _field(key, fields, f"{origin}: " if origin and key in layers[0] else ""))
+        key: _typed(key, value, _field(key, fields, f"{origin}: " if origin and key in layers[0] else ""))
         for key, value in (kind.implied(given) | given).items()
     }
     try:
@@ -112,20 +113,36 @@ def _field(key: str, fields: Mapping[str, FieldInfo], where: str) -> FieldInfo:
     raise InputError(where + explain_unknown(key, fields))
 
 
-def _typed(value: Any, field: FieldInfo) -> Any:
+def read_assignment(text: str) -> tuple[str, Any]:
+    """Read `KEY=VALUE` from a command line. A credit's argument has no declared type, so its spelling decides."""
+    key, _, value = text.partition("=")
+    if not _is_credit_argument(next(flatten({key: None}))[0]):
+        return key.strip(), value
+    with suppress(tomllib.TOMLDecodeError):
+        return key.strip(), _toml_value(value)
+    return key.strip(), float(value) if re.fullmatch(r"[-+]?(\.\d+|\d+\.)", value) else value
+
+
+def _is_credit_argument(key: str) -> bool:
+    return key.startswith("credit_args.")
+
+
+def _toml_value(text: str) -> Any:
+    return tomllib.loads(f"value = {text.lower() if text in ('True', 'False') else text}")["value"]
+
+
+def _typed(key: str, value: Any, field: FieldInfo) -> Any:
     """Convert text from the command line to its setting's type. Pydantic reads numbers and switches itself."""
     if isinstance(value, list | tuple):
         return [os.fspath(item) if isinstance(item, os.PathLike) else item for item in value]
-    if not isinstance(value, str):
+    if not isinstance(value, str) or _is_credit_argument(key):
         return os.fspath(value) if isinstance(value, os.PathLike) else value
     kinds, origin = get_args(field.annotation), get_origin(field.annotation)
     if value.lower() == "none" and type(None) in kinds:
         return None
     if origin is dict or (tuple in (origin, *map(get_origin, kinds)) and value.startswith("[")):
-        try:
-            return tomllib.loads(f"value = {value.lower() if value in ('True', 'False') else value}")["value"]
-        except tomllib.TOMLDecodeError:
-            pass
+        with suppress(tomllib.TOMLDecodeError):
+            return _toml_value(value)
     return value
 
 
