@@ -1,9 +1,19 @@
 import os
+from contextlib import nullcontext
 from pathlib import Path
 
 import pytest
 
 os.environ.setdefault("OMP_NUM_THREADS", "1")  # tiny models gain nothing from threads, and tests run side by side
+TESTS = Path(__file__).parent
+
+
+@pytest.fixture(autouse=True)
+def _quick_grading(request):
+    import quick_grading
+
+    with nullcontext() if "tasks" in request.path.relative_to(TESTS).parts else quick_grading.in_this_process():
+        yield
 
 
 @pytest.fixture(scope="session")

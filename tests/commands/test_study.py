@@ -21,6 +21,7 @@ prompts = 4
 max_new_tokens = 12
 eval_every = 4
 eval_samples = 8
+grading_workers = 1
 
 [arms.grpo]
 [arms.dapo]

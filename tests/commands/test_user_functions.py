@@ -44,7 +44,7 @@ def hard_second(completions, trainer_state):
 def other_task(completions):
     return [None] * len(completions)
 def exits(completions):
-    return [sys.exit() if place == 1 else 1.0 for place, _ in enumerate(completions)]
+    return [sys.exit(0) if place == 1 else 1.0 for place, _ in enumerate(completions)]
 def credit_exits(responses):
     sys.exit()
 def loss_exits(logprobs):
@@ -172,7 +172,7 @@ def test_methods_still_learn_from_a_lone_one_or_zero(run, tmp_path):
 @pytest.mark.parametrize("command", ["train --out /run --steps 2", "eval", "check", "check --model MODEL"])
 @pytest.mark.parametrize(
     ("rewards", "message"),
-    [("@broken", "KeyError"), ("grader @length @broken", "KeyError"), ("@exits", "called sys.exit(None) at line")],
+    [("@broken", "KeyError"), ("grader @length @broken", "KeyError"), ("@exits", "called sys.exit(0) at line")],
 )
 def test_a_broken_reward_stops_the_command(run, tmp_path, command, rewards, message):
     name, _, words = command.partition(" ")

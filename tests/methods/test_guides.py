@@ -178,7 +178,7 @@ def test_the_sampler_draws_from_mu_and_records_both_probabilities(tiny_model, to
     if make is learned_guide:  # always the first pattern, so that all seeds share one μ
         guide.heads["preference"].data[0] = 50
     if path is PlainSampler:
-        network = replace(network, model=tiny.plain_model(tiny_model), fast=False)
+        network = replace(network, module=tiny.plain_model(tiny_model), fast=False)
     _, mu, accounts = steer(guide, policy, 0)
     request = Request(PROMPT, 3000, LIMIT, 1.0, 0, tokenizer.stop_ids, guide=guide)
     plain = replace(request, count=5, guide=None)

@@ -17,6 +17,7 @@ from stridewise.tasks.graders.manager import RewardManager
 from stridewise.tasks.graders.probes import GraderProbe
 from stridewise.tasks.graders.settings import GradingSettings
 from stridewise.trainer.context import RolloutContext, StepContext
+from stridewise.trainer.data_order import Order
 from stridewise.trainer.rollout import Sampling
 
 WORDS = [*tiny.WORDS[:8], "}", "<think>", "</think>", "\\boxed{"]
@@ -44,7 +45,7 @@ def probe(folder):
             RolloutContext(
                 QuestionEnv(tokenizer, reward_manager),
                 tokenizer,
-                None,
+                Order([tiny.PROBLEM], 1, 0),
                 Sampling(2, length, 0.9, keep),
                 0,
                 answer_probe=answer_probe,

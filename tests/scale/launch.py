@@ -28,6 +28,7 @@ PRELOADED = [
     "stridewise.engine.learner.shards",
     "torch.distributed.fsdp",
     "transformers.models.llama.modeling_llama",
+    "stridewise.tasks.graders.maths.structures",
     "peft",
 ]
 

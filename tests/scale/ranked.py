@@ -4,6 +4,7 @@ import json
 from contextlib import contextmanager
 from pathlib import Path
 
+import quick_grading
 import torch
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
@@ -28,7 +29,7 @@ def gradients():
 def run(job, name):
     """`{rank}` in a setting differs from rank to rank."""
     job = json.loads(json.dumps(job, default=str).replace("{rank}", name))
-    with gradients() as seen:
+    with gradients() as seen, quick_grading.in_this_process():
         try:
             getattr(stridewise, job.get("command", "train"))(
                 out=job["out"], settings=job["settings"], **job.get("more", {})
