@@ -53,7 +53,7 @@ def keywords(flags: Mapping[str, Any]) -> dict[str, Any]:
     from stridewise.config.resolve import read_assignment
 
     given = {name: value for name, value in flags.items() if value not in (None, [])}
-    settings = {}
+    settings: dict[str, Any] = {}
     for assignment in given.pop("assignments", []):
         if "=" not in assignment:
             raise InputError(f"--set {assignment} has no value. Write it as --set {assignment}=VALUE.")
