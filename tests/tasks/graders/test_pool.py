@@ -64,6 +64,7 @@ def test_the_cache_is_used_and_bounded(monkeypatch, started):
 def test_an_interrupt_leaves_nothing_running(started):
     def interrupt():
         while len(started()) < 3:
+            assert parent.poll() is None
             time.sleep(0.05)
         signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
 
@@ -80,7 +81,7 @@ def test_an_interrupt_leaves_nothing_running(started):
 @pytest.mark.skipif(sys.platform != "linux", reason="elsewhere a worker ends at its time limit")
 def test_workers_die_with_a_killed_parent():
     script = f"""
-from stridewise.core.types import Problem
+from stridewise.core.types import Problem, TrainerState
 from stridewise.tasks.graders.manager import Completion, RewardManager
 from stridewise.tasks.graders.settings import GradingSettings
 judge = RewardManager(GradingSettings(grading_seconds=60, grading_workers=2))
@@ -91,6 +92,7 @@ judge.judge([Completion(Problem("p", (), "81"), {boxed("81", ENDLESS).text!r}), 
     with subprocess.Popen([sys.executable, "-c", script], stdout=subprocess.PIPE) as parent:
         parent.stdout.readline()
         while len(family := psutil.Process(parent.pid).children(recursive=True)) < 3:
+            assert parent.poll() is None
             time.sleep(0.05)
         time.sleep(0.5)
         family += psutil.Process(parent.pid).children(recursive=True)
