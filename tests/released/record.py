@@ -21,6 +21,7 @@ from stridewise.cli.main import application
 from stridewise.config.recipes import AuditRecipe, EvalRecipe, SftRecipe, VerifyRecipe
 from stridewise.config.resolve import fields_of
 from stridewise.methods.registry import CREDITS, PRESETS
+from stridewise.runs.checksums import CHECKSUMS, write_checksums
 from stridewise.runs.manifest import FORMAT
 
 HERE = Path(__file__).resolve().parent
@@ -104,6 +105,9 @@ def folders():
         file.unlink()
     for file in Path().rglob("*.json"):
         file.write_text(file.read_text().replace(f"{Path.cwd()}{os.sep}", ""))
+    for file in list(Path().rglob(CHECKSUMS)):  # of the files as they are without this machine's paths
+        file.unlink()
+        write_checksums(file.parent)
 
 
 if __name__ == "__main__":

@@ -7,7 +7,7 @@ import signal
 import subprocess
 import sys
 import time
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
 from secrets import token_hex
@@ -75,8 +75,9 @@ def _running(starters, folder):
     finally:
         for process in processes:
             if process.poll() is None:
-                for each in [*psutil.Process(process.pid).children(recursive=True), process]:
-                    each.send_signal(signal.SIGKILL)
+                with suppress(psutil.NoSuchProcess, ProcessLookupError):  # it may be ending by itself
+                    for each in [*psutil.Process(process.pid).children(recursive=True), process]:
+                        each.send_signal(signal.SIGKILL)
                 process.wait()
 
 
