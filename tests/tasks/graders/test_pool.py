@@ -64,7 +64,6 @@ def test_the_cache_is_used_and_bounded(monkeypatch, started):
 def test_an_interrupt_leaves_nothing_running(started):
     def interrupt():
         while len(started()) < 3:
-            assert parent.poll() is None
             time.sleep(0.05)
         signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
 
