@@ -9,6 +9,7 @@ from runs_helpers import assert_same_run, metrics
 
 import stridewise
 from stridewise.analysis.evaluation import Evaluator
+from stridewise.analysis.report.study import study_page
 from stridewise.commands.study import train_arm
 from stridewise.session.study_workers import Workers
 
@@ -47,6 +48,10 @@ def flaky(group):
         os._exit(9)
     return [r.grpo for r in group]
 """
+
+
+def in_this_process(_, runs):
+    return ((run, train_arm(str(run.out), run.settings)) for run in runs)
 
 
 def test_a_study_tunes_survives_a_death_and_resumes(cli, tiny_model, tiny_data, tmp_path):
@@ -88,9 +93,6 @@ def test_a_study_tunes_survives_a_death_and_resumes(cli, tiny_model, tiny_data, 
 
 
 def test_claims_are_named_first_and_judged_at_equal_tokens(cli, tiny_model, tiny_data, tmp_path, monkeypatch):
-    def in_this_process(_, runs):
-        return ((run, train_arm(str(run.out), run.settings)) for run in runs)
-
     monkeypatch.setattr(Workers, "run", in_this_process)
     starts, answer = [], Evaluator.answer
     monkeypatch.setattr(Evaluator, "answer", lambda own, *more: starts.append(own) or answer(own, *more))
@@ -125,6 +127,22 @@ def test_claims_are_named_first_and_judged_at_equal_tokens(cli, tiny_model, tiny
     assert stridewise.report(tmp_path / "out").is_file()
 
 
+def test_an_arm_can_run_fewer_seeds(tiny_model, tiny_data, tmp_path, monkeypatch):
+    monkeypatch.setattr(Workers, "run", in_this_process)
+    options = {"model": tiny_model, "data": tiny_data, "eval_data": tiny_data, "steps": 1, "max_new_tokens": 4}
+
+    def study(seeds):
+        arms = {"grpo": {"seeds": seeds}, "raft": {}}
+        return stridewise.study(out=tmp_path, arms=arms, seeds=[7, 3, 5], **options).comparison
+
+    first = study(2)
+    assert {path.name for path in (tmp_path / "grpo").glob("seed-?")} == {"seed-7", "seed-3"}
+    assert [arm.seeds for arm in first.equal_steps] == [2, 3] == [arm.seeds for arm in study_page(tmp_path).arms]
+    assert not any("finished" in note or "added" in note for note in [*first.notes, *study_page(tmp_path).notes])
+    more = study(3)
+    assert [arm.seeds for arm in more.equal_steps] == [3, 3] and "1 of the seeds were added" in more.notes[0]
+
+
 def test_a_token_budget_can_be_raised(tiny_model, tiny_data, tmp_path):
     def train(out, budget):
         options = {"model": tiny_model, "data": tiny_data, "eval_data": tiny_data, "prompts": 2, "max_new_tokens": 8}
@@ -148,6 +166,9 @@ def test_a_token_budget_can_be_raised(tiny_model, tiny_data, tmp_path):
         ('arms = ["grpo", "dapo"]\n[claims.grpo]', "with itself"),
         ('arms = ["grpo", "dapo"]\n[claims.dapo]\nefect = 2', "Did you mean 'effect'?"),
         ('arms = ["grpo", "dapo"]\nclaims = ["dapo"]', "each claim is a table"),
+        ("[arms.grpo]\n[arms.dapo]\nseeds = 4", "a number from 1 to 3"),
+        ("[arms.grpo]\n[arms.dapo]\nseeds = [1]", "a number from 1 to 3"),
+        ("[arms.grpo]\n[arms.other]\nseeds = 2", "changes nothing"),
         ('[arms.grpo]\n[arms."../up"]\nlr = 1', "cannot name"),
         ("[arms.grpo]\n[arms.more]\neval_samples = 3", "another samples"),
     ],

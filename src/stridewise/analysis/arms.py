@@ -42,7 +42,11 @@ def compare_folders(folders: Sequence[Path], baseline: str | None = None) -> Com
 def study_runs(folder: Path) -> dict[str, list[RunFolder]]:
     """Return each arm's runs, including those that have not begun."""
     study, manifest = StudyFolder(folder), read_manifest(folder / StudyFolder.MANIFEST)
-    return {arm: [study.run(arm, seed) for seed in manifest["seeds"]] for arm in manifest["arms"]}
+    return {arm: [study.run(arm, seed) for seed in seeds_of(manifest, arm)] for arm in manifest["arms"]}
+
+
+def seeds_of(manifest: Mapping[str, Any], arm: str) -> Sequence[int]:
+    return manifest["seeds"][: manifest.get("fewer_seeds", {}).get(arm)]
 
 
 def has_finished(run: RunFolder) -> bool:

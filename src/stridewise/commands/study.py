@@ -75,7 +75,8 @@ def study(
     if any(servers_for(arm) and not arm.lora for arm in recipes) and plan.settings.workers != 1:
         raise InputError("A server holds the full weights of one run at a time. Set workers = 1.")
     failures: dict[str, str] = {}
-    workers = Workers(f"{__name__}:train_arm", plan.settings.workers, len(plan.arms) * len(plan.seeds), first.device)
+    count = sum(len(plan.seeds_of(arm)) for arm in plan.arms)
+    workers = Workers(f"{__name__}:train_arm", plan.settings.workers, count, first.device)
     with claim(folder.path, StudyFolder.MANIFEST), Interrupts(), closing(workers):
         manifest = folder.path / StudyFolder.MANIFEST
         stored = read_manifest(manifest) if manifest.exists() else {}
@@ -93,6 +94,7 @@ def study(
             StudyRun(folder.run(arm, seed).path, {**changes, "seed": seed})
             for seed in plan.seeds
             for arm, changes in ready.items()
+            if seed in plan.seeds_of(arm)
         ]
         run(record | {"learning_rates": rates, "target_kls": kls}, trials)
     try:

@@ -26,7 +26,7 @@ class StudySettings(Settings):
     recipe: Annotated[str | None, Role.PATH] = None
     """All arms start from this recipe. Any setting of `train` at the top of the study's file overrides it."""
     seeds: PositiveInt | tuple[NonNegativeInt, ...] = 3
-    """Give a number N for the seeds 0 to N - 1, or a list of seeds."""
+    """Give a number N for the seeds 0 to N - 1, or a list of seeds. An arm with its own `seeds = n` runs the first n."""
     learning_rates: tuple[PositiveFloat, ...] = ()
     """Each arm that sets no `lr` takes the one of these that does best on `validation_data`."""
     target_kls: tuple[PositiveFloat, ...] = ()
@@ -53,6 +53,11 @@ class StudyPlan:
     tuned: tuple[str, ...]
     """These arms have their step size chosen on the validation data."""
     claims: Mapping[str, Claim]
+    fewer_seeds: Mapping[str, int]
+    """These arms run only so many of the first seeds."""
+
+    def seeds_of(self, arm: str) -> tuple[int, ...]:
+        return self.seeds[: self.fewer_seeds.get(arm)]
 
 
 def read_plan(file: PathLike | None, arms: Any = None, *overrides: Mapping[str, Any], claims: Any = None) -> StudyPlan:
@@ -69,13 +74,21 @@ def read_plan(file: PathLike | None, arms: Any = None, *overrides: Mapping[str, 
     settings = resolve(StudySettings, own, origin=file)
     recipe = recipe_values(settings.recipe) if settings.recipe else {}
     base = {key: value for key, value in recipe.items() if key not in ("out", "seed")} | values
-    changes = {name: beside(folder, arm) for name, arm in _arms(file, listed).items()}
+    given = _arms(file, listed)
+    fewer = {name: arm.pop("seeds") for name, arm in given.items() if "seeds" in arm}
+    changes = {name: beside(folder, arm) for name, arm in given.items()}
     if "seed" in values or any("seed" in arm for arm in changes.values()):
         raise InputError(f"{file} sets 'seed'. A study gives its arms their seeds: set 'seeds'.")
     seeds = tuple(range(settings.seeds)) if isinstance(settings.seeds, int) else tuple(dict.fromkeys(settings.seeds))
     setting, grid = settings.grid
     if not seeds or (grid and not settings.validation_data):
         raise InputError(f"{file} needs {'validation_data to choose a step size' if seeds else 'a seed'}. Add it.")
+    for name, count in fewer.items():
+        if type(count) is not int or not 0 < count <= len(seeds):
+            raise InputError(
+                f"{file}: the arm '{name}' has seeds = {count!r}. An arm runs the first of the study's seeds: give it a "
+                f"number from 1 to {len(seeds)}, or give the study more."
+            )
     if settings.learning_rates and settings.target_kls:
         raise InputError(f"{file} has both learning_rates and target_kls. Tune one of them.")
 
@@ -99,7 +112,7 @@ def read_plan(file: PathLike | None, arms: Any = None, *overrides: Mapping[str, 
             raise InputError(f"{file}: the arm '{name}' would be evaluated with another {unlike[0]}. Make them equal.")
     tuned = tuple(name for name, arm in changes.items() if grid and setting not in arm)
     checked = _claims(file, named if claims is None else claims, list(changes))
-    return StudyPlan(settings, seeds, {name: base | arm for name, arm in changes.items()}, tuned, checked)
+    return StudyPlan(settings, seeds, {name: base | arm for name, arm in changes.items()}, tuned, checked, fewer)
 
 
 def _claims(file: PathLike, listed: Any, arms: list[str]) -> dict[str, Claim]:
@@ -139,7 +152,7 @@ def _arms(file: PathLike, listed: Any) -> dict[str, dict[str, Any]]:
             raise InputError(
                 f"{file}: '{name}' cannot name an arm's folder. Use a new name of letters, digits, . = + and -."
             )
-        if not arm and name.lower() not in PRESETS and arms:
+        if arm.keys() <= {"seeds"} and name.lower() not in PRESETS and arms:
             raise InputError(f"{file}: the arm '{name}' changes nothing and is not a method. {suggest(name, PRESETS)}")
         arms[name] = ({"method": name} if name.lower() in PRESETS else {}) | dict(flatten(arm))
     return arms

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from stridewise.analysis.arms import has_finished
+from stridewise.analysis.arms import has_finished, seeds_of
 from stridewise.analysis.claims import Claim
 from stridewise.runs.folder import StudyFolder
 from stridewise.runs.manifest import FORMAT
@@ -29,7 +29,8 @@ def study_record(plan: StudyPlan, folder: StudyFolder, stored: Mapping[str, Any]
                     "Put it back, and add another claim if you need one."
                 )
             claims[name] = before
-    added = [seed for seed in plan.seeds if seed in stored.get("added_seeds", ()) or (seen and seed not in seeds)]
+    new = {seed for arm in plan.arms for seed in {*plan.seeds_of(arm)} - {*seeds_of(stored, arm)}} if seen else set()
+    added = [seed for seed in plan.seeds if seed in stored.get("added_seeds", ()) or seed in new]
     tuning_seeds = plan.settings.tuning_seeds
     if stored and "tuning_seeds" not in plan.settings.given:  # The first release's default was 1, and is not recorded.
         tuning_seeds = stored.get("tuning_seeds", 1)
@@ -37,6 +38,7 @@ def study_record(plan: StudyPlan, folder: StudyFolder, stored: Mapping[str, Any]
         "format": FORMAT,
         "arms": list(plan.arms),
         "seeds": plan.seeds,
+        "fewer_seeds": plan.fewer_seeds,
         "added_seeds": added,
         "tuning_seeds": tuning_seeds,
         "claims": claims,

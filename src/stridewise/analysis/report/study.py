@@ -42,6 +42,7 @@ class StepSummary:
 @dataclass(frozen=True)
 class Arm:
     name: str
+    seeds: int
     before: StepSummary | None
     after: StepSummary | None
     score_by_step: Curve
@@ -78,7 +79,7 @@ def study_page(folder: Path) -> StudyPage:
         scored=scored,
         comparison=comparison,
         notes=notes,
-        arms=[_arm(arm, histories, comparison, width) for arm, histories in arms.items()],
+        arms=[_arm(arm, len(folders[arm]), histories, comparison, width) for arm, histories in arms.items()],
         diagnostics=_diagnostics(arms),
         steps_per_point=width,
     )
@@ -100,7 +101,7 @@ def _comparison(study: Path, runs: Mapping[str, Sequence[RunFolder]]) -> tuple[C
     return comparison, [*notes, *(note for note in comparison.notes if not note.startswith(about_one_run))]
 
 
-def _arm(name: str, runs: Sequence[History], comparison: Comparison | None, width: int) -> Arm:
+def _arm(name: str, seeds: int, runs: Sequence[History], comparison: Comparison | None, width: int) -> Arm:
     last = comparison.step if comparison else max((step for run in runs for step in run.evaluations), default=0)
     ends = [last or max(run.evaluations, default=0) for run in runs]
     # Runs that end at equal tokens have last steps of their own, which are drawn as one point.
@@ -110,6 +111,7 @@ def _arm(name: str, runs: Sequence[History], comparison: Comparison | None, widt
     spent = across({x: run.spent("sampled_tokens", s) for s, x in own.items() if x in scores.x} for run, own in pairs)
     return Arm(
         name=name,
+        seeds=seeds,
         before=_step_summary(runs, [0] * len(runs)),
         after=_step_summary(runs, ends) if any(ends) else None,
         score_by_step=scores,

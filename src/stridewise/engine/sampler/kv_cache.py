@@ -33,7 +33,7 @@ def pages_for(tokens: int) -> int:
 class KVCache:
     def __init__(self, layers: int, heads: int, dim: int, dtype: torch.dtype, device: torch.device, size: float):
         """The pool takes at most `size` bytes, unless a single sequence needs more."""
-        self.heads, self.device = heads, device
+        self.heads, self.dim, self.device = heads, dim, device
         self.capacity = int(size // (layers * 2 * heads * PAGE * dim * dtype.itemsize))
         self.layers = [torch.zeros(2, 0, heads, PAGE, dim, dtype=dtype, device=device) for _ in range(layers)]
         """Each layer has its keys and values as [2, slots, heads, PAGE, dim]."""

@@ -15,6 +15,9 @@ from stridewise.engine.model.packing import Packing
 from stridewise.engine.sampler.kv_cache import PAGE, KVCache, Page, pages_for
 from stridewise.engine.sampler.token_sampling import places_within
 
+BLAS_PRODUCTS = 400
+"""With fewer products in each matrix, torch.bmm leaves BLAS for a loop that is several times slower."""
+
 
 def page_table(sequences: Sequence[Sequence[Page]]) -> Tokens:
     """Return the slots as [rows, pages]. The padding is slot 0, which the causal mask hides."""
@@ -128,7 +131,8 @@ class InPlaceLayout(PagedLayout):
         kv_cache.arrange(groups)
         super().__init__(kv_cache, page_table(sequences))
 
-        heads, widths = kv_cache.heads, [max(readers[page] for page in group) for group in groups]
+        heads, fewest = kv_cache.heads, -(-BLAS_PRODUCTS // (PAGE * kv_cache.dim))
+        widths = [max(fewest, *(readers[page] for page in group)) for group in groups]
         self._batches = [len(group) * heads for group in groups]
         self._reads = [batch * width for batch, width in zip(self._batches, widths, strict=True)]
         lengths = as_tokens([len(pages) for pages in sequences])

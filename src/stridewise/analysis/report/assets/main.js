@@ -64,7 +64,7 @@ function press(event) {
 }
 
 document.getElementById("subtitle").textContent =
-  isStudy ? `A study of ${count(content.arms.length, "arm")} by ${count(content.seeds, "seed")}` : runSubtitle();
+  isStudy ? `A study of ${count(content.arms.length, "arm")} by ${content.arms.some((arm) => arm.seeds < content.seeds) ? "up to " : ""}${count(content.seeds, "seed")}` : runSubtitle();
 fill(nav, views.length > 1 && views.map(({ name, title }) => link(name, null, title)));
 document.getElementById("show-keys").addEventListener("click", () => keysDialog.showModal());
 themeButton.addEventListener("click", switchTheme);

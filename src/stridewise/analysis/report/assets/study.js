@@ -51,8 +51,8 @@ function levels() {
   const tokens = (value) => fixed(value, 1);
   const name = content.scored ? "Mean reward" : "Accuracy";
   return table(["Arm", "Seeds", `${name} before`, `${name} after`, "Tokens before", "Tokens after"],
-    content.arms.map(({ name, before, after }) => [
-      armName(name), [`${after?.seeds ?? 0} of ${content.seeds}`, after && el("small", null, `to step ${after.step}`)],
+    content.arms.map(({ name, seeds, before, after }) => [
+      armName(name), [`${after?.seeds ?? 0} of ${seeds}`, after && el("small", null, `to step ${after.step}`)],
       cell(before?.score, formatScore), el("b", null, cell(after?.score, formatScore)),
       cell(before?.tokens, tokens), cell(after?.tokens, tokens),
     ]));

@@ -15,6 +15,8 @@ Variant = Literal["plain", "long", "rare", "reminder", "feedback", "stuck"]
 
 MANIFEST = "truth.json"
 SIZES: dict[grammar.Split, int] = {"train": 4000, "validation": 400, "test": 400}
+REMINDER_TESTS = 3
+"""The reminder variant has so many times the test problems. With 400, they alone leave an interval of ±4.5 points."""
 WARM_UP_STEPS, VERIFIER_STEPS = 900, 500
 _CORPORA = {
     "plain": (corpus.plain_examples, ()),
@@ -45,7 +47,8 @@ def build(out: Path, lengths: tuple[int, int], seed: int, variant: Variant) -> N
                 stuck.write_split(out, split, chains, size, Random(derive(seed, split, "solutions")))
                 continue
             rows = reminder.rows(chains, Random(seed)) if variant == "reminder" else _rows(chains, variant)
-            files.write_lines(out / f"{split}.jsonl", islice(rows, size))
+            count = size * REMINDER_TESTS if (variant, split) == ("reminder", "test") else size
+            files.write_lines(out / f"{split}.jsonl", islice(rows, count))
         _warm_up(out, lengths, seed, variant)
         if variant == "feedback":
             rng = Random(derive(seed, "labels"))
