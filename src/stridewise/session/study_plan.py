@@ -26,7 +26,7 @@ class StudySettings(Settings):
     recipe: Annotated[str | None, Role.PATH] = None
     """All arms start from this recipe. Any setting of `train` at the top of the study's file overrides it."""
     seeds: PositiveInt | tuple[NonNegativeInt, ...] = 3
-    """Give a number N for the seeds 0 to N - 1, or a list of seeds. An arm with its own `seeds = n` runs the first n."""
+    """Give a number N for the seeds 0 to N - 1, or a list of seeds. An arm with `seeds = n` runs the first n."""
     learning_rates: tuple[PositiveFloat, ...] = ()
     """Each arm that sets no `lr` takes the one of these that does best on `validation_data`."""
     target_kls: tuple[PositiveFloat, ...] = ()
@@ -86,8 +86,8 @@ def read_plan(file: PathLike | None, arms: Any = None, *overrides: Mapping[str, 
     for name, count in fewer.items():
         if type(count) is not int or not 0 < count <= len(seeds):
             raise InputError(
-                f"{file}: the arm '{name}' has seeds = {count!r}. An arm runs the first of the study's seeds: give it a "
-                f"number from 1 to {len(seeds)}, or give the study more."
+                f"{file}: the arm '{name}' has seeds = {count!r}. An arm runs the first of the study's seeds: give it "
+                f"a number from 1 to {len(seeds)}, or give the study more."
             )
     if settings.learning_rates and settings.target_kls:
         raise InputError(f"{file} has both learning_rates and target_kls. Tune one of them.")
