@@ -62,6 +62,37 @@ def test_learner_gives_the_plain_logprobs_entropies_and_gradients(models):
         torch.testing.assert_close(ours.grad.cpu(), theirs.grad, atol=2e-4, rtol=1e-4)
 
 
+@pytest.mark.parametrize("seed", range(6))
+def test_responses_that_begin_alike_share_those_tokens_and_keep_their_gradient(tmp_path, seed, device):
+    """With two words, some responses are equal and some are the beginning of another. One word is the padding."""
+    folder = tiny.save_model(tmp_path, "mistral", pad_token_id=3, tie_word_embeddings=bool(seed % 2), **WINDOW)
+    model, plain, rng = tiny.network(folder, device=device), tiny.plain_model(folder), np.random.default_rng(seed)
+    responses = [rng.integers(3, 5, rng.integers(1, 9)) for _ in range(12)]
+    group = tiny.group([tiny.rollout(response) for response in responses], rng.integers(3, 12, 1 + seed))
+    weights = torch.from_numpy(rng.normal(size=sum(map(len, responses)))).float()
+
+    logprobs, _ = run_pass(model, [group], 1.0, lambda part, own, _: own @ weights[part].to(device))
+    expected = torch.cat([tiny.plain_logprobs(plain, group.prompt, r)[range(len(r)), r] for r in responses])
+    (expected @ weights).backward()
+    torch.testing.assert_close(logprobs.cpu(), expected.detach(), atol=1e-5, rtol=0)
+    for ours, theirs in zip(model.module.parameters(), plain.parameters(), strict=True):
+        torch.testing.assert_close(ours.grad.cpu(), theirs.grad, atol=2e-4, rtol=1e-4)
+    prefixes = {tuple(response[:end]) for response in responses for end in range(1, len(response) + 1)}
+    row = packing.Packing([(group.prompt, responses)], torch.device("cpu")).tokens
+    assert row.shape[1] == len(group.prompt) + len(prefixes)
+
+
+@pytest.mark.parametrize("bonus", [0.0, 0.3])
+def test_a_nearly_certain_token_keeps_its_gradient_in_bfloat16(bonus):
+    """Its probability of 0.9993 rounds to 1."""
+    ours, exact = (torch.tensor([[8.0, 0, 0]], dtype=kind, requires_grad=True) for kind in (torch.bfloat16, None))
+    logprob, entropy = token_statistics(ours.clone(), torch.tensor([0]), 1.0)
+    (logprob + bonus * entropy if bonus else logprob).backward()
+    every = exact.log_softmax(dim=-1)
+    (every[0, 0] - bonus * (every.exp() * every).sum()).backward()
+    torch.testing.assert_close(ours.grad.float(), exact.grad, atol=0, rtol=0.02)
+
+
 @pytest.mark.parametrize("kind", FAST)
 def test_bfloat16_gives_nearly_the_gradient_of_float32(tmp_path, kind, device):
     folder, groups = tiny.save_model(tmp_path, kind, **FAST[kind]), tiny.random_groups(0, longest=20)

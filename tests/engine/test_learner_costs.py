@@ -57,13 +57,13 @@ class Casts(TorchDispatchMode):
 
 @pytest.mark.parametrize("tied", [False, True])
 def test_the_head_is_cast_once_and_its_gradient_is_that_of_autocast(tmp_path, monkeypatch, tied):
-    def every_chunk(model, chunks):
-        return (model.autocast()(model.module.get_output_embeddings())(chunk) for chunk in chunks)
+    def every_chunk(dtype, layer):
+        return torch.autocast("cpu", dtype)(layer)
 
     monkeypatch.setattr(passes, "LOGITS_AT_ONCE", THREE_ROWS)
     folder, casts, gradients = tiny.save_model(tmp_path, tie_word_embeddings=tied), [], []
-    for head in (passes._head, every_chunk):
-        monkeypatch.setattr(passes, "_head", head)
+    for head in (passes.head_in, every_chunk):
+        monkeypatch.setattr(passes, "head_in", head)
         model = tiny.network(folder, "bfloat16")
         with Casts() as seen:
             passes.run_pass(model, groups(1), 1.0, lambda _, logprobs, __: logprobs.sum())
@@ -80,7 +80,9 @@ def test_long_steps_have_few_attention_shapes_and_a_cpu_pads_no_further():
         rng, found = np.random.default_rng(0), []
         for _ in range(32):
             lengths = rng.lognormal(6.3, 0.8, 8).clip(1, 4096).astype(int)
-            found.append(tiny.group([tiny.rollout([3] * n) for n in lengths], [1] * rng.integers(40, 200)))
+            found.append(
+                tiny.group([tiny.rollout(rng.integers(3, 12, n)) for n in lengths], [1] * rng.integers(40, 200))
+            )
         rows = [[(g.prompt, [r.tokens for r in g.rollouts]) for g in batch] for batch in micro_batches(found, 4096)]
         blocks = [block for row in rows for block in packing.Packing(row, torch.device(device))._attention._blocks]
         return [(block.rows, block.width, len(block.keys) // block.rows) for block in blocks]

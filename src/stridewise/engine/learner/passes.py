@@ -6,12 +6,12 @@ from functools import partial
 import numpy as np
 import torch
 from torch import Tensor
-from torch.func import functional_call
 
 from stridewise.core.types import Group, rollouts_of
 from stridewise.engine.model.logprobs import token_statistics
 from stridewise.engine.model.model import Model
 from stridewise.engine.model.packing import Packing, upload, without_cudnn
+from stridewise.engine.model.vocabulary import head_in
 
 LOGITS_AT_ONCE = 2**26
 
@@ -98,26 +98,9 @@ def _packed_hidden(model: Model, batch: Sequence[Group]) -> Tensor:
 def _chunked_logits(model: Model, hidden: Tensor, size: int) -> Iterator[Tensor]:
     """Each chunk's backward pass stops at the hidden states. The body's backward pass runs once, at the end."""
     chunks = [chunk.detach().requires_grad_(hidden.requires_grad) for chunk in hidden.split(size)]
-    yield from _head(model, chunks)
+    yield from map(head_in(model.dtype, model.module.get_output_embeddings()), chunks)
     if hidden.requires_grad:
         hidden.backward(torch.cat([chunk.grad for chunk in chunks if chunk.grad is not None]))
-
-
-def _head(model: Model, chunks: Sequence[Tensor]) -> Iterator[Tensor]:
-    """Yield each chunk's logits. The head is cast once, and each chunk's gradient is still added in float32."""
-    head = model.module.get_output_embeddings()
-    weights = {name: weight for name, weight in head.named_parameters() if weight.dtype != model.dtype}
-    cast = {name: w.detach().to(model.dtype).requires_grad_(w.requires_grad) for name, w in weights.items()}
-    for chunk in chunks:
-        yield functional_call(head, cast, chunk.to(model.dtype))
-        for name, weight in weights.items():
-            _move_gradient(cast[name], weight)
-
-
-def _move_gradient(source: Tensor, target: Tensor) -> None:
-    if source.grad is not None:
-        target.grad = source.grad.to(target.dtype) if target.grad is None else target.grad.add_(source.grad)
-        source.grad = None
 
 
 def _plain_logits(model: Model, batch: Sequence[Group]) -> Iterator[Tensor]:

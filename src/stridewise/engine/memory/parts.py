@@ -100,8 +100,8 @@ class Footprint:
         head = shape.vocabulary * shape.width
         logits = self._logits(min(tokens * shape.vocabulary, LOGITS_AT_ONCE if shape.fast else 2**63), size)
         casts = 2 * (shape.linear - head) * (full and size == 2 and self.shards == 1)
-        # These are never there together: the output layer's buffers, a layer's, and the embeddings' gradient.
-        moments = [logits + 4 * head * full, tokens * self._layer_buffers, 4 * head * full]
+        # The head's buffers, which in bfloat16 include a cast and its gradient, are never there with a layer's.
+        moments = [logits + 4 * head * (full and size == 2), tokens * self._layer_buffers]
         if settings.gradient_checkpointing:
             kept = tokens * (4 * shape.width * shape.layers + 16 * shape.width)
             moments[1] += max(tokens * self._layer_activations, casts)

@@ -23,7 +23,7 @@ def distribution(logits: Tensor, temperature: float | Tensor) -> tuple[Tensor, T
 
 
 def token_statistics(logits: Tensor, targets: Tensor, temperature: float) -> tuple[Tensor, Tensor]:
-    """Return each target's log-prob and each row's entropy. Their backward pass overwrites `logits`."""
+    """Return each target's log-prob and each row's entropy. If they need a gradient, `logits` is overwritten."""
     return _TokenStatistics.apply(logits, targets, temperature)
 
 
@@ -33,34 +33,38 @@ def _tempered(logits: Tensor, temperature: float | Tensor) -> Tensor:
 
 
 class _TokenStatistics(torch.autograd.Function):
+    """One buffer holds the logits, then the probabilities, and then the gradient."""
+
     @staticmethod
     def forward(ctx: Any, logits: Tensor, targets: Tensor, temperature: float) -> tuple[Tensor, Tensor]:
         chosen, entropy = (logits.new_empty(len(logits), dtype=torch.float32) for _ in range(2))
-        size = rows_at_once(logits)
+        buffer, size = logits.detach(), rows_at_once(logits)
         for start in range(0, len(logits), size):
             rows = slice(start, start + size)
-            logprobs, _, entropy[rows] = distribution(logits[rows], temperature)
+            logprobs, probabilities, entropy[rows] = distribution(buffer[rows], temperature)
             chosen[rows] = logprobs.gather(1, targets[rows, None])[:, 0]
-        ctx.save_for_backward(logits, targets)
+            if ctx.needs_input_grad[0]:
+                buffer[rows] = probabilities
+        ctx.save_for_backward(buffer, targets, chosen, entropy)
         ctx.temperature = temperature
         ctx.set_materialize_grads(False)
         return chosen, entropy
 
     @staticmethod
     def backward(ctx: Any, by_chosen: Tensor | None, by_entropy: Tensor | None) -> tuple[Tensor, None, None]:
-        """With z the logits over the temperature: d log p_y / dz = onehot(y) - p, and dH / dz = -p (log p + H)."""
-        logits, targets = ctx.saved_tensors
-        by_chosen = torch.zeros_like(targets, dtype=torch.float32) if by_chosen is None else by_chosen
-        gradient, size = logits.detach(), rows_at_once(logits)
-        for start in range(0, len(logits), size):
-            rows = slice(start, start + size)
-            scaled = by_chosen[rows, None] / ctx.temperature
-            if by_entropy is None:
-                part = _tempered(logits[rows], ctx.temperature).softmax(dim=-1).mul_(-scaled)
-            else:
-                logprobs, probabilities, entropy = distribution(logits[rows], ctx.temperature)
-                part = -probabilities * (
-                    scaled + by_entropy[rows, None] / ctx.temperature * (logprobs + entropy[:, None])
-                )
-            gradient[rows] = part.scatter_add_(1, targets[rows, None], scaled)
-        return gradient, None, None
+        """With z the logits over the temperature: d log p_y / dz = onehot(y) - p, and dH / dz = -p (log p + H).
+
+        The target's entry comes from its float32 log-prob, since in bfloat16 1 - p would be mostly rounding.
+        """
+        buffer, targets, chosen, entropy = ctx.saved_tensors
+        slope = torch.zeros_like(chosen) if by_chosen is None else by_chosen / ctx.temperature
+        at_target = -chosen.expm1() * slope
+        if by_entropy is None:
+            buffer.mul_(-slope[:, None])
+        else:
+            bonus = by_entropy / ctx.temperature
+            at_target -= bonus * chosen.exp() * (chosen + entropy)
+            parts = (values.split(rows_at_once(buffer)) for values in (buffer, -bonus, -slope - bonus * entropy))
+            for p, by_log, constant in zip(*parts, strict=True):
+                p.mul_(p.float().log().clamp_(min=-1e3).mul_(by_log[:, None]).add_(constant[:, None]))
+        return buffer.scatter_(1, targets[:, None], at_target[:, None].to(buffer.dtype)), None, None

@@ -22,6 +22,7 @@ from stridewise.engine.model.meta import loaded_once
 from stridewise.engine.model.packing import Packing
 from stridewise.engine.model.source import ModelSource
 from stridewise.engine.model.vision import Images, VisionEncoder, feature_cache
+from stridewise.engine.model.vocabulary import embed
 from stridewise.engine.settings import LearnerSettings, ModelSettings
 from stridewise.utils import console
 from stridewise.utils.errors import InputError
@@ -71,7 +72,7 @@ class Model:
 
     def hidden(self, tokens: Tensor, positions: Tensor, layout: attention.AttentionLayout) -> Tensor:
         """Map [rows, tokens] to the last hidden states, [rows, tokens, width], on the fast path."""
-        return self._body(self.module.get_input_embeddings()(tokens).float(), positions, layout)
+        return self._body(self._embedded(tokens), positions, layout)
 
     def packed_hidden(self, packing: Packing, images: Sequence[Images]) -> Tensor:
         """Return the last hidden states of a packed row, with each prompt's images in place of their placeholders."""
@@ -87,9 +88,12 @@ class Model:
                 positions[:, 0, group] += torch.from_numpy(whole).to(self.device)
         with self.autocast():
             features = self.vision.features(self.module, list(chain(*images)))
-        embedded = self.module.get_input_embeddings()(packing.tokens).float()
+        embedded = self._embedded(packing.tokens)
         embedded = embedded.index_copy(1, torch.from_numpy(np.concatenate(places)).to(self.device), features[None])
         return self._body(embedded, positions, packing)
+
+    def _embedded(self, tokens: Tensor) -> Tensor:
+        return embed(self.module.get_input_embeddings(), tokens).float()
 
     def _body(self, embedded: Tensor, positions: Tensor, layout: attention.AttentionLayout) -> Tensor:
         body = self.module.get_decoder() if self.vision else self.module.base_model

@@ -1,7 +1,7 @@
 """Pack prompts and their responses end to end in one row, with no padding.
 
-Each prompt is computed once. A response attends to its prompt and to itself, so the cost of attention grows with the
-number of responses and not with its square.
+Each prompt is computed once, and so are the tokens with which several of its responses begin. A response attends to its
+prompt and to itself, so the cost of attention grows with the number of responses and not with its square.
 """
 
 from collections.abc import Iterator, Sequence
@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
-from stridewise.core.types import Tokens
+from stridewise.core.types import Tokens, common_length
 
 PackedGroup = tuple[Tokens, Sequence[Tokens]]
 """A packed group is a prompt with its responses."""
@@ -39,18 +39,25 @@ class Packing:
         self.groups: list[tuple[Tokens, slice]] = []
         """Each entry holds a group's prompt and the group's slice of the row."""
         for prompt, own_responses in groups:
-            self.groups.append((prompt, slice(end, end + len(prompt) + sum(map(len, own_responses)))))
             shared = np.arange(end, end + len(prompt))
             tokens.append(prompt)
             spans.append(Span(shared, len(prompt), long))
-            end += len(prompt)
-            for response in own_responses:
-                responses.append(np.arange(end, end + len(response)))
-                tokens.append(response)
-                spans.append(Span(np.concatenate([shared, responses[-1]]), len(response), long))
-                end += len(response)
+            start, end = end, end + len(prompt)
+            places: dict[int, Tokens] = {}
+            # In sorted order, no earlier response has more in common with a response than the last one.
+            last = last_places = shared[:0]
+            for number in sorted(range(len(own_responses)), key=lambda n: own_responses[n].tobytes()):
+                response = own_responses[number]
+                common = common_length(last, response)
+                new = len(response) - common
+                places[number] = np.concatenate([last_places[:common], np.arange(end, end + new)])
+                tokens.append(response[common:])
+                spans.append(Span(np.concatenate([shared, places[number]]), new, long))
+                last, last_places, end = response, places[number], end + new
+            responses += [places[number] for number in sorted(places)]
+            self.groups.append((prompt, slice(start, end)))
         self.responses: list[Tokens] = responses
-        """Each entry holds a response's places in the row."""
+        """Each entry holds a response's places in the row, some of which other responses may have too."""
         self.tokens = upload(np.concatenate(tokens)[None], device)
         positions = np.concatenate([np.arange(len(span.keys) - span.own, len(span.keys)) for span in spans])
         self.positions = upload(positions[None], device)
