@@ -1,7 +1,7 @@
 """A step of each method beside a step of grpo.
 
 The workload is that of step.py, with the real grader and every group trained. Each step starts from the same weights
-and seed. The HMM's fit is not timed.
+and seed. What a run pays only once is not timed: the HMM's fit, and the start of the grader's workers.
 
     python benchmarks/methods.py
     python benchmarks/methods.py --only shape ctrl-r --data gsm8k/train.jsonl --tokens 256 --prompts 2
@@ -17,7 +17,7 @@ from stridewise.engine.model.source import ModelSource
 from stridewise.session.build import build_trainer, inputs_for, library_for
 from stridewise.tasks.data.problems import load_problems
 from stridewise.tasks.envs.question import QuestionEnv
-from stridewise.tasks.graders.manager import RewardManager
+from stridewise.tasks.graders.manager import Completion, RewardManager
 
 METHODS = (
     "grpo",
@@ -59,6 +59,7 @@ def step(options, settings):
             load_problems(options.data, recipe, held_out=False).problems,
         )
         trainer = build_trainer(recipe, inputs_for(recipe, source, library_for(recipe, data)), env, data)
+        reward_manager.grade([Completion(data[0], f"\\boxed{{x + {n}}}") for n in range(64)])
         if options.full_length:
             actor = trainer.actors["policy"]
             trainer = replace(

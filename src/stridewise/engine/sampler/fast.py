@@ -79,7 +79,7 @@ class FastSampler:
 
     def _run(self, cache: KVCache, requests: Sequence[Request]) -> list[Sample]:
         continuations, guide = begin(requests, self._model.device)
-        scheduler = Scheduler(cache, continuations)
+        scheduler, lasted = Scheduler(cache, continuations), 1
         while scheduler:
             prefixes, rows = scheduler.admit()
             self._prefill(cache, prefixes)
@@ -92,8 +92,10 @@ class FastSampler:
                 pass
             if guide or not self._on_cpu:
                 scheduler.separate()
-            steps = scheduler.reserve(PAGE if self._on_cpu else STEPS_AHEAD)
-            scheduler.advance(self._decode(cache, scheduler.running, steps, guide))
+            # A CPU attends to empty pages too, so it looks only a little further ahead than the last batch lasted.
+            steps = scheduler.reserve(min(2 * lasted, PAGE) if self._on_cpu else STEPS_AHEAD)
+            lasted = self._decode(cache, scheduler.running, steps, guide)
+            scheduler.advance(lasted)
         return [continuation.sample for continuation in continuations if continuation.sample]
 
     def _prefill(self, cache: KVCache, prefixes: Sequence[Prefix]) -> None:
