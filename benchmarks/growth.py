@@ -17,6 +17,7 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast, set_seed
 
 WORDS = 64
+BATCHES, LONG_RUN = ((4, 8), (40, 8), (4, 80)), 500
 
 
 def save_model(folder):
@@ -47,15 +48,15 @@ def main():
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         save_model(folder / "model")
-        for prompts, group_size in ((4, 8), (40, 8), (4, 80)):
+        for prompts, group_size in BATCHES:
             (_, *steps), peaks = run(folder, prompts, group_size, 4)
             tokens, seconds = (sum(step[key] for step in steps) / len(steps) for key in ("trained_tokens", "seconds"))
             print(
                 f"{prompts:2} x {group_size:2}  {tokens:6,.0f} tokens  {seconds:5.2f} s  {max(peaks):5.0f} MiB",
                 flush=True,
             )
-        _, peaks = run(folder, 2, 4, 500)
-        print("MiB in each hundred of 500 steps:", *(f"{max(peaks[n : n + 100]):.0f}" for n in range(0, 500, 100)))
+        _, peaks = run(folder, 2, 4, LONG_RUN)
+        print("MiB in each hundred steps:", *(f"{max(peaks[n : n + 100]):.0f}" for n in range(0, LONG_RUN, 100)))
 
 
 if __name__ == "__main__":

@@ -1,6 +1,6 @@
 """The commands and scripts of the docs run as they are written, but on tiny models and with their sizes capped.
 
-A block that needs a GPU or a server says so in a comment, and is left out. So are those of results.md, which measure.
+A block that needs a GPU or a server says so in a comment, and is left out. test_benchmarks.py has those of results.md.
 """
 
 import json

@@ -1,0 +1,47 @@
+"""Each benchmark that results.md names runs as it is written there, with tiny sizes. No timing is judged."""
+
+import importlib
+import re
+import shlex
+import sys
+from pathlib import Path
+
+import pytest
+from critics import write
+
+ROOT = Path(__file__).parents[1]
+COMMANDS = re.findall(r"`python benchmarks/(\w+)\.py([^`]*)`(?!, which needs)", (ROOT / "docs/results.md").read_text())
+SMALL = {  # The values are further arguments, the module's constants, and something that it must print.
+    "batching": ("--model tiny --responses 4 --longest 10", {}, r"limit +50: 18 tokens"),
+    "checking": ("--rows 10", {}, r"\n +10 "),
+    "grading": ("--responses 20", {}, "20 of 20 verdicts agree"),
+    "growth": ("", {"BATCHES": [(1, 2)], "LONG_RUN": 1}, "1 x  2"),
+    "guides": ("--model tiny --problems 1 --tokens 64 --set ctrl_r.fit_tokens=200", {}, "Of 8 guided responses"),
+    "memory": ("--cases 1", {"SIZES": {"small": ("qwen2", 1, 32, 32, 2, 1, 300)}, "TOLERANCE": 10}, r"\| 0M \|"),
+    "methods": ("--model tiny --prompts 1 --tokens 64", {}, "ctrl-r .* x grpo"),
+    "report": ("", {"STEPS": 3, "PROMPTS": 2, "TOKENS": 5, "VOCABULARY": 1000, "CASES": {"default": []}}, "default"),
+    "step": ("--shape tiny --steps 1 --prompts 1 --tokens 4 --trl-micro-batch 8", {}, "times TRL's speed"),
+}
+
+
+@pytest.mark.parametrize(("name", "written"), COMMANDS, ids=[name for name, _ in COMMANDS])
+def test_a_benchmark_runs(name, written, tmp_path, monkeypatch, capsys):
+    more, constants, printed = SMALL[name]
+    monkeypatch.syspath_prepend(ROOT / "benchmarks")
+    monkeypatch.chdir(tmp_path)
+    importlib.import_module("shapes").save_random_model("tiny", "tiny")
+    Path("gsm8k").mkdir()
+    write(Path("gsm8k/train.jsonl"), [{"question": f"Halve {2 * n}.", "answer": f"#### {n}"} for n in range(8)])
+    benchmark = importlib.import_module(name)
+    for constant, value in constants.items():
+        monkeypatch.setattr(benchmark, constant, value)
+    monkeypatch.setattr(sys, "argv", [name, *shlex.split(written), *more.split()])
+    try:
+        benchmark.main()
+    except SystemExit as ending:
+        assert not ending.code
+    assert re.search(printed, capsys.readouterr().out)
+
+
+def test_every_listed_benchmark_is_in_the_results():
+    assert {name for name, _ in COMMANDS} == set(SMALL)
