@@ -25,7 +25,6 @@ from stridewise.methods.raft import Raft
 from stridewise.methods.readers import PROBLEM_COLUMNS
 from stridewise.methods.shape.credit import MrtCredit, ShapeCredit
 from stridewise.methods.spec import CreditMethod, Extension, Method, Needs, Resources
-from stridewise.methods.token_regression import TokenRegression
 from stridewise.methods.vineppo import VinePpo
 from stridewise.trainer.plan import Phase, Plan
 from stridewise.utils.errors import suggest
@@ -46,7 +45,6 @@ METHODS: tuple[Any, ...] = (
     Raft,
     MaxRl,
     VinePpo,
-    TokenRegression,
 )
 """Extensions are applied in this order."""
 DEFAULT = "grpo"

@@ -128,9 +128,6 @@ class CreditMethod(Method, ABC):
     reads_entropy: ClassVar[bool] = False
     reads_tokens: ClassVar[bool] = False
     """It reads the tokens' ids, and not only their number."""
-    reads_logprobs: ClassVar[bool] = False
-    reads_earlier_steps: ClassVar[bool] = False
-    """A step's credit depends on the steps that were credited before it."""
     reads_anything: ClassVar[bool] = False
     """It is a user's function, so what it reads is known only when it runs."""
 
