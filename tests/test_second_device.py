@@ -37,7 +37,7 @@ def test_every_method_trains_in_bfloat16():
     for name, own in runs.items():
         with counting() as counts:
             stridewise.train(out=name, steps=2 if "feedback" in own else 1, settings=golden_runs.BASE | own | SMALL)
-        assert counts.calls["kernels", "aten.embedding_dense_backward.default"], name
+        assert counts.calls["kernels", "aten.index_add_.default"], name  # the embeddings' gradient
         assert np.isfinite([step["grad_norm"] for step in metrics(name)]).all(), name
     assert len({step["phase"] for step in metrics("tango")}) == 2
 
