@@ -1,5 +1,6 @@
 """The page in headless Chromium. `visit` fails a test on any console message or network request."""
 
+import json
 import shutil
 
 import pytest
@@ -235,6 +236,19 @@ def test_a_study_compares_its_arms(visit, tmp_path):
     assert drawn_charts(page) == 10
     page.get_by_role("img", name="pass@k").hover()
     expect(page.locator("#tip dd")).to_have_text(["31.7%30.0% to 35.0%", "86.7%85.0% to 90.0%"])
+
+    manifest = json.loads((study / "study.json").read_text())
+    claim = {"arm": "shape", "against": "grpo", "measure": "accuracy", "at": "steps", "effect": 5, "named_first": False}
+    (study / "study.json").write_text(json.dumps(manifest | {"claims": {"gain": claim}, "fewer_seeds": {"het": 2}}))
+    visit(stridewise.report(study, out=tmp_path / "claimed.html"))
+    [found] = stridewise.compare(study).claims
+    expect(page.locator(".headline")).to_have_text("gain: better")
+    expect(page.locator("section", has_text="Each claim is one comparison").locator("tbody td")).to_contain_text(
+        ["named after results were seen", f"+55.0{found.interval[0]:+.1f} to {found.interval[1]:+.1f}"]
+    )
+    expect(page.locator("#subtitle")).to_contain_text("by up to 3 seeds")
+    expect(page.locator("tr", has_text="2 of 2")).to_contain_text("het")
+    (study / "study.json").write_text(json.dumps(manifest))
 
     for arm in ("shape", "het"):
         shutil.rmtree(study / arm)
