@@ -11,6 +11,8 @@ import stridewise
 from stridewise.analysis.evaluation import Evaluator
 from stridewise.analysis.report.study import study_page
 from stridewise.commands.study import train_arm
+from stridewise.config.resolve import resolve
+from stridewise.session.study_plan import StudySettings
 from stridewise.session.study_workers import Workers
 
 STUDY = """
@@ -143,6 +145,11 @@ def test_an_arm_can_run_fewer_seeds(tiny_model, tiny_data, tmp_path, monkeypatch
     assert [arm.seeds for arm in more.equal_steps] == [3, 3] and "1 of the seeds were added" in more.notes[0]
 
 
+def test_a_list_on_the_command_line_needs_no_brackets():
+    plan = resolve(StudySettings, {"out": "x", "seeds": "4,7", "target_kls": "1e-3, 3e-3", "learning_rates": "0.1"})
+    assert (plan.seeds, plan.target_kls, plan.learning_rates) == ((4, 7), (1e-3, 3e-3), (0.1,))
+
+
 def test_a_token_budget_can_be_raised(tiny_model, tiny_data, tmp_path):
     def train(out, budget):
         options = {"model": tiny_model, "data": tiny_data, "eval_data": tiny_data, "prompts": 2, "max_new_tokens": 8}
@@ -166,6 +173,7 @@ def test_a_token_budget_can_be_raised(tiny_model, tiny_data, tmp_path):
         ('arms = ["grpo", "dapo"]\n[claims.grpo]', "with itself"),
         ('arms = ["grpo", "dapo"]\n[claims.dapo]\nefect = 2', "Did you mean 'effect'?"),
         ('arms = ["grpo", "dapo"]\nclaims = ["dapo"]', "each claim is a table"),
+        ('arms = ["grpo", "dapo"]\nseeds = "many"', "Setting seeds = 'many': should be a valid integer"),
         ("[arms.grpo]\n[arms.dapo]\nseeds = 4", "a number from 1 to 3"),
         ("[arms.grpo]\n[arms.dapo]\nseeds = [1]", "a number from 1 to 3"),
         ("[arms.grpo]\n[arms.other]\nseeds = 2", "changes nothing"),

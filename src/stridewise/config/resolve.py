@@ -147,7 +147,8 @@ def _typed(key: str, value: Any, field: FieldInfo) -> Any:
 
 
 def _complaint(fault: Any) -> str:
-    key = ".".join(part for part in fault["loc"] if isinstance(part, str))
+    """Pydantic's location also names the member of a union that was tried, which is no part of the key."""
+    key = ".".join(part for part in fault["loc"] if isinstance(part, str) and not re.search(r"\[|^constrained-", part))
     message = fault["msg"].removeprefix("Value error, ").removeprefix("Input ").rstrip(".")
     if fault["type"] == "missing":
         return f"The setting '{key}' is missing. Give --{key.replace('_', '-')}, or put it in the recipe."

@@ -6,18 +6,20 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any
 
-from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
+from pydantic import BeforeValidator, Field, NonNegativeInt, PositiveFloat, PositiveInt
 
 from stridewise.analysis.claims import Claim
 from stridewise.analysis.comparison import held_out_sampling
 from stridewise.config.objects import as_functions
 from stridewise.config.recipes import TrainRecipe
 from stridewise.config.resolve import beside, fields_of, flatten, recipe_values, resolve
-from stridewise.core.settings import Role, Settings
+from stridewise.core.settings import ONE_OR_MANY, Role, Settings
 from stridewise.methods.registry import PRESETS
 from stridewise.utils.errors import InputError, suggest
 from stridewise.utils.paths import PathLike
 from stridewise.utils.toml import read_toml
+
+_COMMAS = BeforeValidator(lambda value: value.split(",") if isinstance(value, str) and "," in value else value)
 
 
 class StudySettings(Settings):
@@ -25,11 +27,11 @@ class StudySettings(Settings):
     """The study's folder."""
     recipe: Annotated[str | None, Role.PATH] = None
     """All arms start from this recipe. Any setting of `train` at the top of the study's file overrides it."""
-    seeds: PositiveInt | tuple[NonNegativeInt, ...] = 3
+    seeds: Annotated[PositiveInt | tuple[NonNegativeInt, ...], _COMMAS] = 3
     """Give a number N for the seeds 0 to N - 1, or a list of seeds. An arm with `seeds = n` runs the first n."""
-    learning_rates: tuple[PositiveFloat, ...] = ()
+    learning_rates: Annotated[tuple[PositiveFloat, ...], ONE_OR_MANY, _COMMAS] = ()
     """Each arm that sets no `lr` takes the one of these that does best on `validation_data`."""
-    target_kls: tuple[PositiveFloat, ...] = ()
+    target_kls: Annotated[tuple[PositiveFloat, ...], ONE_OR_MANY, _COMMAS] = ()
     """Tune `target_kl` over these in the same way, in place of the learning rate."""
     tuning_seeds: PositiveInt = 3
     """Each value is tried with this many seeds, and their mean score decides."""

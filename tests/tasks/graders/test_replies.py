@@ -92,6 +92,13 @@ It is one of $\boxed{12}$, $\boxed{13}$, $\boxed{14}$. ~ - ~ 14 ~ 12
 - $\boxed{12}$⏎- $\boxed{14}$ ~ - ~ 14
 \boxed{12}; \boxed{14}; \boxed{14} ~ - ~ 14
 \boxed{12} apples or \boxed{14} apples ~ - ~ 14
+\boxed{12 \text{ or } \boxed{14}} ~ - ~ 14
+\boxed{\boxed{14} \text{ or } 12} ~ - ~ 14
+\boxed{12, \boxed{\boxed{14}}} ~ 12, 14 ~ 14
+\boxed{7 + 7 = \boxed{14}} ~ 14
+\boxed{\boxed{1,400}} ~ 1400
+\boxed{\text{Tom and Ann have } \boxed{14}} ~ 14
+\boxed{\text{So, it is } \boxed{14}} ~ 14
 Maybe \boxed{12}, or perhaps \boxed{14}. ~ - ~ 14
 It could be \boxed{12}. It could also be \boxed{14}. ~ - ~ 14
 Guess 1: \boxed{12}⏎Guess 2: \boxed{14} ~ - ~ 14

@@ -23,6 +23,8 @@ _GUESSING = re.compile(r"\b(?:or|maybe|perhaps|possibly|might|could|may|alternat
 _RETRACTING = re.compile(r"\b(?:but|wait|no|(?<!if )not|actually|rather|instead|wrong|mistake|however)\b", re.I)
 _CONCLUDING = re.compile(r"\b(?:so|thus|hence|therefore|final|then|equivalently)\b|\.\s+(?:The|This|We)\b", re.I)
 _NAMING = re.compile(r"(?<![\w+*/^}-])(?<![-+*/] )[A-Za-z](?:_\{?\d\}?)? ?= ?\$?$")
+_OFFERED_TOGETHER = re.compile(r"\d(?:,?(?:or|and)|[,;])#|#[^#=]{1,40}?(?:,?or|and|[,;](?!\d{3}))-?[\d\\]")
+"""With # for a box and no spaces, this finds a value that is listed before or after the box."""
 _TAG = re.compile(r"<(/?)answer>", re.IGNORECASE)
 _HASHES = re.compile(r"(?<!#)####(?!#)")
 _PHRASE = re.compile(
@@ -107,7 +109,7 @@ def closing_brace(text: str, start: int) -> int | None:
 
 def marked_answer(reply: AnswerText) -> Marked | None:
     """Return the last box, else the last tag, else the last `####`, else the last "answer is" or "Answer:"."""
-    return _together(reply, _boxes(reply.text)) or unboxed_answer(reply)
+    return _together(reply, _boxes(_without_inner_boxes(reply.text))) or unboxed_answer(reply)
 
 
 def unboxed_answer(reply: AnswerText) -> Marked | None:
@@ -121,6 +123,26 @@ def tagged(text: str) -> str | None:
 
 def _count_values(text: str) -> int:
     return 1 + len(re.findall(r"(?<!\\)[,;](?!\d{3}(?!\d)|\\!|\}|[^\w,]*(?:or|and)\b)|\\pm|\b(?:or|and)\b", text))
+
+
+def _without_inner_boxes(text: str) -> str:
+    """Unwrap the boxes inside a box that offers alternatives or a list, so that all of it is judged."""
+    if text.count("box") < 2:
+        return text
+    starts = {found.end(): found.start() for found in _BOX.finditer(text)}
+    opened: list[int] = []
+    boxes: list[tuple[int, int]] = []
+    for brace in _BRACE.finditer(text):
+        if brace[0] == "{":
+            opened.append(brace.start())
+        elif brace[0] == "}" and opened and (start := opened.pop()) in starts:
+            boxes.append((start, brace.start()))
+    start, end = boxes.pop() if boxes else (0, 0)
+    inner = [box for box in boxes if box[0] > start]
+    if not inner or not _OFFERED_TOGETHER.search(re.sub(r"\\text|[\s{}$]|\\[ ,;]", "", _BOX.sub("#", text[start:end]))):
+        return text
+    dropped = {place for brace, closer in inner for place in (*range(starts[brace], brace + 1), closer)}
+    return "".join(character for place, character in enumerate(text) if place not in dropped)
 
 
 def _boxes(text: str) -> Iterator[tuple[Marked, int, int]]:
