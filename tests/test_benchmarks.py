@@ -4,6 +4,7 @@ import importlib
 import re
 import shlex
 import sys
+from importlib.util import module_from_spec, spec_from_file_location
 from pathlib import Path
 
 import pytest
@@ -32,7 +33,9 @@ def test_a_benchmark_runs(name, written, tmp_path, monkeypatch, capsys):
     importlib.import_module("shapes").save_random_model("tiny", "tiny")
     Path("gsm8k").mkdir()
     write(Path("gsm8k/train.jsonl"), [{"question": f"Halve {2 * n}.", "answer": f"#### {n}"} for n in range(8)])
-    benchmark = importlib.import_module(name)
+    # By its path, since a folder of tests may have the same name.
+    benchmark = module_from_spec(spec := spec_from_file_location(f"benchmark_{name}", ROOT / f"benchmarks/{name}.py"))
+    spec.loader.exec_module(benchmark)
     for constant, value in constants.items():
         monkeypatch.setattr(benchmark, constant, value)
     monkeypatch.setattr(sys, "argv", [name, *shlex.split(written), *more.split()])

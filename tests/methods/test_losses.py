@@ -125,7 +125,8 @@ def test_a_loss_of_whole_responses_runs_the_body_once_and_keeps_no_logits(tiny_m
     monkeypatch.setattr(passes, "LOGITS_AT_ONCE", 3 * len(tiny.WORDS))
     model, bodies, rows = tiny.network(tiny_model), [], []
     model.module.base_model.register_forward_hook(lambda *_: bodies.append(1))
-    model.module.lm_head.register_forward_hook(lambda _, __, logits: rows.append(len(logits)))
+    real = passes.token_statistics
+    monkeypatch.setattr(passes, "token_statistics", lambda x, *rest: rows.append(len(x)) or real(x, *rest))
     TorchLearner(model, LearnerSettings(), 1.0, None).update(credited(), tiny.loss(kind="gspo"), 1)
     assert (len(bodies), max(rows)) == (1, 3)
 
