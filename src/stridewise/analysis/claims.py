@@ -36,6 +36,7 @@ class Finding:
     at: str
     effect: float
     seeds: int
+    """This counts the seeds of the arm that has fewer. The gain uses all the seeds of both."""
     gain: float
     interval: Interval
     verdict: str
