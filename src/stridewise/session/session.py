@@ -14,7 +14,7 @@ from stridewise.config.resolve import flatten, nested, recipe_values, resolve
 from stridewise.core.protocols import POLICY
 from stridewise.core.ranks import Ranks
 from stridewise.core.types import Metrics
-from stridewise.engine.cpu.memory import keeping_freed_memory
+from stridewise.engine.cpu.memory import keeping_freed_memory, release_freed_memory
 from stridewise.methods.phrase_files import finder_for
 from stridewise.methods.phrases import Library
 from stridewise.runs import trackers
@@ -159,6 +159,7 @@ class Session(Generic[R]):
                 source.verify(ranks)
             ranks.lead(lambda: self._begin(manifest, rescored))  # first, since `build` may write into the folder
             self._train(sources, lambda: replace(build(), on_step=on_step), held_out, library)
+            release_freed_memory()
             step = ranks.lead(lambda: folder.saved_step)
             for name in reversed(list(sources)):  # the policy comes last, since its folder marks the run as finished
                 ranks.lead(partial(export_checkpoint, folder, sources[name], name, folder.exported(name), step))

@@ -28,7 +28,13 @@ def keeping_freed_memory() -> Iterator[None]:
         libc.mallopt(_MMAP_MAX, 2**16)
         libc.mallopt(_MMAP_THRESHOLD, 2**25)
         libc.mallopt(_TRIM_THRESHOLD, 2**26)
-        libc.malloc_trim(0)
+        release_freed_memory()
+
+
+def release_freed_memory() -> None:
+    """Give back the gaps in glibc's heap, which later blocks of another size could not use."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 @contextmanager
