@@ -1,7 +1,8 @@
 """A step of each method beside a step of grpo.
 
 The workload is that of step.py, with the real grader and every group trained. Each step starts from the same weights
-and seed. What a run pays only once is not timed: the HMM's fit, and the start of the grader's workers.
+and seed. What a run pays only once is not timed: the HMM's fit, and the start of the grader's workers. The methods
+take turns, and each one's fastest round counts, so that none pays for a cold start or a busy moment of the machine.
 
     python benchmarks/methods.py
     python benchmarks/methods.py --only shape ctrl-r --data gsm8k/train.jsonl --tokens 256 --prompts 2
@@ -76,15 +77,17 @@ def main():
     parser.add_argument("--tokens", type=int, default=96)
     parser.add_argument("--prompts", type=int, default=4)
     parser.add_argument("--full-length", action="store_true", help="ignore stop tokens")
+    parser.add_argument("--rounds", type=int, default=3)
     options = parser.parse_args()
-    step(options, {"max_new_tokens": 32})  # a warm-up
-    plain = None
-    for name in dict.fromkeys(["grpo", *options.only]):
-        metrics = step(options, ARMS[name])
-        plain = plain or metrics["seconds"]
+    names = dict.fromkeys(["grpo", *options.only])
+    rounds = [{name: step(options, ARMS[name]) for name in names} for _ in range(options.rounds)]
+    plain = min(steps["grpo"]["seconds"] for steps in rounds)
+    for name in names:
+        tries = sorted((steps[name] for steps in rounds), key=lambda metrics: metrics["seconds"])
+        metrics = tries[0]
         parts = "  ".join(f"{key[8:]} {value:.2f}" for key, value in metrics.items() if key.startswith("seconds_"))
         print(
-            f"{name:18} {metrics['sampled_tokens']:6,} tokens  {metrics['seconds']:6.1f} s"
+            f"{name:18} {metrics['sampled_tokens']:6,} tokens  {metrics['seconds']:6.1f} to {tries[-1]['seconds']:.1f} s"
             f"  {metrics['seconds'] / plain:.2f} x grpo  {metrics['trained_tokens']:6,} trained  ({parts})",
             flush=True,
         )

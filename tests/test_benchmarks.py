@@ -19,7 +19,7 @@ SMALL = {  # The values are further arguments, the module's constants, and somet
     "growth": ("", {"BATCHES": [(1, 2)], "LONG_RUN": 1}, "1 x  2"),
     "guides": ("--model tiny --problems 1 --tokens 64 --set ctrl_r.fit_tokens=200", {}, "Of 8 guided responses"),
     "memory": ("--cases 1", {"SIZES": {"small": ("qwen2", 1, 32, 32, 2, 1, 300)}, "TOLERANCE": 10}, r"\| 0M \|"),
-    "methods": ("--model tiny --prompts 1 --tokens 64", {}, "ctrl-r .* x grpo"),
+    "methods": ("--model tiny --prompts 1 --tokens 64 --rounds 1", {}, "ctrl-r .* x grpo"),
     "report": ("", {"STEPS": 3, "PROMPTS": 2, "TOKENS": 5, "VOCABULARY": 1000, "CASES": {"default": []}}, "default"),
     "step": ("--shape tiny --steps 1 --prompts 1 --tokens 4 --trl-micro-batch 8", {}, "times TRL's speed"),
 }
