@@ -34,7 +34,8 @@ def test_a_benchmark_runs(name, written, tmp_path, monkeypatch, capsys):
     Path("gsm8k").mkdir()
     write(Path("gsm8k/train.jsonl"), [{"question": f"Halve {2 * n}.", "answer": f"#### {n}"} for n in range(8)])
     # By its path, since a folder of tests may have the same name.
-    benchmark = module_from_spec(spec := spec_from_file_location(f"benchmark_{name}", ROOT / f"benchmarks/{name}.py"))
+    benchmark = module_from_spec(spec := spec_from_file_location(name, ROOT / f"benchmarks/{name}.py"))
+    monkeypatch.setitem(sys.modules, name, benchmark)  # A function is sent to another process by its module's name.
     spec.loader.exec_module(benchmark)
     for constant, value in constants.items():
         monkeypatch.setattr(benchmark, constant, value)
