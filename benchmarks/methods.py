@@ -84,10 +84,10 @@ def main():
     plain = min(steps["grpo"]["seconds"] for steps in rounds)
     for name in names:
         tries = sorted((steps[name] for steps in rounds), key=lambda metrics: metrics["seconds"])
-        metrics = tries[0]
+        metrics, slowest = tries[0], tries[-1]["seconds"]
         parts = "  ".join(f"{key[8:]} {value:.2f}" for key, value in metrics.items() if key.startswith("seconds_"))
         print(
-            f"{name:18} {metrics['sampled_tokens']:6,} tokens  {metrics['seconds']:6.1f} to {tries[-1]['seconds']:.1f} s"
+            f"{name:18} {metrics['sampled_tokens']:6,} tokens  {metrics['seconds']:6.1f} to {slowest:.1f} s"
             f"  {metrics['seconds'] / plain:.2f} x grpo  {metrics['trained_tokens']:6,} trained  ({parts})",
             flush=True,
         )
