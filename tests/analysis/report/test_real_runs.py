@@ -112,13 +112,14 @@ def test_a_reload_or_a_copied_address_shows_the_same_view(show, guided):
         page.keyboard.press(key)
     page.get_by_text("Entropy", exact=True).click()
     page.get_by_label("Search").fill("say")
-    address, shown = page.url, page.locator("main").inner_html()
+    # Playwright's page.url may lag behind the page's own address.
+    address, shown = page.evaluate("location.href"), page.locator("main").inner_html()
     assert re.search(r"#rollouts/4-\d\?colour=entropy&search=say$", address)
     page.reload()
     expect(page.get_by_label("Entropy")).to_be_checked()
     expect(page.get_by_label("Search")).to_have_value("say")
     detail = page.locator(".detail").inner_html()
-    assert page.url == address and detail in shown
+    assert page.evaluate("location.href") == address and detail in shown
     page.keyboard.press("g")
     page.goto(address)  # Only the part after the # changes, so the page is not loaded again.
     expect(page.get_by_label("Entropy")).to_be_checked()
