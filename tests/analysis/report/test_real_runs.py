@@ -221,7 +221,7 @@ def test_a_failed_solution_reads_as_wrong_and_can_be_found(show, critiqued):
     solution = "".join(rows[0]["review"]["steps"]).strip()
     assert solution not in rows[0]["question"] + rows[0]["text"]
     page.get_by_label("Search").fill(solution)
-    assert f"/{rows[0]['group']}?" in page.url
+    assert f"/{rows[0]['group']}?" in page.evaluate("location.href")
     page.get_by_label("Search").fill("and .")
     expect(page.locator(".solution mark").first).to_have_text("and .")
 
