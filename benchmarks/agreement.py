@@ -7,7 +7,7 @@ from pathlib import Path
 
 from math_verify import parse, verify
 
-from stridewise.core.types import Problem
+from stridewise.core.problems import Problem
 from stridewise.tasks.graders.manager import Completion, RewardManager
 from stridewise.tasks.graders.settings import GradingSettings
 

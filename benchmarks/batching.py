@@ -11,7 +11,7 @@ import time
 
 import numpy as np
 
-from stridewise.core.types import Request
+from stridewise.core.samples import Request
 from stridewise.engine.actors import sampler_for
 from stridewise.engine.model.model import load_model
 from stridewise.engine.model.source import ModelSource

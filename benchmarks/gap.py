@@ -7,8 +7,10 @@ import argparse
 
 import numpy as np
 
+from stridewise.core.problems import Message, Problem
 from stridewise.core.protocols import POLICY
-from stridewise.core.types import Group, Message, Problem, Request, Rollout
+from stridewise.core.rollouts import Group, Rollout
+from stridewise.core.samples import Request
 from stridewise.engine.actors import ActorSpec, load_actors
 from stridewise.engine.model.source import ModelSource
 from stridewise.engine.settings import GAP_CAP, MAX_GAP, LearnerSettings, ModelSettings

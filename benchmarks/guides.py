@@ -20,7 +20,8 @@ import numpy as np
 
 from stridewise.config.configs import TrainConfig
 from stridewise.config.resolve import read_assignment, resolve
-from stridewise.core.types import Request, Rollout
+from stridewise.core.rollouts import Rollout
+from stridewise.core.samples import Request
 from stridewise.engine.model.source import ModelSource
 from stridewise.jobs.reinforcement import build_trainer, library_for, method_inputs
 from stridewise.methods.spec import Resources

@@ -20,7 +20,9 @@ import numpy as np
 from stridewise.analysis.evaluation import Answered, Reply
 from stridewise.config.configs import TrainConfig
 from stridewise.config.places import built, record_of
-from stridewise.core.types import Group, Message, Problem, Reason, Rollout, Verdict
+from stridewise.core.problems import Message, Problem
+from stridewise.core.rollouts import Group, Rollout
+from stridewise.core.verdicts import Reason, Verdict
 from stridewise.runs.folder import RunFolder
 from stridewise.runs.manifest import Manifest
 from stridewise.runs.rollouts import write_rollouts

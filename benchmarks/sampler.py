@@ -12,7 +12,7 @@ import time
 from urllib.request import Request as Post
 from urllib.request import urlopen
 
-from stridewise.core.types import Request
+from stridewise.core.samples import Request
 from stridewise.engine.actors import sampler_for
 from stridewise.engine.model.model import load_model
 from stridewise.engine.model.source import ModelSource

@@ -23,7 +23,7 @@ PROGRAM = "def add(a, b): return a + b\nif __name__ == '__main__': print(add(*ma
 
 def measure() -> dict[str, float]:
     """Return the seconds for one program. The first of each kind is not timed, since it may try the sandbox."""
-    from stridewise.core.types import Problem
+    from stridewise.core.problems import Problem
     from stridewise.tasks.graders.manager import Completion, RewardManager
     from stridewise.tasks.graders.settings import GradingSettings
 

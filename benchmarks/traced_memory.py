@@ -21,7 +21,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from stridewise.core.types import Group, Problem, Rollout, as_tokens
+from stridewise.core.arrays import as_tokens
+from stridewise.core.problems import Problem
+from stridewise.core.rollouts import Group, Rollout
 from stridewise.engine.learner.partition import micro_batches
 from stridewise.engine.learner.passes import run_pass
 from stridewise.engine.memory.batch import Batch

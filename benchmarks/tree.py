@@ -24,7 +24,7 @@ import numpy as np
 from stridewise.analysis.differences import difference
 from stridewise.config.configs import TrainConfig
 from stridewise.config.resolve import resolve
-from stridewise.core.types import Assignment, rollouts_of
+from stridewise.core.rollouts import Assignment, rollouts_of
 from stridewise.engine.model.source import ModelSource
 from stridewise.jobs.reinforcement import build_trainer, library_for, method_inputs
 from stridewise.tasks.data.problems import load_problems

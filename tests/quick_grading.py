@@ -8,7 +8,7 @@ from dataclasses import astuple
 from fractions import Fraction
 from unittest import mock
 
-from stridewise.core.types import Reason, Verdict
+from stridewise.core.verdicts import Reason, Verdict
 from stridewise.tasks.graders.pool import Pool
 
 _ONE_AT_A_TIME = threading.Lock()

@@ -4,7 +4,10 @@ import json
 
 import numpy as np
 
-from stridewise.core.types import Group, Message, Problem, Reason, Rollout, Verdict, as_tokens
+from stridewise.core.arrays import as_tokens
+from stridewise.core.problems import Message, Problem
+from stridewise.core.rollouts import Group, Rollout
+from stridewise.core.verdicts import Reason, Verdict
 
 WORDS = ["<unk>", "<s>", "</s>", "0", "1", "2", "3", "say", "now", "so", "and", "?"]
 UNKNOWN, BOS, EOS = 0, 1, 2

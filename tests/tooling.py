@@ -12,7 +12,8 @@ import tiny
 
 from stridewise.config.parts import TaskSettings
 from stridewise.config.resolve import resolve
-from stridewise.core.types import Message, Problem, Sample
+from stridewise.core.problems import Message, Problem
+from stridewise.core.samples import Sample
 from stridewise.jobs.data import task_for
 from stridewise.tasks.graders.manager import RewardManager
 from stridewise.trainer.rollout import Sampling, roll_out

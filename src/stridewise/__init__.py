@@ -30,7 +30,7 @@ if TYPE_CHECKING:
     from stridewise.commands.train import train as train
     from stridewise.commands.verify import VerifierScore as VerifierScore
     from stridewise.commands.verify import verify as verify
-    from stridewise.core.types import Verdict as Verdict
+    from stridewise.core.verdicts import Verdict as Verdict
     from stridewise.methods.response import Context as Context
     from stridewise.methods.response import Continuation as Continuation
     from stridewise.methods.response import Response as Response
@@ -52,7 +52,7 @@ _HOMES = {
     "Run": "run",
     "RunError": "utils.errors",
     "Study": "commands.study",
-    "Verdict": "core.types",
+    "Verdict": "core.verdicts",
     "VerifierScore": "commands.verify",
     "advantages": "commands.advantages",
     "audit": "commands.audit",

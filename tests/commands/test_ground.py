@@ -14,7 +14,8 @@ import torch
 
 import stridewise
 from stridewise.config.configs import TrainConfig
-from stridewise.core.types import Group, Message, Problem
+from stridewise.core.problems import Message, Problem
+from stridewise.core.rollouts import Group
 from stridewise.jobs.start import run_config
 from stridewise.jobs.study_plan import read_plan
 from stridewise.methods.registry import PRESETS, MethodSettings

@@ -8,7 +8,7 @@ import pytest
 import tiny
 
 import stridewise
-from stridewise.core.types import Message
+from stridewise.core.problems import Message
 from stridewise.engine.model.tokenizer import HfTokenizer
 from stridewise.tasks.data.demonstrations import from_records
 from stridewise.tasks.data.problems import DataSettings

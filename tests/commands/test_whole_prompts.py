@@ -15,8 +15,8 @@ from tooling import call, play, tool_env
 
 import stridewise
 from stridewise import InputError
+from stridewise.core.problems import Message, Problem
 from stridewise.core.tool_format import ToolCall
-from stridewise.core.types import Message, Problem
 from stridewise.engine.model.tokenizer import HfTokenizer
 from stridewise.tasks.data.conversations import hashed_extras, read_messages
 from stridewise.tasks.data.demonstrations import from_records

@@ -10,8 +10,9 @@ import tiny
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
+from stridewise.core.arrays import as_tokens
 from stridewise.core.cost import Work
-from stridewise.core.types import Request, as_tokens
+from stridewise.core.samples import Request
 from stridewise.engine.actors import ActorSpec, load_actors
 from stridewise.engine.learner import scorer
 from stridewise.engine.learner.learner import TorchLearner

@@ -9,7 +9,8 @@ import tiny
 import torch
 from sampling_checks import assert_plain, ids
 
-from stridewise.core.types import Request, as_tokens
+from stridewise.core.arrays import as_tokens
+from stridewise.core.samples import Request
 from stridewise.engine.actors import sampler_for
 from stridewise.engine.sampler import runner, scheduler
 from stridewise.engine.sampler.kv_cache import PAGE, KVCache

@@ -9,8 +9,10 @@ import tiny
 import torch
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
+from stridewise.core.arrays import as_tokens
 from stridewise.core.guidance import Guidance
-from stridewise.core.types import Request, as_tokens, rollouts_of
+from stridewise.core.rollouts import rollouts_of
+from stridewise.core.samples import Request
 from stridewise.engine.actors import actor_for
 from stridewise.engine.learner import correction
 from stridewise.engine.learner.correction import TruncatedIS

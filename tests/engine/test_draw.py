@@ -5,7 +5,7 @@ import pytest
 import torch
 from scipy.special import log_softmax
 
-from stridewise.core.types import Request
+from stridewise.core.samples import Request
 from stridewise.engine.sampler.draw import draw_tokens
 from stridewise.engine.sampler.generation import sample_with
 from stridewise.engine.sampler.kv_cache import PAGE, KVCache

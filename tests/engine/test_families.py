@@ -7,7 +7,9 @@ import pytest
 import tiny
 import torch
 
-from stridewise.core.types import Request, Rollout, as_tokens
+from stridewise.core.arrays import as_tokens
+from stridewise.core.rollouts import Rollout
+from stridewise.core.samples import Request
 from stridewise.engine.actors import sampler_for
 from stridewise.engine.learner import passes
 from stridewise.engine.learner.learner import TorchLearner

@@ -5,7 +5,8 @@ import pytest
 import tiny
 import torch
 
-from stridewise.core.types import Request, as_tokens
+from stridewise.core.arrays import as_tokens
+from stridewise.core.samples import Request
 from stridewise.engine.actors import sampler_for
 from stridewise.engine.learner.partition import micro_batches
 from stridewise.engine.learner.passes import run_pass

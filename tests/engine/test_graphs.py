@@ -12,7 +12,8 @@ from sampling_checks import TOLERANCES, assert_plain
 from second_device import DEVICE
 from simulated_gpu import EXACT_CASES, ReplayingRecorder, on_gpu, simulated, use_recorder, warm_up
 
-from stridewise.core.types import Request, as_tokens
+from stridewise.core.arrays import as_tokens
+from stridewise.core.samples import Request
 from stridewise.engine.actors import sampler_for
 from stridewise.engine.sampler import graphs
 from stridewise.utils import console

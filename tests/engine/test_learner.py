@@ -6,7 +6,9 @@ import tiny
 import torch
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from stridewise.core.types import Request, as_tokens, rollouts_of
+from stridewise.core.arrays import as_tokens
+from stridewise.core.rollouts import rollouts_of
+from stridewise.core.samples import Request
 from stridewise.engine.actors import actor_for
 from stridewise.engine.settings import LearnerSettings
 from stridewise.methods.grpo import GrpoCredit, GrpoSettings

@@ -7,7 +7,9 @@ import torch
 from peft import LoraConfig, PeftModel, get_peft_model
 from safetensors.torch import save_file
 
-from stridewise.core.types import Request, Rollout, as_tokens
+from stridewise.core.arrays import as_tokens
+from stridewise.core.rollouts import Rollout
+from stridewise.core.samples import Request
 from stridewise.engine.actors import sampler_for
 from stridewise.engine.learner.learner import TorchLearner
 from stridewise.engine.learner.scorer import TorchScorer

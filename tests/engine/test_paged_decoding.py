@@ -11,7 +11,9 @@ from sampling_checks import TOLERANCES, assert_plain, ids, perturb, plain_with_w
 from simulated_gpu import CASES, EXACT_CASES, on_gpu, simulated, warm_up
 from vision import seeing
 
-from stridewise.core.types import Message, Problem, Request, as_tokens
+from stridewise.core.arrays import as_tokens
+from stridewise.core.problems import Message, Problem
+from stridewise.core.samples import Request
 from stridewise.engine.actors import sampler_for
 from stridewise.engine.learner.scorer import TorchScorer
 from stridewise.engine.model import varlen

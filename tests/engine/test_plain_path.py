@@ -10,8 +10,10 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import AutoConfig, DynamicCache
 
+from stridewise.core.arrays import as_tokens
 from stridewise.core.ranks import ALONE
-from stridewise.core.types import Request, as_tokens, rollouts_of
+from stridewise.core.rollouts import rollouts_of
+from stridewise.core.samples import Request
 from stridewise.engine.actors import sampler_for
 from stridewise.engine.learner import passes
 from stridewise.engine.learner.learner import TorchLearner

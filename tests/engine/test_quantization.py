@@ -13,7 +13,9 @@ from runs_helpers import assert_same_run
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
 import stridewise
-from stridewise.core.types import Request, Rollout, as_tokens
+from stridewise.core.arrays import as_tokens
+from stridewise.core.rollouts import Rollout
+from stridewise.core.samples import Request
 from stridewise.engine.actors import sampler_for
 from stridewise.engine.bitsandbytes_extra import bitsandbytes
 from stridewise.engine.learner.checkpoint import load_weights

@@ -7,7 +7,8 @@ import pytest
 import tiny
 import torch
 
-from stridewise.core.types import Request, as_tokens
+from stridewise.core.arrays import as_tokens
+from stridewise.core.samples import Request
 from stridewise.engine.actors import sampler_for
 from stridewise.engine.learner.learner import TorchLearner
 from stridewise.engine.learner.scorer import TorchScorer

@@ -8,7 +8,10 @@ import tiny
 import torch
 from scipy.stats import chisquare
 
-from stridewise.core.types import Message, Reason, Request, Verdict, as_tokens
+from stridewise.core.arrays import as_tokens
+from stridewise.core.problems import Message
+from stridewise.core.samples import Request
+from stridewise.core.verdicts import Reason, Verdict
 from stridewise.engine.actors import sampler_for
 from stridewise.engine.model.source import ModelSource
 from stridewise.engine.settings import ModelSettings

@@ -12,7 +12,7 @@ from scale.standin import serving
 from scipy import stats
 
 import stridewise
-from stridewise.core.types import Reason, Verdict
+from stridewise.core.verdicts import Reason, Verdict
 from stridewise.trainer.curriculum import Curriculum
 from stridewise.trainer.data_order import Order
 from stridewise.utils import console

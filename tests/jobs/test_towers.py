@@ -12,7 +12,9 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
 import stridewise
-from stridewise.core.types import Message, Request, as_tokens
+from stridewise.core.arrays import as_tokens
+from stridewise.core.problems import Message
+from stridewise.core.samples import Request
 from stridewise.engine.actors import sampler_for
 from stridewise.engine.learner.checkpoint import load_weights
 from stridewise.engine.learner.passes import run_pass

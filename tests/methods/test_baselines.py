@@ -14,8 +14,10 @@ from runs_helpers import assert_same_run, metrics
 import stridewise
 from stridewise.analysis.truth import estimate_truth
 from stridewise.config.resolve import resolve
+from stridewise.core.arrays import as_tokens
 from stridewise.core.protocols import Actor
-from stridewise.core.types import Reason, Sample, Verdict, as_tokens
+from stridewise.core.samples import Sample
+from stridewise.core.verdicts import Reason, Verdict
 from stridewise.methods.registry import MethodSettings
 from stridewise.trainer.context import RolloutContext, StepContext
 from stridewise.trainer.data_order import Order

@@ -5,7 +5,8 @@ import numpy as np
 import pytest
 import tiny
 
-from stridewise.core.types import as_tokens, rollouts_of
+from stridewise.core.arrays import as_tokens
+from stridewise.core.rollouts import rollouts_of
 from stridewise.methods.dapo import OverlongPenalty, Refill
 from stridewise.methods.grpo import GrpoCredit, GrpoSettings, group_advantages
 from stridewise.methods.ngram import table as patterns

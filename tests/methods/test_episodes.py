@@ -11,8 +11,10 @@ import tiny
 import torch
 from methods.test_guides import CPU, EXACT, Reward, V, hmm_guide, learned_guide, patient_guide, random_hmm
 
+from stridewise.core.arrays import as_tokens
 from stridewise.core.protocols import Actor
-from stridewise.core.types import Reason, Sample, Verdict, as_tokens
+from stridewise.core.samples import Sample
+from stridewise.core.verdicts import Reason, Verdict
 from stridewise.engine.actors import sampler_for
 from stridewise.engine.learner.scorer import TorchScorer
 from stridewise.engine.model.source import ModelSource

@@ -10,8 +10,12 @@ import tiny
 
 from stridewise.commands.verify import score
 from stridewise.config.resolve import resolve
+from stridewise.core.arrays import as_tokens
+from stridewise.core.problems import Message, Problem
 from stridewise.core.protocols import Actor
-from stridewise.core.types import Message, Problem, Reason, Sample, Verdict, as_tokens, rollouts_of
+from stridewise.core.rollouts import rollouts_of
+from stridewise.core.samples import Sample
+from stridewise.core.verdicts import Reason, Verdict
 from stridewise.methods.feedback.client import VerifierClient
 from stridewise.methods.feedback.critiques import Review, parse_critique, write_critique
 from stridewise.methods.feedback.retrying import CritiqueRetrier

@@ -9,8 +9,9 @@ from runs_helpers import metrics
 from torch.utils.flop_counter import FlopCounterMode
 
 import stridewise
+from stridewise.core.arrays import as_tokens
 from stridewise.core.cost import Work
-from stridewise.core.types import Request, as_tokens
+from stridewise.core.samples import Request
 from stridewise.engine.actors import ActorSpec, load_actors
 from stridewise.engine.model.source import ModelSource
 from stridewise.engine.settings import ModelSettings

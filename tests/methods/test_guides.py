@@ -12,9 +12,11 @@ import second_device
 import tiny
 import torch
 
+from stridewise.core.arrays import as_tokens
 from stridewise.core.guidance import Guidance, History
+from stridewise.core.rollouts import Assignment, rollouts_of
+from stridewise.core.samples import Request
 from stridewise.core.seeds import derive
-from stridewise.core.types import Assignment, Request, as_tokens, rollouts_of
 from stridewise.engine.actors import actor_for, sampler_for
 from stridewise.engine.model.source import ModelSource
 from stridewise.engine.settings import LearnerSettings, ModelSettings

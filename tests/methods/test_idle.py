@@ -14,8 +14,9 @@ from released import golden_runs
 import stridewise
 from stridewise.commands.study import train_arm
 from stridewise.config.resolve import resolve
+from stridewise.core.arrays import as_tokens
 from stridewise.core.guidance import Guidance
-from stridewise.core.types import Sample, as_tokens
+from stridewise.core.samples import Sample
 from stridewise.jobs.study_workers import Workers
 from stridewise.methods.feedback.client import Solution, VerifierClient
 from stridewise.methods.feedback.critiques import Review

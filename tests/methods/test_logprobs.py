@@ -15,7 +15,7 @@ from transformers import AutoTokenizer
 
 import stridewise
 from stridewise import InputError
-from stridewise.core.types import as_tokens
+from stridewise.core.arrays import as_tokens
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 TEMPLATE = "{% for m in messages %}{{ 'now' if m.role == 'system' else 'so' }} {{ m.content }} </s> {% endfor %}"

@@ -11,7 +11,7 @@ import torch
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 import stridewise
-from stridewise.core.types import rollouts_of
+from stridewise.core.rollouts import rollouts_of
 from stridewise.engine.learner import passes
 from stridewise.engine.learner.correction import TruncatedIS
 from stridewise.engine.learner.learner import TorchLearner

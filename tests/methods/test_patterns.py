@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import tiny
 
-from stridewise.core.types import Phrase
+from stridewise.core.rollouts import Phrase
 from stridewise.engine.model.token_bytes import token_bytes
 from stridewise.methods.built_in_phrases import BUILT_IN
 from stridewise.methods.ctrl_r.automaton import compile_library

@@ -6,8 +6,9 @@ import numpy as np
 import pytest
 import tiny
 
+from stridewise.core.arrays import as_tokens
+from stridewise.core.problems import Message, Problem
 from stridewise.core.protocols import Actor
-from stridewise.core.types import Message, Problem, as_tokens
 from stridewise.engine.actors import sampler_for
 from stridewise.engine.learner.scorer import TorchScorer
 from stridewise.engine.model.source import ModelSource

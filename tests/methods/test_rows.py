@@ -12,7 +12,9 @@ from runs_helpers import assert_same_run, metrics
 
 import stridewise
 from stridewise import InputError
-from stridewise.core.types import NewRow, Reason, Verdict, as_tokens
+from stridewise.core.arrays import as_tokens
+from stridewise.core.rollouts import NewRow
+from stridewise.core.verdicts import Reason, Verdict
 from stridewise.engine.actors import sampler_for
 from stridewise.engine.model.source import ModelSource
 from stridewise.engine.settings import ModelSettings

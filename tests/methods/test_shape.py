@@ -6,7 +6,7 @@ import tiny
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
-from stridewise.core.types import rollouts_of
+from stridewise.core.rollouts import rollouts_of
 from stridewise.methods.registry import MethodSettings
 from stridewise.methods.shape.potentials import cut
 from stridewise.methods.shape.settings import ShapeSettings

@@ -8,7 +8,7 @@ from methods.test_episodes import Tool
 
 from stridewise.config.resolve import resolve
 from stridewise.core.protocols import POLICY, Actor
-from stridewise.core.types import rollouts_of
+from stridewise.core.rollouts import rollouts_of
 from stridewise.engine.actors import sampler_for
 from stridewise.engine.model.source import ModelSource
 from stridewise.engine.settings import ModelSettings

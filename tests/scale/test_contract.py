@@ -16,7 +16,9 @@ from runs_helpers import metrics
 from scale.standin import serving
 
 import stridewise
-from stridewise.core.types import Message, Request, as_tokens
+from stridewise.core.arrays import as_tokens
+from stridewise.core.problems import Message
+from stridewise.core.samples import Request
 from stridewise.engine.model.source import ModelSource
 from stridewise.engine.settings import ModelSettings
 from stridewise.engine.vllm.client import Server

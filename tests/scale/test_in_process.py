@@ -17,8 +17,9 @@ from scale import engine_standin
 import stridewise
 from stridewise.config.configs import EvalConfig, TrainConfig
 from stridewise.config.resolve import resolve
+from stridewise.core.arrays import as_tokens
 from stridewise.core.protocols import POLICY
-from stridewise.core.types import Request, as_tokens
+from stridewise.core.samples import Request
 from stridewise.engine.actors import ActorSpec, load_actors
 from stridewise.engine.learner.correction import DEFAULT_CORRECTION
 from stridewise.engine.learner.optimizer import Optimizer

@@ -17,8 +17,11 @@ from vision import seeing
 import stridewise
 from stridewise.config.configs import AuditConfig
 from stridewise.config.resolve import resolve
+from stridewise.core.arrays import as_tokens
+from stridewise.core.problems import Problem
 from stridewise.core.protocols import POLICY
-from stridewise.core.types import Group, Problem, Request, Rollout, as_tokens
+from stridewise.core.rollouts import Group, Rollout
+from stridewise.core.samples import Request
 from stridewise.engine.learner.learner import TorchLearner
 from stridewise.engine.model.source import ModelSource
 from stridewise.engine.vllm import client, weight_sync

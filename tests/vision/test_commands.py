@@ -11,7 +11,8 @@ from safetensors.torch import load_file
 from vision import seeing
 
 import stridewise
-from stridewise.core.types import Group, as_tokens
+from stridewise.core.arrays import as_tokens
+from stridewise.core.rollouts import Group
 from stridewise.engine.learner.checkpoint import load_weights
 from stridewise.engine.learner.passes import run_pass
 from stridewise.engine.model.model import load_model

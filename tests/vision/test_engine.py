@@ -10,7 +10,10 @@ import torch
 from vision import seeing
 from vision.seeing import noise
 
-from stridewise.core.types import Group, Message, Problem, Request, as_tokens
+from stridewise.core.arrays import as_tokens
+from stridewise.core.problems import Message, Problem
+from stridewise.core.rollouts import Group
+from stridewise.core.samples import Request
 from stridewise.engine.actors import actor_for, sampler_for
 from stridewise.engine.learner.partition import micro_batches
 from stridewise.engine.learner.passes import run_pass

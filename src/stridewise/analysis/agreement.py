@@ -10,8 +10,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from stridewise.analysis.estimates import Interval
+from stridewise.core.arrays import Floats, Mask, Tokens
 from stridewise.core.seeds import generator
-from stridewise.core.types import Floats, Mask, Tokens
 
 RESAMPLES = 2000
 

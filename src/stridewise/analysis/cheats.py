@@ -5,7 +5,9 @@ from collections import Counter
 from collections.abc import Sequence
 from string import ascii_uppercase
 
-from stridewise.core.types import Problem, Verdict, as_tokens
+from stridewise.core.arrays import as_tokens
+from stridewise.core.problems import Problem
+from stridewise.core.verdicts import Verdict
 from stridewise.tasks.graders.manager import Completion, RewardManager
 from stridewise.tasks.graders.markers import AnswerText
 from stridewise.tasks.graders.maths.grader import compare_maths

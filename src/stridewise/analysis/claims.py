@@ -7,7 +7,7 @@ import numpy as np
 
 from stridewise.analysis.differences import difference, seeds_for
 from stridewise.analysis.estimates import Interval
-from stridewise.core.types import Floats
+from stridewise.core.arrays import Floats
 from stridewise.runs.study_manifest import Claim, RecordedClaim
 
 

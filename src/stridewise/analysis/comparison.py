@@ -12,7 +12,7 @@ from stridewise.analysis.claims import Finding, findings
 from stridewise.analysis.differences import Difference, difference
 from stridewise.analysis.evaluation import Answered, judged_by_grader, pattern_use
 from stridewise.analysis.overlap import overlap_note
-from stridewise.core.types import Floats
+from stridewise.core.arrays import Floats
 from stridewise.runs.manifest import Manifest
 from stridewise.runs.study_manifest import RecordedClaim
 from stridewise.utils.errors import InputError

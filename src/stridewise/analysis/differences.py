@@ -17,7 +17,7 @@ from typing import Literal
 import numpy as np
 from scipy.special import stdtrit
 
-from stridewise.core.types import Floats
+from stridewise.core.arrays import Floats
 
 Verdict = Literal["better", "worse", "cannot tell"]
 MAX_SEEDS = 1000

@@ -5,8 +5,8 @@ import re
 import unicodedata
 from collections.abc import Iterable
 
+from stridewise.core.problems import Problem
 from stridewise.core.seeds import derive
-from stridewise.core.types import Problem
 from stridewise.tasks.data.benchmarks import BENCHMARKS
 
 _INSTRUCTIONS = frozenset(benchmark.instruction for benchmark in BENCHMARKS)

@@ -10,10 +10,12 @@ from typing import Any, Self
 import numpy as np
 
 from stridewise.analysis.estimates import Interval, mean_interval, pass_at_k, share_interval
+from stridewise.core.problems import Problem
 from stridewise.core.protocols import Env, Finder, Sampler, Tokenizer
 from stridewise.core.ranks import ALONE, Ranks
+from stridewise.core.rollouts import Group, Rollout
 from stridewise.core.seeds import derive
-from stridewise.core.types import Group, Problem, Reason, Rollout, Verdict
+from stridewise.core.verdicts import Reason, Verdict
 from stridewise.runs.record_migrations import migrate_response
 from stridewise.trainer.metrics import mean, mean_by_name
 from stridewise.trainer.rescoring import ScoredBatch

@@ -13,7 +13,7 @@ import numpy as np
 
 from stridewise.analysis.duplicates import fingerprint
 from stridewise.analysis.evaluation import Answered, Evaluation, problem_key, summarise
-from stridewise.core.types import Message, Problem
+from stridewise.core.problems import Message, Problem
 from stridewise.runs.folder import RunFolder
 from stridewise.trainer.rollout import Sampling
 from stridewise.utils import console, files

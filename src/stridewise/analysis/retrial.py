@@ -8,8 +8,8 @@ import numpy as np
 
 from stridewise.analysis.estimates import mean_interval, share_interval
 from stridewise.analysis.evaluation import RESPONSES_AT_ONCE, Evaluator, Retrial, majority_vote
+from stridewise.core.problems import Problem
 from stridewise.core.seeds import derive
-from stridewise.core.types import Problem
 from stridewise.methods.spec import Retrier
 from stridewise.trainer.rollout import roll_out
 

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from stridewise.core.types import Floats, Group, Rollout, Tokens, rollouts_of
+from stridewise.core.arrays import Floats, Tokens
+from stridewise.core.rollouts import Group, Rollout, rollouts_of
 from stridewise.methods.values import continuation_rewards, episode_steps, known_mean, token_text
 from stridewise.trainer.context import StepContext
 

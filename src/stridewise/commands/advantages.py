@@ -9,8 +9,10 @@ from numpy.typing import ArrayLike
 
 from stridewise.commands.options import MoreSettings
 from stridewise.config.resolve import flatten, resolve
+from stridewise.core.arrays import Floats, Mask, as_tokens
 from stridewise.core.columns import read_numbers
-from stridewise.core.types import Floats, Group, Mask, Message, Problem, Rollout, as_tokens
+from stridewise.core.problems import Message, Problem
+from stridewise.core.rollouts import Group, Rollout
 from stridewise.jobs.stored_rollouts import stored_verdict
 from stridewise.methods.registry import CREDITS, PRESETS, MethodSettings
 from stridewise.methods.spec import STORED, Stored

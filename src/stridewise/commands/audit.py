@@ -13,8 +13,10 @@ from stridewise.analysis.truth import Truth, estimate_truth
 from stridewise.commands.options import AuditOptions, Function, MoreSettings
 from stridewise.config.configs import AuditConfig
 from stridewise.config.resolve import read_assignment, recipe_values, resolve
+from stridewise.core.arrays import Floats
+from stridewise.core.problems import Problem
 from stridewise.core.protocols import Actor
-from stridewise.core.types import Floats, Group, Problem, Rollout, rollouts_of
+from stridewise.core.rollouts import Group, Rollout, rollouts_of
 from stridewise.jobs.data import answer_probe_for, fitting_problems, gradable_problems, task_for
 from stridewise.jobs.models import sources_for
 from stridewise.jobs.samplers import actors_for, check_sampler, with_sampler

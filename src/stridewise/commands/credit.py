@@ -12,9 +12,10 @@ import pyarrow.parquet as pq
 from stridewise.analysis.report.stored import read_vocabulary
 from stridewise.commands.options import MoreSettings
 from stridewise.config.resolve import flatten, resolve
+from stridewise.core.arrays import Floats, as_tokens
 from stridewise.core.protocols import POLICY
+from stridewise.core.rollouts import Group
 from stridewise.core.token_text import Vocabulary
-from stridewise.core.types import Floats, Group, as_tokens
 from stridewise.jobs.stored_rollouts import StoredRollout, stored_rollout
 from stridewise.methods.registry import MethodSettings, tables_of
 from stridewise.runs.folder import RunFolder

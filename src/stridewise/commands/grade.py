@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from stridewise.commands.options import MoreSettings, Reward
 from stridewise.config.resolve import resolve
-from stridewise.core.types import Verdict
+from stridewise.core.verdicts import Verdict
 from stridewise.tasks.data.problems import ReadingSettings
 from stridewise.tasks.data.responses import read_responses
 from stridewise.tasks.graders.manager import RewardManager

@@ -11,9 +11,9 @@ from stridewise.analysis.estimates import Interval, share_interval
 from stridewise.commands.options import MoreSettings, VerifyOptions
 from stridewise.config.configs import VerifyConfig
 from stridewise.config.resolve import resolve
+from stridewise.core.problems import Message, Problem
 from stridewise.core.protocols import POLICY
 from stridewise.core.seeds import derive
-from stridewise.core.types import Message, Problem
 from stridewise.jobs.samplers import check_sampler, samplers_for, with_sampler
 from stridewise.methods.feedback.carried import carried_settings
 from stridewise.methods.feedback.client import REVIEW, Solution, VerifierClient

@@ -7,7 +7,8 @@ from typing import Any, Generic, TypeVar
 
 import numpy as np
 
-from stridewise.core.types import Mask, Rollout
+from stridewise.core.arrays import Mask
+from stridewise.core.rollouts import Rollout
 
 T = TypeVar("T")
 

@@ -13,7 +13,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from stridewise.core.types import Group, Tokens, common_length
+from stridewise.core.arrays import Tokens, common_length
+from stridewise.core.rollouts import Group
 
 
 @dataclass(frozen=True)

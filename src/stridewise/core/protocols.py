@@ -6,28 +6,15 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Protocol, runtime_checkable
 
+from stridewise.core.arrays import Floats, Metrics, Tokens
 from stridewise.core.cost import Cost
 from stridewise.core.guidance import LogitsGuide
 from stridewise.core.loss import Loss
+from stridewise.core.problems import Message, Problem, TurnExtras
+from stridewise.core.rollouts import Assignment, Group, NewRow, Phrase, Rollout
+from stridewise.core.samples import Request, Sample
 from stridewise.core.tool_format import ToolFormat
-from stridewise.core.types import (
-    UNTRAINED,
-    Assignment,
-    Floats,
-    Group,
-    Message,
-    Metrics,
-    NewRow,
-    Phrase,
-    Problem,
-    Request,
-    Rollout,
-    Sample,
-    Tokens,
-    TrainerState,
-    TurnExtras,
-    Verdict,
-)
+from stridewise.core.verdicts import UNTRAINED, TrainerState, Verdict
 
 POLICY = "policy"
 """The name of the model that solves the problems."""

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
-from stridewise.core.types import Tokens
+from stridewise.core.arrays import Tokens
 
 Schema = Mapping[str, Any]
 """A tool's description in JSON, as a chat template takes it."""

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Protocol, TypeAlias
 
 import torch
 
-from stridewise.core.types import Request, Sample
+from stridewise.core.samples import Request, Sample
 from stridewise.engine.learner.checkpoint import gathered
 from stridewise.engine.model.model import Model
 from stridewise.engine.sampler.fast import FastSampler

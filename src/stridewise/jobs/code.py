@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from stridewise.config.places import fields_of, objects_of
+from stridewise.core.problems import Problem
 from stridewise.core.settings import Role, Settings
-from stridewise.core.types import Problem
 from stridewise.runs.manifest import Fingerprints, Manifest
 from stridewise.utils import console
 from stridewise.utils.errors import InputError

@@ -12,8 +12,8 @@ from stridewise.config.configs import TrainConfig
 from stridewise.config.parts import HeldOutSettings, TaskSettings
 from stridewise.config.places import with_values
 from stridewise.config.resolve import resolve
+from stridewise.core.problems import Problem
 from stridewise.core.protocols import AnswerProbe, Tokenizer
-from stridewise.core.types import Problem
 from stridewise.methods.registry import PRESETS, MethodSettings
 from stridewise.tasks.data.conversations import hashed_extras
 from stridewise.tasks.data.problems import ProblemSet, load_problems, skips_bad_rows

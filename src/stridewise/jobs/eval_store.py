@@ -10,7 +10,7 @@ from pydantic import TypeAdapter
 from stridewise.analysis.evaluation import Answered, Retrial
 from stridewise.config.configs import EvalConfig
 from stridewise.config.places import record_of
-from stridewise.core.types import Problem
+from stridewise.core.problems import Problem
 from stridewise.jobs.code import columns_hash, refuse_edited_code, running_code
 from stridewise.jobs.resume import tell_of_retired
 from stridewise.jobs.scoring_changes import grader_disagrees, scored_by_user

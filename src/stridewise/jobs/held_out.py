@@ -8,9 +8,9 @@ from filelock import FileLock
 
 from stridewise.analysis.evaluation import Answered, Evaluation, Evaluator
 from stridewise.config.configs import RunConfig
+from stridewise.core.arrays import Metrics
 from stridewise.core.protocols import POLICY
 from stridewise.core.seeds import derive
-from stridewise.core.types import Metrics
 from stridewise.jobs.inputs import Inputs
 from stridewise.jobs.scores import scoring_of, stored_evaluation
 from stridewise.jobs.scoring_changes import scored_by_user

@@ -8,10 +8,12 @@ import numpy as np
 
 from stridewise.config.configs import SftConfig
 from stridewise.config.places import with_values
+from stridewise.core.arrays import Metrics
+from stridewise.core.problems import Problem
 from stridewise.core.protocols import POLICY
 from stridewise.core.ranks import Ranks
+from stridewise.core.rollouts import Assignment, Group, rollouts_of
 from stridewise.core.seeds import derive
-from stridewise.core.types import Assignment, Group, Metrics, Problem, rollouts_of
 from stridewise.jobs.data import fitting_problems, held_out_problems, task_for
 from stridewise.jobs.inputs import Inputs
 from stridewise.jobs.lessons import asked_in, digest_of, examples_of, read_lessons

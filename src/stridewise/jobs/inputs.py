@@ -5,9 +5,10 @@ from dataclasses import dataclass, field
 from typing import TypeVar
 
 from stridewise.config.configs import RunConfig
+from stridewise.core.problems import Problem
 from stridewise.core.protocols import POLICY
 from stridewise.core.ranks import Ranks
-from stridewise.core.types import Group, Problem
+from stridewise.core.rollouts import Group
 from stridewise.jobs.length import in_steps, refuse_other_length
 from stridewise.jobs.models import Sources
 from stridewise.jobs.start import Start

@@ -6,10 +6,11 @@ from dataclasses import replace
 from pathlib import Path
 
 from stridewise.config.configs import SftConfig
+from stridewise.core.problems import Message, Problem
 from stridewise.core.protocols import Tokenizer
+from stridewise.core.rollouts import Group
 from stridewise.core.seeds import derive
 from stridewise.core.tool_format import Schema
-from stridewise.core.types import Group, Message, Problem
 from stridewise.jobs.data import environment_problems, without
 from stridewise.methods.spec import Lesson, Teaching
 from stridewise.runs.folder import RunFolder

@@ -5,8 +5,8 @@ from contextlib import contextmanager
 from functools import partial
 
 from stridewise.config.parts import LengthSettings
+from stridewise.core.arrays import Metrics
 from stridewise.core.diagnostics import IdleWatch
-from stridewise.core.types import Metrics
 from stridewise.jobs.checkpoints import Checkpoints
 from stridewise.jobs.held_out import HeldOutCurve
 from stridewise.runs.interrupts import Abandoned, Interrupts

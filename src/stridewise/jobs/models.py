@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from stridewise.core.protocols import POLICY, Actor, Scorer, TokenScores
-from stridewise.core.types import Group
+from stridewise.core.rollouts import Group
 from stridewise.engine.settings import ModelSettings
 from stridewise.methods.spec import NamedModel
 from stridewise.utils.errors import InputError

@@ -10,10 +10,10 @@ from typing import TYPE_CHECKING
 
 from stridewise.analysis.duplicates import count_duplicates
 from stridewise.config.configs import TrainConfig
+from stridewise.core.problems import Problem
 from stridewise.core.protocols import POLICY, Actor
 from stridewise.core.ranks import ALONE, Ranks
 from stridewise.core.seeds import derive
-from stridewise.core.types import Problem
 from stridewise.engine.settings import ModelSettings
 from stridewise.jobs.code import columns_hash, user_functions
 from stridewise.jobs.data import (

@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 from stridewise.config.configs import AuditConfig, EvalConfig, TrainConfig, VerifyConfig
 from stridewise.config.places import with_values
+from stridewise.core.problems import Problem
 from stridewise.core.protocols import POLICY, Actor, Sampler
 from stridewise.core.ranks import ALONE, Ranks
-from stridewise.core.types import Problem
 from stridewise.engine.settings import BUILTIN, VLLM, LearnerSettings, ModelSettings, SamplerSettings, ServerSettings
 from stridewise.engine.vllm import installed
 from stridewise.engine.vllm.arguments import checked_arguments

@@ -4,7 +4,8 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from stridewise.analysis.evaluation import Answered, judged_by_grader
-from stridewise.core.types import Problem, Reason
+from stridewise.core.problems import Problem
+from stridewise.core.verdicts import Reason
 from stridewise.runs.folder import RunFolder
 from stridewise.runs.manifest import Manifest
 from stridewise.tasks.envs.question import QuestionEnv, opens_reasoning

@@ -10,8 +10,10 @@ import numpy as np
 
 from stridewise.core.columns import Column, read_numbers, read_row_starts
 from stridewise.core.guidance import Guidance
+from stridewise.core.problems import Message, Problem
+from stridewise.core.rollouts import Phrase, Rollout
 from stridewise.core.token_text import Vocabulary, decode_tokens
-from stridewise.core.types import Message, Phrase, Problem, Reason, Rollout, Verdict
+from stridewise.core.verdicts import Reason, Verdict
 from stridewise.methods.spec import STORED, CreditMethod, Stored
 from stridewise.tasks.data.readers.cells import Row, RowError, cell_text, find_column
 

@@ -12,9 +12,10 @@ from typing import Any
 
 import numpy as np
 
+from stridewise.core.arrays import Floats, Metrics
 from stridewise.core.diagnostics import IdleCheck
 from stridewise.core.protocols import Tokenizer
-from stridewise.core.types import Assignment, Floats, Group, Metrics, regrouped, rollouts_of
+from stridewise.core.rollouts import Assignment, Group, regrouped, rollouts_of
 from stridewise.methods.grpo import GrpoSettings, group_advantages
 from stridewise.methods.readers import LiveStep, Reader, stored_reader
 from stridewise.methods.response import Context, Response

@@ -13,8 +13,9 @@ from dataclasses import dataclass, field, replace
 
 from pydantic import Field
 
+from stridewise.core.arrays import Metrics
+from stridewise.core.rollouts import Group, Rollout
 from stridewise.core.settings import Settings
-from stridewise.core.types import Group, Metrics, Rollout
 from stridewise.methods.spec import CLIP_HIGHER, REFILL, Extension, Resources
 from stridewise.trainer.context import StepContext
 from stridewise.trainer.metrics import why_no_signal

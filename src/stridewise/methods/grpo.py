@@ -8,8 +8,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from stridewise.core.arrays import Floats
+from stridewise.core.rollouts import Assignment, Group, rollouts_of
 from stridewise.core.settings import Settings
-from stridewise.core.types import Assignment, Floats, Group, rollouts_of
 from stridewise.methods.spec import CreditMethod
 
 

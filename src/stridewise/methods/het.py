@@ -9,8 +9,8 @@ from dataclasses import dataclass
 import numpy as np
 from pydantic import Field
 
+from stridewise.core.rollouts import Assignment, Group, rollouts_of
 from stridewise.core.settings import Settings
-from stridewise.core.types import Assignment, Group, rollouts_of
 from stridewise.methods.grpo import GrpoCredit, GrpoSettings
 from stridewise.methods.spec import CLIP_HIGHER, REFILL, CreditMethod
 

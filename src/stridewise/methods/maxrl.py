@@ -8,7 +8,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from stridewise.core.types import Assignment, Floats, Group
+from stridewise.core.arrays import Floats
+from stridewise.core.rollouts import Assignment, Group
 from stridewise.methods.spec import CreditMethod
 from stridewise.trainer.metrics import mean
 from stridewise.utils.errors import InputError

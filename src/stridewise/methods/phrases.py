@@ -10,8 +10,9 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
+from stridewise.core.arrays import Tokens
 from stridewise.core.protocols import Tokenizer
-from stridewise.core.types import Phrase, Rollout, Tokens
+from stridewise.core.rollouts import Phrase, Rollout
 
 Library = Mapping[str, tuple[str, ...]]
 

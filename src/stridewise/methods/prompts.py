@@ -6,8 +6,10 @@ from typing import Any
 
 import numpy as np
 
+from stridewise.core.arrays import Tokens, as_tokens
+from stridewise.core.problems import Message, Problem, with_question
 from stridewise.core.protocols import Env, Tokenizer
-from stridewise.core.types import Group, Message, Problem, Rollout, Tokens, as_tokens, with_question
+from stridewise.core.rollouts import Group, Rollout
 from stridewise.methods.response import Prompt
 
 

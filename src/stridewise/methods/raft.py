@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from stridewise.core.types import Assignment, Group, rollouts_of
+from stridewise.core.rollouts import Assignment, Group, rollouts_of
 from stridewise.methods.spec import CreditMethod
 
 

@@ -12,11 +12,12 @@ from typing import Any
 import numpy as np
 from pydantic import TypeAdapter
 
+from stridewise.core.arrays import Floats, Metrics
 from stridewise.core.columns import Column, read_numbers
 from stridewise.core.protocols import POLICY
+from stridewise.core.rollouts import Group, Rollout, rollouts_of
 from stridewise.core.seeds import derive
 from stridewise.core.token_text import decode_tokens
-from stridewise.core.types import Floats, Group, Metrics, Rollout, rollouts_of
 from stridewise.methods.prompts import after_prompt
 from stridewise.methods.response import Continuation, Prompt, Response
 from stridewise.methods.shape.potentials import CUTS, POTENTIALS, PotentialProber

@@ -5,7 +5,7 @@ from dataclasses import InitVar, dataclass, fields
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
-from stridewise.core.types import Floats, Mask, Tokens
+from stridewise.core.arrays import Floats, Mask, Tokens
 from stridewise.utils.errors import InputError
 
 Prompt = str | Sequence[Mapping[str, Any]] | Sequence[int] | Tokens

@@ -12,9 +12,10 @@ from typing import Any, ClassVar, Protocol
 
 from stridewise.core.columns import Column
 from stridewise.core.diagnostics import IdleCheck
+from stridewise.core.problems import Problem
 from stridewise.core.protocols import Env, Sampler, Tokenizer
+from stridewise.core.rollouts import Assignment, Group, Rollout
 from stridewise.core.settings import Settings
-from stridewise.core.types import Assignment, Group, Problem, Rollout
 from stridewise.methods.phrases import Library
 from stridewise.trainer.context import StepContext
 from stridewise.trainer.plan import Plan

@@ -11,9 +11,10 @@ from functools import partial
 import numpy as np
 from pydantic import Field
 
+from stridewise.core.arrays import Floats, Metrics, Tokens
 from stridewise.core.columns import Column, read_cuts, read_numbers
+from stridewise.core.rollouts import Assignment, Group, Rollout, rollouts_of
 from stridewise.core.settings import Settings
-from stridewise.core.types import Assignment, Floats, Group, Metrics, Rollout, Tokens, rollouts_of
 from stridewise.methods.spec import NO_COPIES, CreditMethod, Needs, Resources
 from stridewise.methods.values import continuation_rewards, episode_steps, known_mean, token_text
 from stridewise.trainer.context import StepContext

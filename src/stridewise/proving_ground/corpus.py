@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from random import Random
 
-from stridewise.core.types import Problem
+from stridewise.core.problems import Problem
 from stridewise.methods.feedback.critiques import Review, write_critique
 from stridewise.methods.feedback.prompts import kept_steps, redirect_prompt, verifier_prompt
 from stridewise.methods.feedback.settings import CARRIED, FeedbackPrompts

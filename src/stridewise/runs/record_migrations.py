@@ -6,7 +6,7 @@ Like those in `migrations`, they change nothing on disk.
 from collections.abc import Mapping
 from typing import Any
 
-from stridewise.core.types import Reason
+from stridewise.core.verdicts import Reason
 
 _FIRST_TUNING_SEEDS = 1
 """The default of the releases that did not record `tuning_seeds`."""

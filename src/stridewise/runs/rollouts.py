@@ -9,9 +9,10 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from stridewise.core.arrays import Floats
 from stridewise.core.columns import Column
 from stridewise.core.protocols import POLICY
-from stridewise.core.types import Floats, Group
+from stridewise.core.rollouts import Group
 from stridewise.runs.folder import RunFolder
 from stridewise.runs.images import image_name, keep_thumbnail
 from stridewise.utils import files

@@ -4,8 +4,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Self
 
+from stridewise.core.arrays import Mask, Tokens
+from stridewise.core.problems import Problem
 from stridewise.core.protocols import Env, Sampler, Tokenizer
-from stridewise.core.types import Group, Mask, Problem, Rollout, Tokens
+from stridewise.core.rollouts import Group, Rollout
 from stridewise.trainer.rollout import PendingTurn, Sampling, play
 
 

@@ -14,8 +14,11 @@ import numpy as np
 from numpy.typing import NDArray
 from safetensors.numpy import load_file, save_file
 
+from stridewise.core.arrays import Floats, Metrics
+from stridewise.core.problems import Problem
+from stridewise.core.rollouts import Group
 from stridewise.core.seeds import generator
-from stridewise.core.types import Floats, Group, Metrics, Problem, Reason
+from stridewise.core.verdicts import Reason
 from stridewise.trainer.data_order import Order
 from stridewise.utils import console
 

@@ -5,8 +5,9 @@ from typing import Generic, TypeVar
 
 import numpy as np
 
+from stridewise.core.arrays import Metrics
+from stridewise.core.rollouts import Group
 from stridewise.core.seeds import generator
-from stridewise.core.types import Group, Metrics
 
 T = TypeVar("T")
 

@@ -5,7 +5,9 @@ from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
 
-from stridewise.core.types import Group, Metrics, Reason, Verdict, rollouts_of
+from stridewise.core.arrays import Metrics
+from stridewise.core.rollouts import Group, rollouts_of
+from stridewise.core.verdicts import Reason, Verdict
 from stridewise.utils import console
 
 IDLE_STEPS = 3

@@ -4,8 +4,8 @@ import inspect
 from collections.abc import Callable
 from typing import Any
 
+from stridewise.core.arrays import Metrics
 from stridewise.core.ranks import Ranks
-from stridewise.core.types import Metrics
 from stridewise.utils.errors import InputError
 from stridewise.utils.user_calls import awaited
 

@@ -6,9 +6,10 @@ from typing import Protocol
 
 import numpy as np
 
+from stridewise.core.arrays import Floats, Metrics
 from stridewise.core.loss import Loss
 from stridewise.core.protocols import POLICY, Credit, Guide, Stateful
-from stridewise.core.types import Floats, Group, Metrics, Rollout, regrouped, rollouts_of
+from stridewise.core.rollouts import Group, Rollout, regrouped, rollouts_of
 from stridewise.trainer.context import StepContext
 from stridewise.utils.errors import InputError
 

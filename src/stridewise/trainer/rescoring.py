@@ -12,20 +12,12 @@ from typing import Any
 
 import numpy as np
 
+from stridewise.core.arrays import Tokens, as_tokens
+from stridewise.core.problems import Problem
 from stridewise.core.protocols import Attempt, Env, Reply, Tokenizer
+from stridewise.core.rollouts import Episode, Group, NewRow, Rollout
 from stridewise.core.seeds import derive
-from stridewise.core.types import (
-    Episode,
-    Group,
-    NewRow,
-    Problem,
-    Reason,
-    Rollout,
-    Tokens,
-    TrainerState,
-    Verdict,
-    as_tokens,
-)
+from stridewise.core.verdicts import Reason, TrainerState, Verdict
 from stridewise.trainer.rollout import LiveEnv, live_env
 from stridewise.utils import files
 

@@ -2,7 +2,8 @@
 
 from collections.abc import Sequence
 
-from stridewise.core.types import NO_REWARD, Group, TrainerState, Verdict
+from stridewise.core.rollouts import Group
+from stridewise.core.verdicts import NO_REWARD, TrainerState, Verdict
 from stridewise.utils.errors import InputError, RunError
 
 MAX_FAILED_PROBLEMS = 4

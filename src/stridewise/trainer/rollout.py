@@ -5,25 +5,15 @@ from concurrent.futures import FIRST_COMPLETED, Future, wait
 from dataclasses import dataclass, replace
 from typing import Protocol, runtime_checkable
 
+from stridewise.core.arrays import Tokens, as_tokens, common_length
 from stridewise.core.guidance import History
+from stridewise.core.problems import Problem
 from stridewise.core.protocols import Attempt, Env, Guide, Reply, Sampler, Tokenizer
 from stridewise.core.ranks import Ranks
+from stridewise.core.rollouts import Episode, Group, NewRow, Rollout
+from stridewise.core.samples import Request
 from stridewise.core.seeds import derive
-from stridewise.core.types import (
-    UNTRAINED,
-    Episode,
-    Group,
-    NewRow,
-    Problem,
-    Reason,
-    Request,
-    Rollout,
-    Tokens,
-    TrainerState,
-    Verdict,
-    as_tokens,
-    common_length,
-)
+from stridewise.core.verdicts import UNTRAINED, Reason, TrainerState, Verdict
 
 Opening = Tokens | Verdict
 """An episode's prompt, or the verdict of one that could not begin."""

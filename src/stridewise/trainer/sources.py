@@ -6,7 +6,7 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from threading import Thread
 from typing import Protocol
 
-from stridewise.core.types import Group
+from stridewise.core.rollouts import Group
 from stridewise.runs.interrupts import reward_delays_stop
 from stridewise.trainer.context import StepContext
 

@@ -5,10 +5,11 @@ from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
+from stridewise.core.arrays import Metrics
 from stridewise.core.columns import Column
 from stridewise.core.diagnostics import IdleCheck
 from stridewise.core.protocols import POLICY, Actor, Stateful
-from stridewise.core.types import Group, Metrics
+from stridewise.core.rollouts import Group
 from stridewise.trainer.context import RolloutContext, StepContext
 from stridewise.trainer.metrics import describe
 from stridewise.trainer.plan import Phase, Plan, with_bonuses, with_credit

@@ -1,6 +1,6 @@
 import pytest
 
-from stridewise.core.types import Message
+from stridewise.core.problems import Message
 from stridewise.utils.errors import InputError
 
 USER = [{"role": "user", "content": "How many?"}]

@@ -9,7 +9,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import stridewise
-from stridewise.core.types import Message
+from stridewise.core.problems import Message
 from stridewise.tasks.data.problems import DataSettings, load_problems
 from stridewise.tasks.data.readers import cells
 from stridewise.tasks.graders.manager import Completion, RewardManager

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from stridewise.core.types import Message
+from stridewise.core.problems import Message
 from stridewise.tasks.data.conversations import prompt_extras
 from stridewise.tasks.graders.manager import Completion, RewardManager
 from stridewise.tasks.graders.settings import GradingSettings

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from stridewise.core.types import Sample
+from stridewise.core.samples import Sample
 from stridewise.tasks.data.readers.cells import Reading
 from stridewise.tasks.envs.multi_turn import TaskEnv
 from stridewise.tasks.envs.settings import EnvSettings

@@ -7,7 +7,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
-from stridewise.core.types import rollouts_of
+from stridewise.core.rollouts import rollouts_of
 from stridewise.tasks.envs.agentgym import AgentGym, AgentGymError
 from stridewise.tasks.envs.agentgym_dialects import DIALECTS
 from stridewise.utils.errors import InputError

@@ -11,7 +11,8 @@ import pytest
 import tiny
 
 import stridewise
-from stridewise.core.types import Reason, rollouts_of
+from stridewise.core.rollouts import rollouts_of
+from stridewise.core.verdicts import Reason
 from stridewise.methods.feedback.client import VerifierClient
 from stridewise.methods.feedback.episodes import observed
 from stridewise.methods.feedback.settings import FeedbackPrompts

@@ -1,6 +1,6 @@
 import pytest
 
-from stridewise.core.types import Problem
+from stridewise.core.problems import Problem
 from stridewise.tasks.graders.manager import Completion, RewardManager
 from stridewise.tasks.graders.settings import GradingSettings
 

@@ -8,7 +8,8 @@ import psutil
 import pytest
 from confining import use_only
 
-from stridewise.core.types import Problem, Reason
+from stridewise.core.problems import Problem
+from stridewise.core.verdicts import Reason
 from stridewise.tasks.graders.code import sandbox
 from stridewise.tasks.graders.code.confinement import Launch
 from stridewise.tasks.graders.manager import RewardManager

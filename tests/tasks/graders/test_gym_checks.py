@@ -2,7 +2,7 @@
 
 import pytest
 
-from stridewise.core.types import Problem
+from stridewise.core.problems import Problem
 from stridewise.tasks.graders.gym_checks import may_be_scored
 
 

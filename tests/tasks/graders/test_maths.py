@@ -6,7 +6,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from stridewise.core.types import Problem, Reason
+from stridewise.core.problems import Problem
+from stridewise.core.verdicts import Reason
 from stridewise.tasks.graders.manager import RewardManager
 from stridewise.tasks.graders.settings import GradingSettings
 

@@ -10,7 +10,8 @@ from concurrent.futures import ThreadPoolExecutor
 import psutil
 import pytest
 
-from stridewise.core.types import Problem, Reason
+from stridewise.core.problems import Problem
+from stridewise.core.verdicts import Reason
 from stridewise.tasks.graders import pool
 from stridewise.tasks.graders.manager import Completion, RewardManager
 from stridewise.tasks.graders.settings import GradingSettings
@@ -80,7 +81,8 @@ def test_an_interrupt_leaves_nothing_running(started):
 @pytest.mark.skipif(sys.platform != "linux", reason="elsewhere a worker ends at its time limit")
 def test_workers_die_with_a_killed_parent():
     script = f"""
-from stridewise.core.types import Problem, TrainerState
+from stridewise.core.problems import Problem
+from stridewise.core.verdicts import TrainerState
 from stridewise.tasks.graders.manager import Completion, RewardManager
 from stridewise.tasks.graders.settings import GradingSettings
 judge = RewardManager(GradingSettings(grading_seconds=60, grading_workers=2))

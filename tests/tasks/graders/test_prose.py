@@ -5,7 +5,7 @@ from random import Random
 
 import pytest
 
-from stridewise.core.types import Message, Problem
+from stridewise.core.problems import Message, Problem
 from stridewise.tasks.graders.manager import Completion
 
 CASES = [line for line in (Path(__file__).parent / "prose.txt").read_text().splitlines() if not line.startswith("//")]

@@ -7,7 +7,7 @@ import re
 import pytest
 
 from stridewise.commands.grade import grade
-from stridewise.core.types import Problem
+from stridewise.core.problems import Problem
 from stridewise.tasks.data.problems import DataSettings, load_problems
 from stridewise.tasks.graders.manager import Completion
 

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from stridewise.core.types import Problem
+from stridewise.core.problems import Problem
 from stridewise.tasks.data.problems import ReadingSettings
 from stridewise.tasks.data.responses import read_responses
 from stridewise.tasks.graders.code.grader import find_program

@@ -8,7 +8,9 @@ import numpy as np
 import pytest
 
 import stridewise
-from stridewise.core.types import Message, Problem, Reason, as_tokens
+from stridewise.core.arrays import as_tokens
+from stridewise.core.problems import Message, Problem
+from stridewise.core.verdicts import Reason
 from stridewise.tasks.graders.manager import Completion, RewardManager
 from stridewise.tasks.graders.settings import GradingSettings
 from stridewise.utils.errors import InputError

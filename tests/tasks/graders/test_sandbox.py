@@ -17,7 +17,7 @@ import pytest
 from confining import OLDEST_LANDLOCK, use_only
 
 import stridewise
-from stridewise.core.types import Reason
+from stridewise.core.verdicts import Reason
 from stridewise.tasks.graders.code import confinement, sandbox
 from stridewise.tasks.graders.code.runner.values import canonical
 from stridewise.tasks.graders.settings import GradingSettings

@@ -2,7 +2,8 @@
 
 import pytest
 
-from stridewise.core.types import Problem, Reason
+from stridewise.core.problems import Problem
+from stridewise.core.verdicts import Reason
 from stridewise.tasks.graders.catalogue import GRADERS
 from stridewise.tasks.graders.probes import cue_for
 from stridewise.tasks.graders.settings import GRADER_NAMES

@@ -16,8 +16,9 @@ from tooling import PROBLEM, call, play, tool_env
 
 import stridewise
 from stridewise.core.protocols import Attempt
+from stridewise.core.rollouts import Rollout
 from stridewise.core.tool_format import ToolCall
-from stridewise.core.types import Reason, Rollout
+from stridewise.core.verdicts import Reason
 from stridewise.tasks.data.conversations import read_messages
 from stridewise.tasks.tools.calculator import calculator
 from stridewise.tasks.tools.results import Contents

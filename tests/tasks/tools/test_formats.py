@@ -9,8 +9,8 @@ import pytest
 import tooling
 from tooling import PROBLEM, call, play, tool_env
 
+from stridewise.core.problems import Message
 from stridewise.core.tool_format import ToolCall
-from stridewise.core.types import Message
 from stridewise.engine.model.tool_format import HfToolFormat
 from stridewise.tasks.data.demonstrations import from_records
 from stridewise.tasks.data.problems import DataSettings

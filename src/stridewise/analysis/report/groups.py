@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from stridewise.analysis.report.stored import read_vocabulary
+from stridewise.core.arrays import Floats
 from stridewise.core.token_text import Vocabulary, decode_prompt, decode_tokens
-from stridewise.core.types import Floats
 from stridewise.methods.grpo import GrpoSettings, group_advantages
 from stridewise.methods.ngram.table import Pattern
 from stridewise.runs.folder import RunFolder

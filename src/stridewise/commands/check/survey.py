@@ -11,7 +11,7 @@ from stridewise.analysis.overlap import overlap_note
 from stridewise.commands.check.report import CheckConfig, CheckReport
 from stridewise.commands.check.trial import TRIAL_GROUPS
 from stridewise.config.parts import TaskSettings
-from stridewise.core.types import Problem
+from stridewise.core.problems import Problem
 from stridewise.jobs.data import check_method_supports_task, environment_problems, unsplit
 from stridewise.jobs.planning.workload import with_most_text
 from stridewise.tasks.data.problems import scan_problems, skips_bad_rows

@@ -8,8 +8,9 @@ from typing import TYPE_CHECKING
 from stridewise.commands.check.report import CheckConfig, CheckReport
 from stridewise.config.parts import TaskSettings
 from stridewise.config.places import with_values
+from stridewise.core.arrays import as_tokens
+from stridewise.core.problems import Problem
 from stridewise.core.tool_format import ToolCall
-from stridewise.core.types import Problem, as_tokens
 from stridewise.jobs.data import toolbox_for
 from stridewise.jobs.reinforcement import build_trainer, library_for, method_inputs
 from stridewise.jobs.samplers import SamplerChoice, services_for

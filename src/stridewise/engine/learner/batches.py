@@ -10,7 +10,7 @@ from torch import Tensor
 
 from stridewise.core.cost import Work
 from stridewise.core.loss import Loss
-from stridewise.core.types import Group, Rollout, rollouts_of
+from stridewise.core.rollouts import Group, Rollout, rollouts_of
 from stridewise.engine.learner.partition import DUMMY_BATCH, Partition, split_rows
 from stridewise.engine.model.packing import upload
 

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from stridewise.core.types import Rollout
+from stridewise.core.rollouts import Rollout
 from stridewise.engine.learner.totals import Sums
 from stridewise.engine.settings import GAP_CAP, MAX_GAP
 from stridewise.utils.errors import RunError

@@ -12,8 +12,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from stridewise.core.arrays import Tokens
 from stridewise.core.ranks import Ranks
-from stridewise.core.types import Group, Tokens, rollouts_of
+from stridewise.core.rollouts import Group, rollouts_of
 from stridewise.engine.learner.partition import DUMMY_BATCH
 from stridewise.engine.learner.passes import logits_of
 from stridewise.engine.model.logprobs import distribution, rows_at_once

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from stridewise.core.loss import Loss, LossInputs
 from stridewise.core.ranks import Ranks
-from stridewise.core.types import rollouts_of
+from stridewise.core.rollouts import rollouts_of
 from stridewise.engine.learner.batches import MicroBatch, MiniBatch
 from stridewise.engine.learner.correction import TruncatedIS, is_fresh, is_sampled
 from stridewise.engine.learner.loss import check_finite, token_losses

@@ -6,10 +6,11 @@ from pathlib import Path
 
 import numpy as np
 
+from stridewise.core.arrays import Metrics
 from stridewise.core.cost import Work
 from stridewise.core.loss import Loss
 from stridewise.core.ranks import ALONE, Ranks
-from stridewise.core.types import Group, Metrics, rollouts_of
+from stridewise.core.rollouts import Group, rollouts_of
 from stridewise.engine.cpu.memory import catch_oom
 from stridewise.engine.learner import checkpoint
 from stridewise.engine.learner.batches import MiniBatch, plan_mini_batch

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from stridewise.core.loss import Loss, LossInputs
-from stridewise.core.types import Rollout
+from stridewise.core.rollouts import Rollout
 from stridewise.engine.learner.totals import Sums, Totals
 from stridewise.engine.model.packing import upload
 from stridewise.utils.errors import InputError

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from stridewise.core.types import Group, Rollout
+from stridewise.core.rollouts import Group, Rollout
 
 COPIED_TOKEN_COST = 1 / 16
 """What a shared prompt's token counts in each row, whose attention has its own copy of the keys and values."""

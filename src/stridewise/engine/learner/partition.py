@@ -7,9 +7,11 @@ from operator import itemgetter
 
 import numpy as np
 
+from stridewise.core.arrays import as_tokens, common_length
+from stridewise.core.problems import Problem
 from stridewise.core.ranks import Ranks
+from stridewise.core.rollouts import EpisodeRow, Group, Rollout
 from stridewise.core.seeds import generator
-from stridewise.core.types import EpisodeRow, Group, Problem, Rollout, as_tokens, common_length
 from stridewise.engine.learner.padded_batches import longest_first, padded_batches
 from stridewise.engine.model.model import Model
 from stridewise.engine.model.shared_prompts import can_share_prompts

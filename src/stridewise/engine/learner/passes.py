@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from stridewise.core.types import EpisodeRow, Group, rollouts_of
+from stridewise.core.rollouts import EpisodeRow, Group, rollouts_of
 from stridewise.engine.model.logprobs import token_statistics
 from stridewise.engine.model.model import Model
 from stridewise.engine.model.output_layer import logit_rule, output_layer_input, own_logits

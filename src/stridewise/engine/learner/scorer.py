@@ -5,9 +5,10 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 
+from stridewise.core.arrays import Floats
 from stridewise.core.protocols import TokenScores
 from stridewise.core.ranks import ALONE, Ranks
-from stridewise.core.types import Floats, Group, rollouts_of
+from stridewise.core.rollouts import Group, rollouts_of
 from stridewise.engine.cpu.memory import catch_oom
 from stridewise.engine.learner.partition import DUMMY_BATCH, Partition, split_rows
 from stridewise.engine.learner.passes import run_pass

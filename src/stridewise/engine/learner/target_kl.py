@@ -2,8 +2,9 @@
 
 from collections.abc import Sequence
 
+from stridewise.core.arrays import Metrics
 from stridewise.core.cost import Work
-from stridewise.core.types import Group, Metrics
+from stridewise.core.rollouts import Group
 from stridewise.engine.learner.divergence import Divergence, measured_part
 from stridewise.engine.learner.partition import Partition, split_rows
 from stridewise.engine.learner.step_size import Rescaler

@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass, field
 
+from stridewise.core.arrays import Metrics
 from stridewise.core.loss import Loss
-from stridewise.core.types import Metrics
 from stridewise.engine.learner.totals import Sums
 
 

@@ -3,8 +3,9 @@
 from collections.abc import Mapping, Sequence
 from typing import Any, Protocol
 
+from stridewise.core.arrays import Tokens
+from stridewise.core.problems import Message, TurnExtras
 from stridewise.core.protocols import Tokenizer
-from stridewise.core.types import Message, Tokens, TurnExtras
 from stridewise.engine.model.chat_template import ChatTemplate
 
 

@@ -16,7 +16,7 @@ import numpy as np
 from PIL import ExifTags, Image
 from transformers import AutoImageProcessor, ProcessorMixin
 
-from stridewise.core.types import Tokens
+from stridewise.core.arrays import Tokens
 from stridewise.utils.errors import InputError
 from stridewise.utils.images import upright
 

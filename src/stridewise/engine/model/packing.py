@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
-from stridewise.core.types import Tokens, common_length
+from stridewise.core.arrays import Tokens, common_length
 from stridewise.engine.model import varlen
 from stridewise.engine.model.packed_varlen import KernelCall, PackedAttention
 

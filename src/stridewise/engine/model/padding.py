@@ -11,7 +11,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from stridewise.core.types import EpisodeRow, Tokens, as_tokens
+from stridewise.core.arrays import Tokens, as_tokens
+from stridewise.core.rollouts import EpisodeRow
 from stridewise.engine.model.model import Model
 from stridewise.engine.model.packing import upload
 from stridewise.engine.model.rope import rope_switches

@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+from stridewise.core.problems import Message, TurnExtras
 from stridewise.core.tool_format import ToolCall, tool_name
-from stridewise.core.types import Message, TurnExtras
 from stridewise.utils.console import Warnings
 from stridewise.utils.errors import InputError, quoted
 

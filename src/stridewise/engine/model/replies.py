@@ -3,7 +3,7 @@
 import re
 from collections.abc import Sequence
 
-from stridewise.core.types import Message, TurnExtras
+from stridewise.core.problems import Message, TurnExtras
 from stridewise.engine.model.chat_tokenizer import ChatTokenizer
 from stridewise.engine.model.prompt_guard import shows
 from stridewise.utils.errors import InputError

@@ -11,7 +11,8 @@ from torch import Tensor, nn
 from transformers import DynamicCache
 from transformers.generation.utils import ALL_CACHE_NAMES
 
-from stridewise.core.types import EpisodeRow, as_tokens
+from stridewise.core.arrays import as_tokens
+from stridewise.core.rollouts import EpisodeRow
 from stridewise.engine.model.agreement import agrees
 from stridewise.engine.model.model import Model
 from stridewise.engine.model.output_layer import output_layer_input

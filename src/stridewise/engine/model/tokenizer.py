@@ -10,7 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from stridewise.core.types import Message, Tokens, TurnExtras, as_tokens
+from stridewise.core.arrays import Tokens, as_tokens
+from stridewise.core.problems import Message, TurnExtras
 from stridewise.engine.model.chat_template import ChatTemplate
 from stridewise.engine.model.image_processor import FAMILIES, ImageProcessor
 from stridewise.engine.model.prompt_guard import PromptGuard, require_reply, without_prefill

@@ -10,8 +10,9 @@ from typing import Any
 
 import numpy as np
 
+from stridewise.core.arrays import Tokens, as_tokens
+from stridewise.core.problems import Message, TurnExtras
 from stridewise.core.tool_format import Schema, ToolCall
-from stridewise.core.types import Message, Tokens, TurnExtras, as_tokens
 from stridewise.engine.model.call_syntax import BARE_JSON, JSON, PLAIN, XML, Syntax, parse_turn
 from stridewise.engine.model.chat_tokenizer import ChatTokenizer
 from stridewise.utils.console import warn

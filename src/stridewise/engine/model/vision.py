@@ -14,7 +14,7 @@ from cachetools import LRUCache, cached
 from torch import Tensor
 from transformers.models.auto.modeling_auto import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
 
-from stridewise.core.types import Tokens
+from stridewise.core.arrays import Tokens
 from stridewise.engine.model.image_processor import ImageProcessor
 from stridewise.utils.errors import RunError
 

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from stridewise.core.types import Tokens
+from stridewise.core.arrays import Tokens
 from stridewise.engine.sampler.decoder import Decoder
 from stridewise.engine.sampler.graphs import Graphs
 from stridewise.engine.sampler.in_place_attention import InPlaceLayout

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from stridewise.core.types import Floats
+from stridewise.core.arrays import Floats
 from stridewise.engine.model.logprobs import distribution
 from stridewise.utils.errors import RunError
 

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from stridewise.core.guidance import GuideState
-from stridewise.core.types import Request, Sample
+from stridewise.core.samples import Request, Sample
 from stridewise.engine.cpu.memory import catch_oom
 from stridewise.engine.model.model import Model
 from stridewise.engine.model.packing import without_cudnn

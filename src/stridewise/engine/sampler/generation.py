@@ -6,9 +6,10 @@ from itertools import islice
 import numpy as np
 import torch
 
+from stridewise.core.arrays import Floats, Tokens, as_tokens
 from stridewise.core.guidance import GuideState
+from stridewise.core.samples import Request, Sample
 from stridewise.core.seeds import derive
-from stridewise.core.types import Floats, Request, Sample, Tokens, as_tokens
 
 _NO_TOKENS = as_tokens([])
 _NO_FLOATS: Floats = np.empty(0, np.float32)

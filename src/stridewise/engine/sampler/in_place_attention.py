@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import embedding_bag
 
-from stridewise.core.types import Tokens, as_tokens
+from stridewise.core.arrays import Tokens, as_tokens
 from stridewise.engine.sampler.kv_cache import PAGE, KVCache, Page
 from stridewise.engine.sampler.paged_attention import PagedLayout, page_table
 

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
-from stridewise.core.types import Tokens
+from stridewise.core.arrays import Tokens
 from stridewise.engine.model.packing import Packing
 from stridewise.engine.sampler.kv_cache import PAGE, KVCache, Page, pages_for
 

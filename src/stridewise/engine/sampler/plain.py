@@ -9,8 +9,9 @@ from functools import cached_property
 import numpy as np
 import torch
 
+from stridewise.core.arrays import as_tokens
 from stridewise.core.guidance import GuideState
-from stridewise.core.types import Request, Sample, as_tokens
+from stridewise.core.samples import Request, Sample
 from stridewise.engine.cpu.memory import catch_oom
 from stridewise.engine.model.agreement import agrees
 from stridewise.engine.model.model import Model

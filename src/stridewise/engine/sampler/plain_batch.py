@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from transformers.generation.utils import ALL_CACHE_NAMES
 
-from stridewise.core.types import Tokens, as_tokens
+from stridewise.core.arrays import Tokens, as_tokens
 from stridewise.engine.model.model import Model
 from stridewise.engine.model.packing import upload
 from stridewise.engine.model.padding import left_padded

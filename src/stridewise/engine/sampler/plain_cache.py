@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from stridewise.core.types import as_tokens
+from stridewise.core.arrays import as_tokens
 from stridewise.engine.model.agreement import agrees
 from stridewise.engine.model.model import Model
 from stridewise.engine.model.rope import has_dynamic_rope

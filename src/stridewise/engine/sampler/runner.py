@@ -9,8 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from stridewise.core.arrays import Tokens, as_tokens
 from stridewise.core.guidance import GuideState
-from stridewise.core.types import Tokens, as_tokens
 from stridewise.engine.model import varlen
 from stridewise.engine.model.attention import AttentionLayout
 from stridewise.engine.model.model import Model

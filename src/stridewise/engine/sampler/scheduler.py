@@ -13,7 +13,8 @@ from itertools import groupby
 
 import numpy as np
 
-from stridewise.core.types import Request, Tokens, common_length
+from stridewise.core.arrays import Tokens, common_length
+from stridewise.core.samples import Request
 from stridewise.engine.model.vision import Images
 from stridewise.engine.sampler.generation import Generation
 from stridewise.engine.sampler.kv_cache import KVCache, Page

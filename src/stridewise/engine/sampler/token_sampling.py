@@ -6,8 +6,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from stridewise.core.arrays import Floats, as_tokens
 from stridewise.core.guidance import GuideState
-from stridewise.core.types import Floats, as_tokens
 from stridewise.engine.model.logprobs import rows_at_once
 from stridewise.engine.sampler.draw import Drawn, check_finite, draw_tokens
 from stridewise.engine.sampler.generation import Generation

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from stridewise.core.types import Tokens
+from stridewise.core.arrays import Tokens
 from stridewise.engine.model import varlen
 from stridewise.engine.sampler.kv_cache import KVCache
 

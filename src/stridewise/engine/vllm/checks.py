@@ -5,8 +5,10 @@ from collections.abc import Callable, Sequence
 import numpy as np
 import torch
 
+from stridewise.core.problems import Message, Problem
 from stridewise.core.protocols import Scorer
-from stridewise.core.types import Group, Message, Problem, Request, Rollout, Sample, rollouts_of
+from stridewise.core.rollouts import Group, Rollout, rollouts_of
+from stridewise.core.samples import Request, Sample
 from stridewise.engine.model.model import Model
 from stridewise.engine.model.source import ModelSource
 

@@ -8,7 +8,8 @@ from torch import Tensor
 from transformers.core_model_loading import revert_weight_conversion
 
 from stridewise.core.protocols import Scorer
-from stridewise.core.types import Group, Request, Sample
+from stridewise.core.rollouts import Group
+from stridewise.core.samples import Request, Sample
 from stridewise.engine.learner.correction import TruncatedIS
 from stridewise.engine.model.model import Model, chosen_device, chosen_dtype
 from stridewise.engine.model.source import ModelSource

@@ -8,8 +8,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from stridewise.core.arrays import Tokens, as_tokens
 from stridewise.core.guidance import GuideState
-from stridewise.core.types import Request, Sample, Tokens, as_tokens
+from stridewise.core.samples import Request, Sample
 from stridewise.engine.model.source import ModelSource
 from stridewise.engine.sampler.generation import Generation, has_stopped, sample_with
 from stridewise.engine.vllm import processors

@@ -11,7 +11,8 @@ from typing import Any
 
 import numpy as np
 
-from stridewise.core.types import Floats, Request, Sample, Tokens, as_tokens
+from stridewise.core.arrays import Floats, Tokens, as_tokens
+from stridewise.core.samples import Request, Sample
 from stridewise.engine.model.source import ModelSource
 from stridewise.engine.sampler.generation import has_stopped
 from stridewise.engine.vllm.client import Server, ServerError, run_calls

@@ -6,10 +6,11 @@ from functools import partial
 from pathlib import Path
 from secrets import token_hex
 
+from stridewise.core.arrays import as_tokens
 from stridewise.core.protocols import Scorer
 from stridewise.core.ranks import Ranks
+from stridewise.core.rollouts import Group
 from stridewise.core.seeds import derive
-from stridewise.core.types import Group, as_tokens
 from stridewise.engine.learner.correction import TruncatedIS
 from stridewise.engine.model.model import Model
 from stridewise.engine.model.source import ModelSource

@@ -7,7 +7,8 @@ from dataclasses import dataclass, replace
 
 from stridewise.analysis.evaluation import RESPONSES_AT_ONCE
 from stridewise.config.configs import RunConfig, TrainConfig
-from stridewise.core.types import Group, Problem
+from stridewise.core.problems import Problem
+from stridewise.core.rollouts import Group
 from stridewise.engine.memory.batch import Batch
 from stridewise.tasks.envs.question import QuestionEnv
 from stridewise.tasks.envs.sources import is_environment, maker_of

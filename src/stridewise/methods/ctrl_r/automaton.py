@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from stridewise.core.types import Mask, Tokens
+from stridewise.core.arrays import Mask, Tokens
 from stridewise.methods.phrases import LETTERS, SPACE, Library, is_letter, spellings
 
 HELD, DEAD = 0, 1

@@ -13,7 +13,7 @@ import torch
 from scipy import sparse
 from torch import Tensor
 
-from stridewise.core.types import Tokens
+from stridewise.core.arrays import Tokens
 from stridewise.methods.ctrl_r.automaton import Automaton
 from stridewise.methods.ctrl_r.hmm import Hmm
 from stridewise.utils.errors import InputError

@@ -11,9 +11,11 @@ from pydantic import Field, TypeAdapter
 from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save
 
+from stridewise.core.arrays import Tokens, as_tokens
 from stridewise.core.protocols import Guide, Tokenizer
+from stridewise.core.rollouts import rollouts_of
+from stridewise.core.samples import Request
 from stridewise.core.seeds import derive
-from stridewise.core.types import Request, Tokens, as_tokens, rollouts_of
 from stridewise.methods.ctrl_r import hmm
 from stridewise.methods.ctrl_r.automaton import compile_library
 from stridewise.methods.ctrl_r.settings import CtrlRSettings

@@ -10,7 +10,7 @@ from itertools import pairwise
 import numpy as np
 from scipy import sparse
 
-from stridewise.core.types import Floats, Tokens
+from stridewise.core.arrays import Floats, Tokens
 
 ITERATIONS = 40
 SMOOTHING = 0.01

@@ -22,9 +22,10 @@ import torch
 from safetensors.torch import load, save
 from torch import Tensor, nn
 
+from stridewise.core.arrays import Floats, Metrics, Tokens
 from stridewise.core.guidance import Guidance, History
 from stridewise.core.ranks import ALONE, Ranks
-from stridewise.core.types import Floats, Group, Metrics, Rollout, Tokens, rollouts_of
+from stridewise.core.rollouts import Group, Rollout, rollouts_of
 from stridewise.methods.ctrl_r.automaton import HELD, Automaton
 from stridewise.methods.ctrl_r.bias import over_vocabulary
 from stridewise.methods.ctrl_r.settings import CtrlRSettings

@@ -4,9 +4,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from stridewise.core.diagnostics import IdleCheck
+from stridewise.core.problems import Problem, with_question
 from stridewise.core.protocols import Stateful, Tokenizer
+from stridewise.core.rollouts import Rollout
 from stridewise.core.seeds import generator
-from stridewise.core.types import Problem, Rollout, with_question
 from stridewise.methods.ctrl_r.diagnostics import guide_checks
 from stridewise.methods.ctrl_r.settings import CtrlRSettings
 from stridewise.methods.ctrl_r.weights import ImportanceWeighted

@@ -26,8 +26,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from stridewise.core.arrays import Floats, Metrics, Tokens, as_tokens
 from stridewise.core.guidance import Guidance, History
-from stridewise.core.types import Floats, Group, Metrics, Tokens, as_tokens
+from stridewise.core.rollouts import Group
 from stridewise.methods.ctrl_r.automaton import HELD, Automaton
 from stridewise.methods.ctrl_r.bias import over_vocabulary
 from stridewise.methods.ctrl_r.chances import Chances

@@ -9,8 +9,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from stridewise.core.arrays import Floats, Metrics
 from stridewise.core.protocols import Credit
-from stridewise.core.types import Assignment, Floats, Group, Metrics, rollouts_of
+from stridewise.core.rollouts import Assignment, Group, rollouts_of
 from stridewise.methods.ctrl_r.settings import CtrlRSettings
 
 

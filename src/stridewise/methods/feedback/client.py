@@ -4,9 +4,12 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
+from stridewise.core.arrays import Metrics
 from stridewise.core.columns import Column
+from stridewise.core.problems import Message, Problem
 from stridewise.core.protocols import Tokenizer
-from stridewise.core.types import Group, Message, Metrics, Problem, Request, Rollout, Sample, rollouts_of
+from stridewise.core.rollouts import Group, Rollout, rollouts_of
+from stridewise.core.samples import Request, Sample
 from stridewise.methods.feedback.critiques import Review, parse_critique
 from stridewise.methods.feedback.episodes import turn_steps
 from stridewise.methods.feedback.prompts import verifier_prompt

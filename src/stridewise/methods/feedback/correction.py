@@ -9,7 +9,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from stridewise.core.types import Group, Metrics, Problem, as_tokens
+from stridewise.core.arrays import Metrics, as_tokens
+from stridewise.core.problems import Problem
+from stridewise.core.rollouts import Group
 from stridewise.methods.feedback.client import REVIEW, VerifierClient
 from stridewise.methods.feedback.critiques import first_usable
 from stridewise.methods.feedback.redirection import anchors_of, prefixes_for, solved_cases

@@ -13,7 +13,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
-from stridewise.core.types import Reason, Verdict
+from stridewise.core.verdicts import Reason, Verdict
 
 _MARK = re.compile(
     r"(?P<step>\bstep\s*(?P<number>\d{1,6})\s*\**\s*:\**)"

@@ -2,8 +2,9 @@
 
 import re
 
+from stridewise.core.arrays import Tokens
 from stridewise.core.protocols import Tokenizer
-from stridewise.core.types import Rollout, Tokens
+from stridewise.core.rollouts import Rollout
 from stridewise.methods.feedback.steps import Steps
 
 _MARKER = re.compile(rb"<(?=[^\s<>]*\w)[^\s<>]+>|\[/?[A-Z_]+\]")

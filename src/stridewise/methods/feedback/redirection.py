@@ -11,8 +11,10 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from stridewise.core.arrays import Metrics, as_tokens
+from stridewise.core.problems import Problem, with_question
 from stridewise.core.protocols import Env, Tokenizer
-from stridewise.core.types import Group, Metrics, Problem, as_tokens, with_question
+from stridewise.core.rollouts import Group
 from stridewise.methods.feedback.client import REVIEW
 from stridewise.methods.feedback.critiques import Review
 from stridewise.methods.feedback.prompts import kept_steps, redirect_prompt

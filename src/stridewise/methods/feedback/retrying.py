@@ -6,9 +6,10 @@ from typing import Annotated, Any
 
 from pydantic import Field
 
+from stridewise.core.problems import Problem
 from stridewise.core.protocols import POLICY, Env, Sampler, Tokenizer
+from stridewise.core.rollouts import Rollout
 from stridewise.core.settings import Role
-from stridewise.core.types import Problem, Rollout
 from stridewise.methods.feedback.carried import carried_settings
 from stridewise.methods.feedback.client import REVIEW, Solution, VerifierClient
 from stridewise.methods.feedback.prompts import kept_steps

@@ -8,9 +8,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+from stridewise.core.arrays import Metrics
 from stridewise.core.diagnostics import IdleCheck
 from stridewise.core.loss import Loss
-from stridewise.core.types import Group, Metrics
+from stridewise.core.rollouts import Group
 from stridewise.methods.feedback.carried import carried_settings
 from stridewise.methods.feedback.client import REVIEW, Solution, VerifierClient
 from stridewise.methods.feedback.correction import CorrectionRate

@@ -11,8 +11,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from stridewise.core.arrays import Floats, Metrics
 from stridewise.core.protocols import Credit
-from stridewise.core.types import Assignment, Floats, Group, Metrics
+from stridewise.core.rollouts import Assignment, Group
 from stridewise.methods.feedback.client import REVIEW, VerifierClient
 from stridewise.methods.feedback.settings import FeedbackSettings
 from stridewise.methods.feedback.verifying import critique_rollouts

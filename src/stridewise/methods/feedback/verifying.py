@@ -14,7 +14,9 @@ from pathlib import Path
 
 import numpy as np
 
-from stridewise.core.types import Assignment, Group, Message, Metrics, Problem, Rollout, rollouts_of
+from stridewise.core.arrays import Metrics
+from stridewise.core.problems import Message, Problem
+from stridewise.core.rollouts import Assignment, Group, Rollout, rollouts_of
 from stridewise.methods.feedback.client import REVIEW, Solution, VerifierClient
 from stridewise.methods.feedback.critiques import Review, first_usable
 from stridewise.methods.feedback.episodes import observed

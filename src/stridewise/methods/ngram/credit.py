@@ -14,10 +14,11 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 from pydantic import Field
 
+from stridewise.core.arrays import Floats, Mask, Tokens
 from stridewise.core.diagnostics import IdleCheck, Line
 from stridewise.core.protocols import Credit
+from stridewise.core.rollouts import Assignment, Group
 from stridewise.core.settings import Settings
-from stridewise.core.types import Assignment, Floats, Group, Mask, Tokens
 from stridewise.methods.ngram.table import PatternTable, identify
 
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 from stridewise.core.diagnostics import IdleCheck
-from stridewise.core.types import Assignment, Group
+from stridewise.core.rollouts import Assignment, Group
 from stridewise.methods.grpo import GrpoCredit, GrpoSettings
 from stridewise.methods.ngram.credit import NO_SHARED_PATTERN, NgramCredit, NgramSettings
 from stridewise.methods.ngram.table import PatternTable

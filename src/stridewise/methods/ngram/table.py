@@ -7,8 +7,8 @@ from pathlib import Path
 import numpy as np
 from safetensors.numpy import load, save
 
+from stridewise.core.arrays import Floats, Mask, Tokens
 from stridewise.core.protocols import Tokenizer
-from stridewise.core.types import Floats, Mask, Tokens
 from stridewise.runs.folder import RunFolder
 from stridewise.utils import files
 

@@ -16,8 +16,9 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from stridewise.core.arrays import Floats
 from stridewise.core.diagnostics import IdleCheck
-from stridewise.core.types import Assignment, Floats, Group, Rollout
+from stridewise.core.rollouts import Assignment, Group, Rollout
 from stridewise.methods.shape.potentials import CUTS, POTENTIALS, ZERO_POTENTIALS, PotentialProber
 from stridewise.methods.shape.settings import ShapeSettings
 from stridewise.methods.spec import CLIP_HIGHER, CreditMethod, Needs, Resources

@@ -10,10 +10,12 @@ from functools import partial
 
 import numpy as np
 
+from stridewise.core.arrays import Floats, Metrics, Tokens, common_length
 from stridewise.core.columns import Column, read_cuts, read_numbers
 from stridewise.core.diagnostics import IdleCheck
 from stridewise.core.protocols import Env, ProbePrompt
-from stridewise.core.types import Floats, Group, Metrics, Request, Rollout, Tokens, common_length, rollouts_of
+from stridewise.core.rollouts import Group, Rollout, rollouts_of
+from stridewise.core.samples import Request
 from stridewise.methods.shape.settings import ShapeSettings
 from stridewise.methods.values import episode_cuts, token_text
 from stridewise.trainer.context import StepContext

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from stridewise.core.types import Message, Problem, with_question
+from stridewise.core.problems import Message, Problem, with_question
 from stridewise.tasks.data import choices, programs
 from stridewise.tasks.data.fields import LeftOut, Unusable, nested, optional, required
 from stridewise.tasks.data.golds import golds_in, is_words

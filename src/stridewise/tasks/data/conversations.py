@@ -6,8 +6,8 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
+from stridewise.core.problems import Message, Problem, TurnExtras
 from stridewise.core.tool_format import Schema, tool_name
-from stridewise.core.types import Message, Problem, TurnExtras
 from stridewise.tasks.data.fields import Unusable, nested, optional
 from stridewise.tasks.data.loss_marks import LOSS_MARKS
 from stridewise.tasks.data.readers.cells import cell_text, find_column, plain_name

@@ -9,22 +9,13 @@ from typing import Any
 
 import numpy as np
 
+from stridewise.core.arrays import Mask, Tokens, as_tokens
 from stridewise.core.columns import read_row_starts
+from stridewise.core.problems import Message, Problem, TurnExtras, with_question
 from stridewise.core.protocols import POLICY, Tokenizer
+from stridewise.core.rollouts import Group, Rollout
 from stridewise.core.tool_format import Schema, tool_name
-from stridewise.core.types import (
-    Group,
-    Mask,
-    Message,
-    Problem,
-    Reason,
-    Rollout,
-    Tokens,
-    TurnExtras,
-    Verdict,
-    as_tokens,
-    with_question,
-)
+from stridewise.core.verdicts import Reason, Verdict
 from stridewise.tasks.data import latex
 from stridewise.tasks.data.conversations import (
     REASONING,

@@ -15,7 +15,7 @@ from urllib.parse import unquote
 
 import numpy as np
 
-from stridewise.core.types import Message
+from stridewise.core.problems import Message
 from stridewise.tasks.data.conversations import image_parts
 from stridewise.tasks.data.fields import Unusable, nested
 from stridewise.tasks.data.readers.cells import Row, cell_text, plain_name

@@ -6,7 +6,7 @@ from contextlib import suppress
 from string import ascii_uppercase
 from typing import Any, TypeVar
 
-from stridewise.core.types import Message, Problem, with_question
+from stridewise.core.problems import Message, Problem, with_question
 from stridewise.tasks.data import choices, latex, programs, prompts
 from stridewise.tasks.data import golds as gold_rules
 from stridewise.tasks.data.conversations import is_conversation, question_of, read_messages, without_reply

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from stridewise.core.types import Message
+from stridewise.core.problems import Message
 from stridewise.tasks.data.fields import Unusable, by_plain_name
 from stridewise.tasks.data.readers.cells import cell_text
 from stridewise.utils.errors import quoted

@@ -12,8 +12,8 @@ from typing import Any, Literal, TypeGuard
 
 from pydantic import field_validator
 
+from stridewise.core.problems import Problem
 from stridewise.core.settings import Settings
-from stridewise.core.types import Problem
 from stridewise.tasks.data import benchmarks, latex
 from stridewise.tasks.data.benchmarks import BENCHMARKS, Benchmark, benchmark_at, benchmark_named, find_benchmark
 from stridewise.tasks.data.fields import LeftOut, Overrides, Unusable

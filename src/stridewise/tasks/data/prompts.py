@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from stridewise.core.types import Problem, with_question
+from stridewise.core.problems import Problem, with_question
 from stridewise.tasks.data import choices
 from stridewise.tasks.data.conversations import is_conversation, question_of, read_messages, schemas_in
 from stridewise.tasks.data.fields import Unusable, by_plain_name, nested, part_of

@@ -4,7 +4,7 @@ from contextlib import nullcontext, suppress
 from dataclasses import replace
 from typing import Any
 
-from stridewise.core.types import Message, Problem
+from stridewise.core.problems import Message, Problem
 from stridewise.tasks.data import choices, programs
 from stridewise.tasks.data.conversations import final_reply, is_conversation, read_messages, without_reply
 from stridewise.tasks.data.fields import Unusable, optional

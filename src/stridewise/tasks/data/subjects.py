@@ -4,7 +4,7 @@ import unicodedata
 from collections.abc import Sequence
 from dataclasses import replace
 
-from stridewise.core.types import Problem
+from stridewise.core.problems import Problem
 from stridewise.tasks.data.fields import by_plain_name
 from stridewise.tasks.data.readers.cells import cell_text, plain_name
 from stridewise.utils.console import note

@@ -6,8 +6,11 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from stridewise.core.arrays import Tokens, as_tokens
+from stridewise.core.problems import Problem
 from stridewise.core.protocols import Attempt, Tokenizer
-from stridewise.core.types import Episode, Group, Problem, Reason, Rollout, Tokens, Verdict, as_tokens
+from stridewise.core.rollouts import Episode, Group, Rollout
+from stridewise.core.verdicts import Reason, Verdict
 from stridewise.tasks.envs.question import QuestionEnv, opens_reasoning
 from stridewise.tasks.envs.settings import EnvSettings
 from stridewise.tasks.envs.sources import maker_of

@@ -5,8 +5,9 @@ from concurrent.futures import Future
 from dataclasses import dataclass
 from functools import cache
 
+from stridewise.core.arrays import Tokens
+from stridewise.core.problems import Message, Problem, TurnExtras
 from stridewise.core.protocols import Attempt, Reply, Tokenizer
-from stridewise.core.types import Message, Problem, Tokens, TurnExtras
 from stridewise.tasks.data.conversations import prompt_extras, with_system_prompt, with_tool_roles
 from stridewise.tasks.data.fields import Unusable
 from stridewise.tasks.graders.manager import Completion, RewardManager

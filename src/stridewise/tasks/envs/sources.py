@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeGuard
 
-from stridewise.core.types import Message, Problem
+from stridewise.core.problems import Message, Problem
 from stridewise.tasks.data.problems import ProblemSet
 from stridewise.tasks.data.readers.cells import Reading
 from stridewise.tasks.envs.agentgym_dialects import dialect_named

@@ -5,8 +5,9 @@ from functools import cached_property
 
 import numpy as np
 
+from stridewise.core.arrays import Tokens, common_length
+from stridewise.core.problems import Message
 from stridewise.core.protocols import Tokenizer
-from stridewise.core.types import Message, Tokens, common_length
 from stridewise.utils.errors import InputError
 
 _MARKER = re.compile(r"<[^\s<>]+>|\[[^\s\[\]]*\w[^\s\[\]]*\]")

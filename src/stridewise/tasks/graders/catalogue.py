@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from stridewise.core.types import Problem
+from stridewise.core.problems import Problem
 from stridewise.tasks.graders import choice, gym, words
 from stridewise.tasks.graders.code import grader as code
 from stridewise.tasks.graders.markers import AnswerText

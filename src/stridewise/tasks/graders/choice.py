@@ -4,7 +4,7 @@ import re
 import unicodedata
 from string import ascii_uppercase
 
-from stridewise.core.types import Problem
+from stridewise.core.problems import Problem
 from stridewise.tasks.graders.commitment import GUESSING, RETRACTING, Sentence, sentences
 from stridewise.tasks.graders.markers import LONGEST_ANSWER, AnswerText, marked_answer, unboxed_answer
 from stridewise.tasks.graders.words import plain

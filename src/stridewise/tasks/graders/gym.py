@@ -3,7 +3,8 @@
 import json
 import threading
 
-from stridewise.core.types import Problem, Reason, Verdict
+from stridewise.core.problems import Problem
+from stridewise.core.verdicts import Reason, Verdict
 from stridewise.tasks.graders.gym_checks import may_be_scored
 from stridewise.tasks.graders.markers import AnswerText, marked_answer
 from stridewise.tasks.graders.words import find_text

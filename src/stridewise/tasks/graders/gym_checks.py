@@ -7,7 +7,7 @@ import warnings
 from collections.abc import Callable
 from fractions import Fraction
 
-from stridewise.core.types import Problem
+from stridewise.core.problems import Problem
 from stridewise.tasks.tools.calculator import calculator
 
 _LONGEST_ANSWER = 100_000

@@ -5,7 +5,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Self
 
-from stridewise.core.types import Problem, Reason, Verdict
+from stridewise.core.problems import Problem
+from stridewise.core.verdicts import Reason, Verdict
 from stridewise.tasks.graders.catalogue import GRADERS, Grader, name_for
 from stridewise.tasks.graders.markers import AnswerText, without_thinking
 from stridewise.tasks.graders.pool import Pool

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from itertools import pairwise
 from typing import NamedTuple
 
-from stridewise.core.types import Problem
+from stridewise.core.problems import Problem
 from stridewise.tasks.graders.commitment import GUESSING, RETRACTING, sentences
 
 LONGEST_ANSWER = 4000

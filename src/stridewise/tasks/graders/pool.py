@@ -12,7 +12,7 @@ from contextlib import ExitStack, suppress
 
 from cachetools import LRUCache
 
-from stridewise.core.types import Reason, Verdict
+from stridewise.core.verdicts import Reason, Verdict
 from stridewise.tasks.graders import gym
 from stridewise.tasks.graders.code.execution import run_tests
 from stridewise.tasks.graders.code.sandbox import Sandbox

@@ -6,8 +6,9 @@ from functools import lru_cache
 
 import numpy as np
 
+from stridewise.core.arrays import Tokens
+from stridewise.core.problems import Problem
 from stridewise.core.protocols import ProbePrompt, Tokenizer
-from stridewise.core.types import Problem, Tokens
 from stridewise.tasks.envs.question import opens_reasoning
 from stridewise.tasks.graders.catalogue import name_for
 from stridewise.tasks.graders.manager import Completion, RewardManager

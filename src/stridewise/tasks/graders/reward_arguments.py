@@ -9,7 +9,9 @@ from itertools import chain
 from statistics import fmean
 from typing import Any
 
-from stridewise.core.types import UNTRAINED, Message, Problem, Tokens, TrainerState
+from stridewise.core.arrays import Tokens
+from stridewise.core.problems import Message, Problem
+from stridewise.core.verdicts import UNTRAINED, TrainerState
 
 _PLAIN = frozenset({str, int, bool, type(None)})
 _IMMUTABLE = _PLAIN | {float, bytes}

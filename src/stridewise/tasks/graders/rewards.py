@@ -11,7 +11,9 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from stridewise.core.types import NO_REWARD, Problem, Reason, Verdict, as_tokens
+from stridewise.core.arrays import as_tokens
+from stridewise.core.problems import Problem
+from stridewise.core.verdicts import NO_REWARD, Reason, Verdict
 from stridewise.tasks.graders.reward_arguments import Completion, RewardLog, plain, trl_arguments, verl_arguments
 from stridewise.tasks.graders.settings import GradingSettings
 from stridewise.utils import user_calls

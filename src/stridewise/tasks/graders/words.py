@@ -4,7 +4,7 @@ import re
 import unicodedata
 from fractions import Fraction
 
-from stridewise.core.types import Problem
+from stridewise.core.problems import Problem
 from stridewise.tasks.graders.markers import LONGEST_ANSWER, AnswerText, marked_answer
 from stridewise.tasks.graders.maths.notation import tidy
 from stridewise.tasks.graders.maths.quantities import read_quantity

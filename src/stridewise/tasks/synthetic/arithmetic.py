@@ -6,8 +6,8 @@ A hash of the calculation decides its split, so a held-out calculation never occ
 from collections.abc import Callable, Iterator
 from itertools import islice
 
+from stridewise.core.problems import Message, Problem
 from stridewise.core.seeds import derive, generator
-from stridewise.core.types import Message, Problem
 
 SIZES = {False: 4000, True: 500}
 

@@ -11,8 +11,8 @@ from itertools import islice
 
 import numpy as np
 
+from stridewise.core.problems import Message, Problem
 from stridewise.core.seeds import derive, generator
-from stridewise.core.types import Message, Problem
 
 SIZES = {False: 2000, True: 400}
 SIDE, CELLS = 256, 3

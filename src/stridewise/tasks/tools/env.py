@@ -7,9 +7,11 @@ from dataclasses import dataclass, field, replace
 from itertools import pairwise
 from typing import Any
 
+from stridewise.core.arrays import Tokens
+from stridewise.core.problems import Problem, TurnExtras
 from stridewise.core.protocols import Attempt, Reply
 from stridewise.core.tool_format import ToolCall, ToolFormat, tool_name
-from stridewise.core.types import Problem, Tokens, TurnExtras, Verdict
+from stridewise.core.verdicts import Verdict
 from stridewise.tasks.data.conversations import prompt_extras, with_tools
 from stridewise.tasks.envs.multi_turn import TaskEnv
 from stridewise.tasks.envs.question import opens_reasoning

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
-from stridewise.core.types import Reason, Verdict
+from stridewise.core.verdicts import Reason, Verdict
 from stridewise.tasks.graders.code.asserts import withhold_expected
 from stridewise.tasks.graders.code.sandbox import Sandbox, ask
 from stridewise.tasks.graders.work import CodeJob

@@ -7,7 +7,7 @@ import warnings
 from collections.abc import Mapping
 from typing import Any
 
-from stridewise.core.types import Problem
+from stridewise.core.problems import Problem
 from stridewise.tasks.graders.code.execution import call_of
 from stridewise.tasks.graders.markers import AnswerText, marked_answer, tagged
 from stridewise.tasks.graders.work import CodeJob

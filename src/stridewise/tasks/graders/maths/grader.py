@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping
 from dataclasses import replace
 
-from stridewise.core.types import Problem
+from stridewise.core.problems import Problem
 from stridewise.tasks.data.readers.cells import cell_text
 from stridewise.tasks.graders.markers import LONGEST_ANSWER, closing_brace
 from stridewise.tasks.graders.maths.notation import spelling, tidy

@@ -12,8 +12,8 @@ from typing import Any
 
 from pydantic import Field
 
+from stridewise.core.problems import Message, Problem
 from stridewise.core.settings import Settings
-from stridewise.core.types import Message, Problem
 from stridewise.utils import console
 from stridewise.utils.errors import InputError, import_extra, suggest
 from stridewise.utils.processes import REPRODUCIBLE, START_SECONDS, Child, module_command

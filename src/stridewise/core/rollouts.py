@@ -1,193 +1,20 @@
-"""The types that every part shares. Token ids are the record: text is only ever decoded from them."""
+"""A rollout is the record of one episode, and a group holds the rollouts of one problem."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from enum import StrEnum
 from itertools import pairwise
 from typing import Any, Self
 
 import numpy as np
-from numpy.typing import NDArray
 
-from stridewise.core.guidance import Guidance, History, LogitsGuide
+from stridewise.core.arrays import Floats, Mask, Metrics, Tokens
+from stridewise.core.guidance import Guidance
+from stridewise.core.problems import Problem
+from stridewise.core.samples import Sample
+from stridewise.core.verdicts import Verdict
 
-Tokens = NDArray[np.int64]
-Floats = NDArray[np.floating[Any]]
-Mask = NDArray[np.bool_]
-Metrics = dict[str, float | int | str | None]
 Episode = tuple[int, int]
 """The place of an episode's group, and its place in that group."""
-
-
-def as_tokens(ids: Sequence[int] | Tokens) -> Tokens:
-    return np.asarray(ids, dtype=np.int64)
-
-
-def common_length(a: Tokens, b: Tokens) -> int:
-    """Return the length of the prefix that two sequences share."""
-    most = min(len(a), len(b))
-    differ = np.flatnonzero(a[:most] != b[:most])
-    return int(differ[0]) if len(differ) else most
-
-
-@dataclass(frozen=True, slots=True)
-class Message:
-    role: str
-    content: str
-    turn: Mapping[str, Any] | None = field(default=None, compare=False, repr=False)
-    """The turn as its record has it, if it has more fields than a role and a text."""
-
-
-@dataclass(frozen=True)
-class TurnExtras:
-    """What a conversation gives its chat template besides roles and texts."""
-
-    turns: Mapping[int, Mapping[str, Any]] = field(default_factory=dict)
-    """Further fields, such as `reasoning_content` and `tool_calls`, by the index of their turn."""
-    tools: Sequence[Any] = ()
-    template_kwargs: Mapping[str, Any] = field(default_factory=dict)
-    """The record's own `chat_template_kwargs`."""
-
-    def calls(self, place: int) -> Sequence[Mapping[str, Any]]:
-        return self.turns.get(place, {}).get("tool_calls", ())
-
-
-def with_question(messages: tuple[Message, ...], question: str) -> tuple[Message, ...]:
-    """Replace the text of the last turn that is not a prefill."""
-    place = len(messages) - 1 - (messages[-1].role == "assistant")
-    return *messages[:place], replace(messages[place], content=question), *messages[place + 1 :]
-
-
-@dataclass(frozen=True, slots=True)
-class Problem:
-    """One question with its gold answer."""
-
-    id: str
-    """Where it came from, such as `train.jsonl, line 7`."""
-    messages: tuple[Message, ...]
-    answer: str
-    grader: str = "math"
-    grading: Mapping[str, Any] = field(default_factory=dict)
-    """What the grader needs besides the answer, such as a tolerance or a program's tests."""
-    columns: Mapping[str, Any] = field(default_factory=dict)
-    """The record as it was read, for reward functions."""
-    images: tuple[bytes, ...] = ()
-    """The contents of image files, such as PNGs or JPEGs."""
-    subject: str | None = None
-    """Evaluations give a score for each subject."""
-
-    @property
-    def question(self) -> str:
-        """Return the text of the last turn that is not a prefill."""
-        return next((message.content for message in reversed(self.messages) if message.role != "assistant"), "")
-
-    @property
-    def prefill(self) -> str:
-        """Return the start of the response, if the prompt gives one."""
-        return self.messages[-1].content if self.messages and self.messages[-1].role == "assistant" else ""
-
-
-class Reason(StrEnum):
-    RIGHT = "right"
-    WRONG = "wrong"
-    NO_ANSWER = "no answer"
-    CUT_OFF = "cut off"
-    TIME_OUT = "time-out"
-    GRADER_ERROR = "grader error"
-    SCORED = "scored"
-    """A reward function gave a score that says neither right nor wrong."""
-
-
-@dataclass(frozen=True, slots=True)
-class Verdict:
-    """How a response was judged. A reward of None means that it was not: such a response is never trained on."""
-
-    reason: Reason
-    reward: float | None
-    extracted: str | None = None
-    detail: str = ""
-    inferred: bool = field(default=False, compare=False)
-    """Only a lone function's score of 1 or 0 says right or wrong. Methods use that, but it gives no accuracy."""
-    metrics: Mapping[str, float] = field(default_factory=dict, compare=False)
-    """Each function's unweighted score as `reward/NAME`, and the numbers that it logged as `logged/NAME`."""
-    logged: Mapping[str, Any] = field(default_factory=dict, compare=False)
-    """What the functions gave to `log_extra`, or returned beside their `score`."""
-    failures: Mapping[str, str] = field(default_factory=dict, compare=False)
-    """The cause of each failure, by the function's name."""
-
-    @classmethod
-    def of(cls, reason: Reason, extracted: str | None = None, detail: str = "") -> Self:
-        """Make the verdict of a grader, which pays 1 for a right answer and 0 for any other."""
-        return cls(reason, None if reason is Reason.GRADER_ERROR else float(reason is Reason.RIGHT), extracted, detail)
-
-    @property
-    def correct(self) -> bool | None:
-        unknown = self.reward is None or self.reason in (Reason.GRADER_ERROR, Reason.SCORED)
-        return None if unknown else self.reason is Reason.RIGHT
-
-    @property
-    def stated_reason(self) -> Reason:
-        """The reason from which accuracies and counts of right answers are made."""
-        return Reason.SCORED if self.inferred else self.reason
-
-
-NO_REWARD = ""
-"""The key in `Verdict.failures` if no function failed, but none applied to the response."""
-
-
-@dataclass(frozen=True)
-class TrainerState:
-    """What a reward function gets as `trainer_state`. The names are those of transformers' `TrainerState`."""
-
-    global_step: int = 0
-    """The number of steps that came before, so 0 during the first."""
-    max_steps: int = 1
-    epoch: float = 0.0
-    num_train_epochs: int = 1
-    logging_steps: int = 1
-    is_world_process_zero: bool = True
-
-
-UNTRAINED = TrainerState()
-"""The state outside a run."""
-
-
-@dataclass(frozen=True, eq=False)
-class Request:
-    """A request to a sampler for `count` continuations of `prompt`."""
-
-    prompt: Tokens
-    count: int
-    max_new_tokens: int
-    temperature: float
-    """A temperature of 0 is greedy."""
-    seed: int
-    stop_ids: frozenset[int] = frozenset()
-    until: Callable[[Tokens], bool] | None = None
-    """A test of the tokens so far, which ends a continuation as soon as it is true."""
-    parent: Tokens | None = None
-    """An earlier prompt and continuation from which `prompt` branches, and whose KV cache can be reused."""
-    keep: bool = False
-    """Whether the continuations will be parents, so that their KV cache is worth keeping."""
-    guide: LogitsGuide | None = None
-    images: tuple[bytes, ...] = ()
-    """The images whose placeholders `prompt` holds."""
-    history: History = field(default_factory=History)
-    """The episode so far, from which the guide goes on."""
-
-
-@dataclass(frozen=True, eq=False)
-class Sample:
-    """One continuation, with its stop token if it has one. Log-probs and entropies are after temperature."""
-
-    tokens: Tokens
-    logprobs: Floats
-    entropy: Floats
-    """NaN where the sampler cannot compute it. The model's scorer then fills it in."""
-    cut_off: bool
-    guidance: Guidance | None = None
-    weights_version: int | None = None
-    """As in a Rollout. A sampler leaves it None, and the trainer, which knows the step, fills it in."""
 
 
 @dataclass(frozen=True, slots=True)
