@@ -44,5 +44,5 @@ $(BIN)/python:
 	touch $@
 
 .venv/everything: pyproject.toml constraints.txt | $(BIN)/python
-	$(PIP) --editable ".[babyai,hub,reasoning-gym,tensorboard,wandb,dev]"
+	$(PIP) --editable ".[agents,babyai,hub,reasoning-gym,tensorboard,wandb,dev]"
 	touch $@ .venv/product
