@@ -16,7 +16,8 @@ from stridewise.core.problems import Message, Problem
 from stridewise.core.samples import Sample
 from stridewise.jobs.data import task_for
 from stridewise.tasks.graders.manager import RewardManager
-from stridewise.trainer.rollout import Sampling, roll_out
+from stridewise.trainer.play import Sampling
+from stridewise.trainer.rollout import roll_out
 
 CHATML = (
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"

@@ -9,13 +9,15 @@ import torch
 from scipy.stats import chisquare
 
 from stridewise.core.arrays import as_tokens
+from stridewise.core.env import Env, Observation
 from stridewise.core.problems import Message
 from stridewise.core.samples import Request
 from stridewise.core.verdicts import Reason, Verdict
 from stridewise.engine.actors import sampler_for
 from stridewise.engine.model.source import ModelSource
 from stridewise.engine.settings import ModelSettings
-from stridewise.trainer.rollout import Sampling, roll_out
+from stridewise.trainer.play import Sampling
+from stridewise.trainer.rollout import roll_out
 from stridewise.utils.errors import RunError
 
 PROMPT = as_tokens([1, 7, 4, 11])
@@ -137,7 +139,7 @@ def test_stop_ids_come_from_the_config_and_the_template(tmp_path):
 
 
 def test_turns_keep_their_ids_and_replies_are_masked(model, tiny_model):
-    class Tool:
+    class Tool(Env):
         def prompt(self, problem):
             return PROMPT[:3]
 
@@ -145,7 +147,9 @@ def test_turns_keep_their_ids_and_replies_are_masked(model, tiny_model):
             return True
 
         def respond(self, attempts):
-            return [as_tokens([9] * 4) if len(a.rollout.tokens) == 2 else Verdict.of(Reason.RIGHT) for a in attempts]
+            return [
+                Observation(as_tokens([9] * 4)) if a.rollout.turns == 1 else Verdict.of(Reason.RIGHT) for a in attempts
+            ]
 
     tokenizer = tokenizer_of(tiny_model)
     tokenizer.stop_ids = frozenset()

@@ -15,6 +15,7 @@ import stridewise
 from stridewise.analysis.truth import estimate_truth
 from stridewise.config.resolve import resolve
 from stridewise.core.arrays import as_tokens
+from stridewise.core.env import Env
 from stridewise.core.protocols import Actor
 from stridewise.core.samples import Sample
 from stridewise.core.verdicts import Reason, Verdict
@@ -22,7 +23,7 @@ from stridewise.methods.registry import MethodSettings
 from stridewise.trainer.context import RolloutContext, StepContext
 from stridewise.trainer.data_order import Order
 from stridewise.trainer.plan import with_bonuses, with_credit
-from stridewise.trainer.rollout import Sampling
+from stridewise.trainer.play import Sampling
 
 
 def advantages(method, rewards):
@@ -53,7 +54,7 @@ def test_maxrl_refuses_rewards_whose_mean_could_turn_its_sign():
         advantages("maxrl", [1, -1, -1])
 
 
-class Coins:
+class Coins(Env):
     """A tokenizer, a sampler and an environment. A response is three sentences, and is right if two are heads."""
 
     until = None

@@ -12,6 +12,7 @@ import torch
 from methods.test_guides import CPU, EXACT, Reward, V, hmm_guide, learned_guide, patient_guide, random_hmm
 
 from stridewise.core.arrays import as_tokens
+from stridewise.core.env import Env, Observation
 from stridewise.core.protocols import Actor
 from stridewise.core.samples import Sample
 from stridewise.core.verdicts import Reason, Verdict
@@ -26,19 +27,20 @@ from stridewise.methods.shape.settings import ShapeSettings
 from stridewise.methods.values import episode_cuts
 from stridewise.methods.vineppo import VinePpo, VineSettings
 from stridewise.tasks.graders.probes import GraderProbe
-from stridewise.trainer import rollout
+from stridewise.trainer import play
 from stridewise.trainer.context import RolloutContext, StepContext
 from stridewise.trainer.continuations import Prefix
 from stridewise.trainer.data_order import Order
 from stridewise.trainer.plan import Phase, with_credit
-from stridewise.trainer.rollout import Sampling, roll_out
+from stridewise.trainer.play import Sampling
+from stridewise.trainer.rollout import roll_out
 
 ONE, NOW, SO, AND = 4, 8, 9, 10
 RESULT = (AND, NOW)
 """If it were the policy's, it would hold the phrase "now", and complete "so and"."""
 
 
-class Tool:
+class Tool(Env):
     """A first turn that has "so" in it gets a result. An episode is right if its last turn begins with 1."""
 
     def prompt(self, problem):
@@ -50,7 +52,7 @@ class Tool:
     def reply(self, rollout):
         turn = rollout.tokens[rollout.turn_spans[-1][0] :]
         if rollout.mask.all() and SO in turn:
-            return as_tokens(RESULT)
+            return Observation(as_tokens(RESULT))
         return Verdict.of(Reason.RIGHT if turn[0] == ONE else Reason.WRONG)
 
     def has_turns(self, problem):
@@ -96,10 +98,10 @@ def test_a_slow_reply_holds_up_no_other_episode_and_changes_no_token(tokenizer, 
                 else:
                     self.late = future
             if self.over == 15:
-                self.late.set_result(as_tokens(RESULT))
+                self.late.set_result(Observation(as_tokens(RESULT)))
             return futures
 
-    monkeypatch.setattr(rollout, "GRACE_SECONDS", 0.001)
+    monkeypatch.setattr(play, "GRACE_SECONDS", 0.001)
     [slow], [quick] = (
         roll_out([tiny.PROBLEM], [0], sampler, e, tokenizer, Sampling(16, 8, 1.0)) for e in (Slow(), Tool())
     )
@@ -113,7 +115,7 @@ def test_a_reply_that_fails_cancels_those_that_wait(tokenizer, sampler, monkeypa
     env, futures = Tool(), [Future(), Future()]
     futures[1].set_exception(OSError("no room"))
     env.respond = lambda attempts: futures
-    monkeypatch.setattr(rollout, "GRACE_SECONDS", 0.001)
+    monkeypatch.setattr(play, "GRACE_SECONDS", 0.001)
     with pytest.raises(OSError, match="no room"):
         roll_out([tiny.PROBLEM], [0], sampler, env, tokenizer, Sampling(2, 1, 1.0))
     assert futures[0].cancelled()

@@ -11,6 +11,7 @@ import tiny
 from stridewise.commands.verify import score
 from stridewise.config.resolve import resolve
 from stridewise.core.arrays import as_tokens
+from stridewise.core.env import Env, Observation
 from stridewise.core.problems import Message, Problem
 from stridewise.core.protocols import Actor
 from stridewise.core.rollouts import rollouts_of
@@ -27,7 +28,7 @@ from stridewise.methods.registry import MethodSettings
 from stridewise.methods.spec import Resources
 from stridewise.trainer.context import RolloutContext
 from stridewise.trainer.data_order import Order
-from stridewise.trainer.rollout import Sampling
+from stridewise.trainer.play import Sampling
 from stridewise.trainer.trainer import Trainer
 
 STOP, AB = 256, 257
@@ -72,7 +73,7 @@ class Scripted:
         pass
 
 
-class Question:
+class Question(Env):
     def prompt(self, problem):
         return Bytes().render(problem.messages)
 
@@ -94,7 +95,9 @@ class Calling(Question):
     def respond(self, attempts):
         asking = [attempt.rollout.text.endswith("?") for attempt in attempts]
         results = (as_tokens(list(b" result %d. " % attempt.rollout.turns)) for attempt in attempts)
-        return [r if asks else v for asks, r, v in zip(asking, results, super().respond(attempts), strict=True)]
+        return [
+            Observation(r) if asks else v for asks, r, v in zip(asking, results, super().respond(attempts), strict=True)
+        ]
 
 
 def failing_at(step, steps=3):

@@ -17,7 +17,7 @@ from stridewise.engine.model.source import ModelSource
 from stridewise.engine.settings import ModelSettings
 from stridewise.trainer.context import RolloutContext, StepContext
 from stridewise.trainer.data_order import Order
-from stridewise.trainer.rollout import Sampling
+from stridewise.trainer.play import Sampling
 
 
 def counted(folder, prompt, tokens, backward=False):

@@ -21,7 +21,7 @@ from stridewise.tasks.graders.probes import GraderProbe
 from stridewise.tasks.graders.settings import GradingSettings
 from stridewise.trainer.context import RolloutContext, StepContext
 from stridewise.trainer.data_order import Order
-from stridewise.trainer.rollout import Sampling
+from stridewise.trainer.play import Sampling
 
 WORDS = [*tiny.WORDS[:8], "}", "<think>", "</think>", "\\boxed{"]
 

@@ -13,15 +13,16 @@ from runs_helpers import assert_same_run, metrics
 import stridewise
 from stridewise import InputError
 from stridewise.core.arrays import as_tokens
-from stridewise.core.rollouts import NewRow
+from stridewise.core.env import Env, Observation
 from stridewise.core.verdicts import Reason, Verdict
 from stridewise.engine.actors import sampler_for
 from stridewise.engine.model.source import ModelSource
 from stridewise.engine.settings import ModelSettings
 from stridewise.tasks.tools.env import ToolEnv
 from stridewise.trainer.continuations import Prefix, continue_and_grade
+from stridewise.trainer.play import Sampling
 from stridewise.trainer.rescoring import ScoredBatch, changed_scoring
-from stridewise.trainer.rollout import Sampling, roll_out
+from stridewise.trainer.rollout import roll_out
 
 NOW, SO, AND = 8, 9, 10
 RESULT = [AND, NOW]
@@ -31,10 +32,8 @@ def summary(turn):
     return [tiny.BOS, SO, int(turn[0])]
 
 
-class Trimming:
+class Trimming(Env):
     """The second of four turns gets a result. The others are replaced, with all before them, by a summary."""
-
-    at_once = 64
 
     def prompt(self, problem):
         return as_tokens([tiny.BOS, 7, 4])
@@ -53,7 +52,7 @@ def reply_to(rollout):
     turn = rollout.tokens[rollout.turn_spans[-1][0] :]
     if rollout.turns == 4:
         return Verdict.of(Reason.RIGHT if turn[0] % 2 else Reason.WRONG)
-    return as_tokens(RESULT) if rollout.turns == 2 else NewRow(as_tokens(summary(turn)))
+    return Observation(as_tokens(RESULT)) if rollout.turns == 2 else Observation(as_tokens(summary(turn)), new_row=True)
 
 
 def seen(prompt, tokens, mask):
@@ -205,23 +204,20 @@ def test_only_the_last_row_must_fit_the_context_and_a_guide_hears_of_all(engine,
 
 def test_rescoring_notices_a_context_that_is_no_longer_rewritten(engine, tmp_path):
     class Live(Trimming):
-        def multi_turn_env(self, problem):
-            return self
-
-        def begin(self, problems, seeds, count):
-            return [[self.prompt(problem)] * count for problem in problems]
+        def has_state(self, problem):
+            return True
 
     class Appending(Live):
         def respond(self, attempts):
-            return [reply.tokens if isinstance(reply, NewRow) else reply for reply in super().respond(attempts)]
+            return [Observation(r.tokens) if isinstance(r, Observation) else r for r in super().respond(attempts)]
 
     sampler, tokenizer = engine
     sampling = Sampling(3, 4, 1.0)
     groups = roll_out([tiny.PROBLEM], [0], sampler, Live(), tokenizer, sampling)
-    ScoredBatch(groups, [0], sampling.trainer_state).save(tmp_path / "batch", [tiny.PROBLEM])
+    ScoredBatch(groups, sampling.trainer_state).save(tmp_path / "batch", [tiny.PROBLEM])
     batch = ScoredBatch.load(tmp_path / "batch", [tiny.PROBLEM])
     assert changed_scoring(batch, Live(), tokenizer) is None
-    assert "after 1 turns the environment now says" in changed_scoring(batch, Appending(), tokenizer)
+    assert "after turn 1 it no longer rewrites the context" in changed_scoring(batch, Appending(), tokenizer)
 
 
 @pytest.mark.parametrize("starts", [[1, 1], [0], [3], [-1], "x"])

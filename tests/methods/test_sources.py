@@ -15,7 +15,7 @@ from stridewise.engine.settings import ModelSettings
 from stridewise.methods.registry import MethodSettings
 from stridewise.trainer.context import RolloutContext
 from stridewise.trainer.data_order import Order
-from stridewise.trainer.rollout import Sampling
+from stridewise.trainer.play import Sampling
 from stridewise.trainer.sources import FreshRollouts, RolloutsAhead
 from stridewise.trainer.trainer import Trainer
 

@@ -10,17 +10,19 @@ from typing import Any, Self
 import numpy as np
 
 from stridewise.analysis.estimates import Interval, mean_interval, pass_at_k, share_interval
+from stridewise.core.env import Env
 from stridewise.core.problems import Problem
-from stridewise.core.protocols import Env, Finder, Sampler, Tokenizer
+from stridewise.core.protocols import Finder, Sampler, Tokenizer
 from stridewise.core.ranks import ALONE, Ranks
 from stridewise.core.rollouts import Group, Rollout
 from stridewise.core.seeds import derive
 from stridewise.core.verdicts import Reason, Verdict
 from stridewise.runs.record_migrations import migrate_response
 from stridewise.trainer.metrics import mean, mean_by_name
+from stridewise.trainer.play import Sampling
 from stridewise.trainer.rescoring import ScoredBatch
 from stridewise.trainer.reward_failures import RewardFailures
-from stridewise.trainer.rollout import Sampling, roll_out
+from stridewise.trainer.rollout import roll_out
 from stridewise.utils.secrets import redacted, without_secrets
 
 RESPONSES_AT_ONCE = 256
@@ -203,7 +205,7 @@ class Evaluator:
         seeds = [derive(self.seed, "evaluation", place) for place in places]
         groups = roll_out([problems[p] for p in places], seeds, self.sampler, self.env, self.tokenizer, self.sampling)
         if self.on_first_batch and 0 in places:
-            self.on_first_batch(ScoredBatch(groups, seeds, self.sampling.trainer_state))
+            self.on_first_batch(ScoredBatch(groups, self.sampling.trainer_state))
         return [(self._answered(group), [r.verdict for r in group.rollouts]) for group in groups]
 
     def _answered(self, group: Group) -> Answered:

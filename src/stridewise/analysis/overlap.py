@@ -15,7 +15,7 @@ from stridewise.analysis.duplicates import fingerprint
 from stridewise.analysis.evaluation import Answered, Evaluation, problem_key, summarise
 from stridewise.core.problems import Message, Problem
 from stridewise.runs.folder import RunFolder
-from stridewise.trainer.rollout import Sampling
+from stridewise.trainer.play import Sampling
 from stridewise.utils import console, files
 from stridewise.utils.errors import InputError
 from stridewise.utils.secrets import redacted

@@ -29,8 +29,8 @@ from stridewise.trainer.context import RolloutContext, StepContext
 from stridewise.trainer.data_order import Order
 from stridewise.trainer.metrics import why_no_signal
 from stridewise.trainer.plan import Phase, with_bonuses, with_credit
+from stridewise.trainer.play import Sampling
 from stridewise.trainer.reward_failures import RewardFailures
-from stridewise.trainer.rollout import Sampling
 from stridewise.utils import console
 from stridewise.utils.errors import InputError, RunError
 from stridewise.utils.paths import PathLike

@@ -25,7 +25,7 @@ from stridewise.runs.folder import EvalFolder
 from stridewise.tasks.data.problems import ProblemSet
 from stridewise.tasks.envs.sources import is_environment
 from stridewise.tasks.graders.manager import RewardManager
-from stridewise.trainer.rollout import Sampling
+from stridewise.trainer.play import Sampling
 from stridewise.utils import console, files
 from stridewise.utils.errors import InputError
 from stridewise.utils.paths import PathLike

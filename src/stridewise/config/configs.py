@@ -15,7 +15,7 @@ from stridewise.engine.settings import LearnerSettings, ModelSettings, SamplerSe
 from stridewise.methods.phrase_files import PatternSettings
 from stridewise.methods.registry import MethodSettings, RetrySettings, TeachingSettings, VerifySettings
 from stridewise.tasks.data.problems import ReadingSettings
-from stridewise.trainer.rollout import Sampling
+from stridewise.trainer.play import Sampling
 from stridewise.utils.errors import InputError
 
 LENGTHS = ("steps", "epochs")

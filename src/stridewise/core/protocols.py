@@ -1,7 +1,6 @@
 """The protocols between the trainer and its parts. Nothing here knows a model, a method or a task."""
 
 from collections.abc import Callable, Sequence
-from concurrent.futures import Future
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Protocol, runtime_checkable
@@ -11,10 +10,9 @@ from stridewise.core.cost import Cost
 from stridewise.core.guidance import LogitsGuide
 from stridewise.core.loss import Loss
 from stridewise.core.problems import Message, Problem, TurnExtras
-from stridewise.core.rollouts import Assignment, Group, NewRow, Phrase, Rollout
+from stridewise.core.rollouts import Assignment, Group, Phrase, Rollout
 from stridewise.core.samples import Request, Sample
 from stridewise.core.tool_format import ToolFormat
-from stridewise.core.verdicts import UNTRAINED, TrainerState, Verdict
 
 POLICY = "policy"
 """The name of the model that solves the problems."""
@@ -25,6 +23,9 @@ class Tokenizer(Protocol):
 
     @property
     def stop_ids(self) -> frozenset[int]: ...
+
+    @property
+    def stop_strings(self) -> Sequence[str]: ...
 
     @property
     def until(self) -> Callable[[Tokens], bool] | None:
@@ -111,37 +112,6 @@ class Learner(Stateful, Protocol):
 
     def publish(self) -> None:
         """Hand the present weights to the sampler."""
-
-
-@dataclass(frozen=True, eq=False)
-class Attempt:
-    """An episode up to the end of the policy's latest turn."""
-
-    episode: tuple[int, int]
-    """A key that is the same in every turn, and different for every episode that is under way."""
-    problem: Problem
-    prompt: Tokens
-    rollout: Rollout
-    trainer_state: TrainerState = UNTRAINED
-
-
-Reply = Tokens | NewRow | Verdict
-"""An environment's answer to a turn: tokens that come before the policy's next, a rewritten context, or the verdict."""
-
-
-class Env(Protocol):
-    """An environment. Replies depend only on the problem and the tokens so far, so any prefix can be continued."""
-
-    def prompt(self, problem: Problem) -> Tokens: ...
-
-    def respond(self, attempts: Sequence[Attempt]) -> Sequence[Reply | Future[Reply]]:
-        """Answer each attempt's latest turn. While a future is not done, the other episodes go on."""
-
-    def has_turns(self, problem: Problem) -> bool:
-        """Say whether an episode of this problem may have more than one turn."""
-
-    def call_start(self, turn: Tokens) -> int:
-        """Return where the call of a tool begins, in a turn that got a reply."""
 
 
 @dataclass(frozen=True, eq=False)

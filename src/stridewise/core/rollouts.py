@@ -13,9 +13,6 @@ from stridewise.core.problems import Problem
 from stridewise.core.samples import Sample
 from stridewise.core.verdicts import Verdict
 
-Episode = tuple[int, int]
-"""The place of an episode's group, and its place in that group."""
-
 
 @dataclass(frozen=True, slots=True)
 class Phrase:
@@ -24,20 +21,6 @@ class Phrase:
     pattern: str
     start: int
     stop: int
-
-
-@dataclass(frozen=True, eq=False)
-class NewRow:
-    """An environment's reply that rewrites the context: the policy's next turn sees these tokens and no others.
-
-    If the problem has images, the tokens hold the placeholders of all of them, as its prompt does.
-    """
-
-    tokens: Tokens
-
-    def __post_init__(self) -> None:
-        if not len(self.tokens):
-            raise ValueError("A new row needs at least one token, from which the policy goes on.")
 
 
 @dataclass(frozen=True, eq=False)
@@ -187,6 +170,21 @@ class Rollout:
         return len(self.turn_spans)
 
     @property
+    def turn_rewards(self) -> list[float] | None:
+        """The verdict's reward for each turn, or None if it has none. The last turn gets what no turn has earned.
+
+        They add up to the verdict's reward. In a continuation they are those of its own turns, which may be less.
+        """
+        if self.verdict is None or self.verdict.reward is None:
+            return None
+        turns = self.turns
+        rewards = [*[0.0] * turns, *self.verdict.turn_rewards]
+        if not turns:
+            return []
+        rewards[-1] += self.verdict.reward - sum(self.verdict.turn_rewards)
+        return rewards[-turns:]
+
+    @property
     def turn_spans(self) -> list[tuple[int, int]]:
         """The policy's turns, each as the bounds of `tokens[start:stop]`."""
         edges = np.flatnonzero(np.diff(self.mask, prepend=False, append=False)).tolist()
@@ -200,6 +198,8 @@ class Group:
     problem: Problem
     prompt: Tokens
     rollouts: tuple[Rollout, ...]
+    seed: int | None = None
+    """The seed with which its episodes began, or None if they were not played from their beginnings."""
 
     def with_rollouts(self, rollouts: Iterable[Rollout]) -> "Group":
         return replace(self, rollouts=tuple(rollouts))

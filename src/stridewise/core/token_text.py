@@ -1,13 +1,28 @@
-"""Decode token ids with the bytes of each token, so that no tokenizer is needed."""
+"""Read token ids as text with the bytes of each token, so that no tokenizer is needed."""
 
 import codecs
 from collections.abc import Sequence
 from itertools import groupby
 
+from stridewise.core.arrays import Tokens
+
 Vocabulary = Sequence[bytes]
 
 LONG_RUN = 8
 """A run of this many equal tokens in a prompt is taken for an image's placeholders, and is collapsed."""
+
+
+class StopStrings:
+    """A test of whether a response has just completed one of some strings."""
+
+    def __init__(self, texts: Sequence[str], vocabulary: Vocabulary) -> None:
+        self._texts = [text.encode() for text in texts]
+        self._vocabulary = vocabulary
+
+    def __call__(self, tokens: Tokens) -> bool:
+        recent = tokens[-max(map(len, self._texts)) :].tolist()
+        tail = b"".join(self._vocabulary[token] for token in recent if token < len(self._vocabulary))
+        return any(text in tail for text in self._texts)
 
 
 def decode_tokens(ids: Sequence[int], vocabulary: Vocabulary) -> list[str]:

@@ -33,6 +33,10 @@ class Verdict:
     """What the functions gave to `log_extra`, or returned beside their `score`."""
     failures: Mapping[str, str] = field(default_factory=dict, compare=False)
     """The cause of each failure, by the function's name."""
+    turn_rewards: tuple[float, ...] = field(default=(), compare=False)
+    """The part of the reward that each turn of the whole episode earned, or none if the Env does not say."""
+    snapshots: tuple[bytes, ...] = field(default=(), compare=False, repr=False)
+    """The Env's state before each turn, if it offers that and `Episode.branches` asked for it. It is never stored."""
 
     @classmethod
     def of(cls, reason: Reason, extracted: str | None = None, detail: str = "") -> Self:

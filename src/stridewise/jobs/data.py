@@ -17,9 +17,8 @@ from stridewise.core.protocols import AnswerProbe, Tokenizer
 from stridewise.methods.registry import PRESETS, MethodSettings
 from stridewise.tasks.data.conversations import hashed_extras
 from stridewise.tasks.data.problems import ProblemSet, load_problems, skips_bad_rows
-from stridewise.tasks.envs.multi_turn import TaskEnv
-from stridewise.tasks.envs.question import QuestionEnv
 from stridewise.tasks.envs.sources import is_environment, list_env_problems, maker_of
+from stridewise.tasks.envs.task import TaskEnv
 from stridewise.tasks.graders.manager import RewardManager
 from stridewise.tasks.graders.probes import GraderProbe, refuse_unprobeable
 from stridewise.tasks.tools.env import ToolEnv
@@ -32,17 +31,12 @@ T = TypeVar("T")
 
 
 @contextmanager
-def task_for(task: TaskSettings, tokenizer: Tokenizer, reward_manager: RewardManager) -> Iterator[ToolEnv]:
+def task_for(task: TaskSettings, tokenizer: Tokenizer, reward_manager: RewardManager) -> Iterator[TaskEnv]:
     """Open the Env of the task's problems."""
-    env = ToolEnv(
-        tokenizer,
-        reward_manager,
-        task.system_prompt,
-        task.environment,
-        toolbox=toolbox_for(task),
-        tools_column=task.reading.tools_column,
+    questions = ToolEnv(
+        tokenizer, reward_manager, task.system_prompt, toolbox=toolbox_for(task), tools_column=task.reading.tools_column
     )
-    with closing(env):
+    with closing(questions), closing(TaskEnv(questions, task.environment)) as env:
         yield env
 
 
@@ -95,13 +89,13 @@ def gradable_problems(
     return _without(found, ungradable, skips_bad_rows(source, task.reading))
 
 
-def fitting_problems(found: ProblemSet, task: TaskSettings, max_new_tokens: int, env: QuestionEnv) -> ProblemSet:
-    if isinstance(env, TaskEnv) and env.multi_turn_env(found.problems[0]):
-        env.prompt_faults([])  # An environment's prompts come with its episodes, so this checks only the system prompt.
+def fitting_problems(found: ProblemSet, task: TaskSettings, max_new_tokens: int, env: TaskEnv) -> ProblemSet:
+    if env.has_state(found.problems[0]):
+        env.questions.prompt_faults([])  # Prompts come with the episodes, so this checks only the system prompt.
         return found
-    found = _without(found, env.prompt_faults(found.problems), task.reading.skip_bad_rows)
+    found = _without(found, env.questions.prompt_faults(found.problems), task.reading.skip_bad_rows)
     context = env.tokenizer.context
-    tight = env.longer_than(found.problems, context - max_new_tokens)
+    tight = env.questions.longer_than(found.problems, context - max_new_tokens)
     over = [
         (p, f"its prompt has {n:,} tokens, and the model's context is {context:,}") for p, n in tight if n >= context
     ]
@@ -127,7 +121,7 @@ def unsplit(task: TaskSettings) -> TaskSettings:
     return with_values(task, {"split": None})
 
 
-def answer_probe_for(config: TrainConfig, env: QuestionEnv, problems: Sequence[Problem]) -> AnswerProbe | None:
+def answer_probe_for(config: TrainConfig, env: TaskEnv, problems: Sequence[Problem]) -> AnswerProbe | None:
     """Return what forces answers, if the method needs that. Problems that cannot be probed are refused."""
     needs = config.method.needs
 

@@ -19,7 +19,7 @@ from stridewise.runs.folder import EvalFolder
 from stridewise.runs.locking import claim
 from stridewise.runs.manifest import FORMAT, Manifest, refuse_changes, revision_key
 from stridewise.tasks.data.problems import ProblemSet
-from stridewise.tasks.envs.question import QuestionEnv
+from stridewise.tasks.envs.task import TaskEnv
 from stridewise.trainer.rescoring import ScoredBatch, changed_scoring
 from stridewise.utils import console, files
 from stridewise.utils.errors import InputError
@@ -65,7 +65,7 @@ class SetStore:
         hashes = {revision_key(name): revision for name, revision in revisions.items()}
         files.write_json(self._retrial, {**hashes, "retrial": asdict(retrial)})
 
-    def refuse_changed_scoring(self, env: QuestionEnv) -> None:
+    def refuse_changed_scoring(self, env: TaskEnv) -> None:
         batch = ScoredBatch.load(self._scored, self._problems) if self._responses.exists() else None
         if change := changed_scoring(batch, env, env.tokenizer):
             raise InputError(
@@ -73,7 +73,7 @@ class SetStore:
                 f"{change}. Put that back, or choose another --out to evaluate again."
             )
 
-    def set_aside_if_graded_otherwise(self, env: QuestionEnv, settings: Mapping[str, Any]) -> None:
+    def set_aside_if_graded_otherwise(self, env: TaskEnv, settings: Mapping[str, Any]) -> None:
         lines = files.read_lines(self._responses)
         if lines and grader_disagrees(lines, settings, env, self._problems):
             console.warn(
@@ -95,7 +95,7 @@ def open_stores(
     folder: EvalFolder,
     config: EvalConfig,
     source: "ModelSource",
-    env: QuestionEnv,
+    env: TaskEnv,
     sets: Sequence[ProblemSet],
 ) -> Iterator[list[SetStore]]:
     """Claim the folder, check what it holds, write its manifest, and yield a store for each set."""

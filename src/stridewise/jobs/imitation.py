@@ -22,6 +22,7 @@ from stridewise.methods.losses import LossSettings, build_loss
 from stridewise.methods.phrase_files import read_library
 from stridewise.runs.folder import RunFolder
 from stridewise.tasks.data.problems import ProblemSet
+from stridewise.tasks.envs.multi_turn import MultiTurnEnv
 from stridewise.tasks.graders.manager import RewardManager
 from stridewise.trainer.context import RolloutContext, StepContext
 from stridewise.trainer.data_order import Order
@@ -73,7 +74,7 @@ def read_inputs(config: SftConfig, start: Start, stack: ExitStack) -> Inputs:
         problems = data.problems
         data_hash = data.digest
     else:
-        examples = examples_of(data, config, source.tokenizer, env.toolbox.schemas)
+        examples = examples_of(data, config, source.tokenizer, env.questions.toolbox.schemas)
         problems = [] if isinstance(data, RunFolder) else list(asked_in(data))
         data_hash = digest_of(examples)
     if held_out:
@@ -104,8 +105,8 @@ def build_trainer(config: SftConfig, inputs: Inputs, ranks: Ranks) -> SftTrainer
 
 def _expert_batches(config: SftConfig, inputs: Inputs, ranks: Ranks) -> Callable[[int], list[Group]]:
     """Return a function from a step to the episodes that the environment's expert wins, played when they are needed."""
-    live = inputs.env.multi_turn_env(inputs.problems[0])
-    assert live
+    live = inputs.env.env_of(inputs.problems[0])
+    assert isinstance(live, MultiTurnEnv)
     context = inputs.env.tokenizer.context
     order = Order(inputs.problems, config.batches.prompts, config.seed)
     warnings = console.Warnings()

@@ -15,7 +15,7 @@ from stridewise.jobs.start import Start
 from stridewise.methods.phrases import Library
 from stridewise.methods.spec import NamedModel
 from stridewise.tasks.data.problems import ProblemSet
-from stridewise.tasks.envs.multi_turn import TaskEnv
+from stridewise.tasks.envs.task import TaskEnv
 
 C = TypeVar("C", bound=RunConfig)
 

@@ -36,12 +36,12 @@ from stridewise.methods.registry import COLUMNS
 from stridewise.methods.spec import Resources
 from stridewise.runs.bases import held_copy, inherited_place
 from stridewise.runs.folder import RunFolder
-from stridewise.tasks.envs.multi_turn import TaskEnv
+from stridewise.tasks.envs.task import TaskEnv
 from stridewise.tasks.graders.manager import RewardManager
 from stridewise.trainer.context import RolloutContext, StepContext
 from stridewise.trainer.curriculum import Curriculum
 from stridewise.trainer.data_order import Order
-from stridewise.trainer.rollout import Sampling
+from stridewise.trainer.play import Sampling
 from stridewise.trainer.sources import FreshRollouts, RolloutsAhead
 from stridewise.trainer.trainer import Trainer
 from stridewise.utils import console

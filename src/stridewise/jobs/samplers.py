@@ -19,8 +19,7 @@ from stridewise.jobs.launch import launched
 from stridewise.jobs.models import Sources, fitted_to_policy
 from stridewise.methods.spec import Needs
 from stridewise.runs.manifest import Manifest
-from stridewise.tasks.envs.question import QuestionEnv
-from stridewise.tasks.envs.sources import maker_of
+from stridewise.tasks.envs.task import TaskEnv
 from stridewise.utils import console
 from stridewise.utils.errors import InputError
 
@@ -215,12 +214,12 @@ def guided_apart(needs: Needs, service: "Service") -> bool:
     return needs.hidden_states if service.serves_guides else needs.local_logits
 
 
-def refuse_short_context(context: int, max_new_tokens: int, env: QuestionEnv, problems: Sequence[Problem]) -> None:
+def refuse_short_context(context: int, max_new_tokens: int, env: TaskEnv, problems: Sequence[Problem]) -> None:
     """`context` is the servers'. The length of a multi-turn episode shows only when it is played."""
     if context >= env.tokenizer.context:
         return
-    questions = [problem for problem in problems if not maker_of(problem)]
-    if too_long := env.longer_than(questions, context - max_new_tokens):
+    questions = [problem for problem in problems if not env.has_state(problem)]
+    if too_long := env.questions.longer_than(questions, context - max_new_tokens):
         longest = max(length for _, length in too_long)
         needed = min(longest + max_new_tokens, env.tokenizer.context)
         raise InputError(

@@ -8,8 +8,9 @@ from stridewise.core.problems import Problem
 from stridewise.core.verdicts import Reason
 from stridewise.runs.folder import RunFolder
 from stridewise.runs.manifest import Manifest
-from stridewise.tasks.envs.question import QuestionEnv, opens_reasoning
+from stridewise.tasks.envs.question import opens_reasoning
 from stridewise.tasks.envs.sources import maker_of
+from stridewise.tasks.envs.task import TaskEnv
 from stridewise.tasks.graders.manager import Completion
 from stridewise.trainer.context import RolloutContext
 from stridewise.trainer.rescoring import HELD_OUT, TRAINING, ScoredBatch, changed_scoring
@@ -39,7 +40,7 @@ def refuse_changed_scoring(folder: RunFolder, rollouts: RolloutContext, held_out
             )
 
 
-def regraded(folder: RunFolder, manifest: Manifest, env: QuestionEnv, held_out: Sequence[Problem]) -> list[str]:
+def regraded(folder: RunFolder, manifest: Manifest, env: TaskEnv, held_out: Sequence[Problem]) -> list[str]:
     """Name the change if an earlier release graded the folder's evaluations, and today's grader disagrees with it."""
     if not manifest.is_from_earlier_release:
         return []
@@ -50,7 +51,7 @@ def regraded(folder: RunFolder, manifest: Manifest, env: QuestionEnv, held_out: 
 
 
 def grader_disagrees(
-    lines: Sequence[Mapping[str, Any]], settings: Mapping[str, Any], env: QuestionEnv, problems: Sequence[Problem]
+    lines: Sequence[Mapping[str, Any]], settings: Mapping[str, Any], env: TaskEnv, problems: Sequence[Problem]
 ) -> bool:
     """Return whether today's grader may judge the responses in an evaluation's lines otherwise than they were."""
     if not (lines and problems and judged_by_grader(settings)) or maker_of(problems[0]):

@@ -7,8 +7,9 @@ from typing import Any
 import numpy as np
 
 from stridewise.core.arrays import Tokens, as_tokens
+from stridewise.core.env import Env
 from stridewise.core.problems import Message, Problem, with_question
-from stridewise.core.protocols import Env, Tokenizer
+from stridewise.core.protocols import Tokenizer
 from stridewise.core.rollouts import Group, Rollout
 from stridewise.methods.response import Prompt
 

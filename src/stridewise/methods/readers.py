@@ -22,10 +22,9 @@ from stridewise.methods.prompts import after_prompt
 from stridewise.methods.response import Continuation, Prompt, Response
 from stridewise.methods.shape.potentials import CUTS, POTENTIALS, PotentialProber
 from stridewise.methods.shape.settings import ShapeSettings
-from stridewise.methods.spec import NO_COPIES, STORED
+from stridewise.methods.spec import STORED
 from stridewise.trainer.context import StepContext
 from stridewise.trainer.continuations import Prefix
-from stridewise.trainer.rollout import live_env
 from stridewise.utils.errors import InputError
 from stridewise.utils.user_calls import outside_call
 
@@ -69,11 +68,6 @@ class LiveStep:
         if not isinstance(count, Integral) or count < 1:
             raise ValueError(f"the count of continuations is {count!r}, and must be a whole number from 1 up")
         asked = [self._prefix(response, length) for response, length in prefixes]
-        if any(live_env(self._context.rollouts.env, prefix.problem) for prefix in asked):
-            raise InputError(
-                f"The credit {self._credit} calls context.continuations in a multi-turn environment, {NO_COPIES}. "
-                "Give questions, with tools or without, or leave that call out."
-            )
         self._calls += 1
         self.agree(derive(int(count), *(str([p.prompt.tolist(), p.tokens.tolist()]) for p in asked)))
         sample = partial(self._context.continue_and_grade, asked, int(count), f"credit {self._calls}")

@@ -12,14 +12,15 @@ from typing import Any, ClassVar, Protocol
 
 from stridewise.core.columns import Column
 from stridewise.core.diagnostics import IdleCheck
+from stridewise.core.env import Env
 from stridewise.core.problems import Problem
-from stridewise.core.protocols import Env, Sampler, Tokenizer
+from stridewise.core.protocols import Sampler, Tokenizer
 from stridewise.core.rollouts import Assignment, Group, Rollout
 from stridewise.core.settings import Settings
 from stridewise.methods.phrases import Library
 from stridewise.trainer.context import StepContext
 from stridewise.trainer.plan import Plan
-from stridewise.trainer.rollout import Sampling
+from stridewise.trainer.play import Sampling
 
 Presets = Mapping[str, Mapping[str, Any]]
 

@@ -8,7 +8,8 @@ from itertools import pairwise
 import numpy as np
 
 from stridewise.core.arrays import Floats, Tokens, as_tokens
-from stridewise.core.protocols import Env, Tokenizer
+from stridewise.core.env import Env
+from stridewise.core.protocols import Tokenizer
 from stridewise.core.rollouts import Group, Rollout
 from stridewise.trainer.context import StepContext
 from stridewise.trainer.continuations import Prefix

@@ -49,6 +49,7 @@ _SCHEMA = pa.schema(
         "weights_step": pa.int32(),
         "logged": pa.string(),
         "row_starts": _IDS,
+        "turn_rewards": pa.list_(pa.float64()),
     }
 )
 
@@ -92,6 +93,7 @@ def write_rollouts(
             "weights_step": r.weights_version,
             "logged": json.dumps(r.verdict.logged) if r.verdict and r.verdict.logged else None,
             "row_starts": r.row_starts or None,
+            "turn_rewards": r.turn_rewards if r.verdict and r.verdict.turn_rewards else None,
             **{column.name: _stored(column.get(r), column.kind) for column in columns},
         }
         for number, group in enumerate(groups)

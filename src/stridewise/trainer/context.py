@@ -10,8 +10,9 @@ import numpy as np
 
 from stridewise.core.arrays import Metrics, Tokens, common_length
 from stridewise.core.cost import Work
+from stridewise.core.env import Env
 from stridewise.core.problems import Problem
-from stridewise.core.protocols import POLICY, Actor, AnswerProbe, Env, Finder, Guide, Tokenizer, TokenScores
+from stridewise.core.protocols import POLICY, Actor, AnswerProbe, Finder, Guide, Tokenizer, TokenScores
 from stridewise.core.ranks import ALONE, Ranks
 from stridewise.core.rollouts import Group, Rollout, rollouts_of
 from stridewise.core.samples import Request, Sample
@@ -19,7 +20,8 @@ from stridewise.core.seeds import derive
 from stridewise.core.verdicts import TrainerState
 from stridewise.trainer.continuations import Prefix, continue_and_grade
 from stridewise.trainer.data_order import Order
-from stridewise.trainer.rollout import Sampling, collect_groups, roll_out
+from stridewise.trainer.play import Sampling
+from stridewise.trainer.rollout import collect_groups, roll_out
 
 
 @dataclass(frozen=True)

@@ -12,13 +12,15 @@ from typing import Any
 
 import numpy as np
 
-from stridewise.core.arrays import Tokens, as_tokens
+from stridewise.core.arrays import as_tokens
+from stridewise.core.env import Attempt, Env, Episode, Reply
 from stridewise.core.problems import Problem
-from stridewise.core.protocols import Attempt, Env, Reply, Tokenizer
-from stridewise.core.rollouts import Episode, Group, NewRow, Rollout
+from stridewise.core.protocols import Tokenizer
+from stridewise.core.rollouts import Group, Rollout
 from stridewise.core.seeds import derive
 from stridewise.core.verdicts import Reason, TrainerState, Verdict
-from stridewise.trainer.rollout import LiveEnv, live_env
+from stridewise.trainer.play import batches_at_once, under_way
+from stridewise.trainer.retracing import Departure, Recording, retrace
 from stridewise.utils import files
 
 TRAINING = "training"
@@ -26,6 +28,8 @@ HELD_OUT = "held_out"
 """The two kinds of batch, of each of which a run stores one."""
 CHANGES_PER_DISAGREEMENT = 3
 """Scoring may be random. A change needs more than this many episodes for each on which two new scorings disagree."""
+_Place = tuple[int, int]
+"""The place of an episode's group in the batch, and its place in that group."""
 
 
 @dataclass(frozen=True)
@@ -33,7 +37,6 @@ class ScoredBatch:
     """Groups that were scored together, with everything that their scores may depend on."""
 
     groups: Sequence[Group]
-    seeds: Sequence[int]
     trainer_state: TrainerState
 
     def save(self, file: Path, problems: Sequence[Problem]) -> None:
@@ -48,7 +51,8 @@ class ScoredBatch:
             }
             for group in self.groups
         ]
-        record = {"groups": groups, "seeds": list(self.seeds), "trainer_state": asdict(self.trainer_state)}
+        seeds = [group.seed for group in self.groups]
+        record = {"groups": groups, "seeds": seeds, "trainer_state": asdict(self.trainer_state)}
         files.write_lines(file, [record])
 
     @classmethod
@@ -56,12 +60,12 @@ class ScoredBatch:
         """Return the stored batch, or None if there is none for these problems."""
         for record in files.read_lines(file):
             groups = []
-            for group in record["groups"]:
+            for group, seed in zip(record["groups"], record["seeds"], strict=True):
                 if group["place"] >= len(problems) or _key(problems[group["place"]]) != group["key"]:
                     return None
                 rollouts = tuple(_restored(rollout) for rollout in group["rollouts"])
-                groups.append(Group(problems[group["place"]], as_tokens(group["prompt"]), rollouts))
-            return cls(groups, record["seeds"], TrainerState(**record["trainer_state"]))
+                groups.append(Group(problems[group["place"]], as_tokens(group["prompt"]), rollouts, seed))
+            return cls(groups, TrainerState(**record["trainer_state"]))
         return None
 
 
@@ -85,93 +89,74 @@ def changed_scoring(batch: ScoredBatch | None, env: Env, tokenizer: Tokenizer) -
     """Say how the batch scores otherwise now, in words for a message. Return None if it scores as it did."""
     if not (batch and batch.groups):
         return None
-    stored = {episode: _outcome_of(rollout.verdict) for episode, rollout in _episodes(batch)}
+    stored = {place: _outcome_of(rollout.verdict) for place, _, rollout in _episodes(batch.groups)}
     first = _score(batch, env, tokenizer)
-    changed = [episode for episode in first if first[episode].differs_from(stored[episode])]
+    changed = [place for place in sorted(first) if first[place].differs_from(stored[place])]
     if not changed:
         return None
     second = _score(batch, env, tokenizer)
-    unstable = {episode for episode in first if first[episode].differs_from(second.get(episode, _Outcome()))}
-    changed = [episode for episode in changed if episode not in unstable]
+    unstable = {place for place in first if first[place].differs_from(second.get(place, _Outcome()))}
+    changed = [place for place in changed if place not in unstable]
     if len(changed) <= CHANGES_PER_DISAGREEMENT * len(unstable):
         return None
-    episode = changed[0]
-    example = first[episode].departure or f"the reward was {stored[episode].reward:g} and is {first[episode].reward:g}"
-    problem = batch.groups[episode[0]].problem
+    place = changed[0]
+    example = first[place].departure or f"the reward was {stored[place].reward:g} and is {first[place].reward:g}"
+    problem = batch.groups[place[0]].problem
     return f"{len(changed)} of {len(stored)} stored responses now score otherwise (in {problem.id}, {example})"
 
 
-def _score(batch: ScoredBatch, env: Env, tokenizer: Tokenizer) -> dict[Episode, _Outcome]:
-    if live := live_env(env, batch.groups[0].problem):
-        return _replay(batch, live, tokenizer)
-    # An environment with no state judges a whole episode at once, so no tool runs again.
-    attempts = [
-        _attempt(batch, episode, rollout, tokenizer)
-        for episode, rollout in _episodes(batch)
-        if not (rollout.cut_off and env.has_turns(batch.groups[episode[0]].problem))
-    ]
-    replies = env.respond(attempts) if attempts else []
-    return {attempt.episode: _outcome_of(reply) for attempt, reply in zip(attempts, replies, strict=True)}
+def _score(batch: ScoredBatch, env: Env, tokenizer: Tokenizer) -> dict[_Place, _Outcome]:
+    return _judged_again(batch, env, tokenizer) | _played_again(batch, env, tokenizer)
 
 
-def _replay(batch: ScoredBatch, env: LiveEnv, tokenizer: Tokenizer) -> dict[Episode, _Outcome]:
-    """Reset each episode as before, repeat its turns, and compare each observation with the stored one."""
-    size = len(batch.groups[0].rollouts)
-    problems = [group.problem for group in batch.groups[: max(1, env.at_once // size)]]
-    openings = env.begin(problems, batch.seeds[: len(problems)], size)
-    rollouts = {episode: r for episode, r in _episodes(batch) if r.turns and episode[0] < len(problems)}
-    replies: dict[Episode, Reply] = {(group, member): openings[group][member] for group, member in rollouts}
-    outcomes: dict[Episode, _Outcome] = {}
-    turn = 0
-    while replies:
-        attempts = []
-        for episode, reply in replies.items():
-            rollout = rollouts[episode]
-            if turn == rollout.turns and (isinstance(reply, Verdict) or rollout.cut_off):
-                outcomes[episode] = _outcome_of(reply)
-            elif isinstance(reply, Verdict) and reply.reward is None:
-                outcomes[episode] = _Outcome()
-            elif turn < rollout.turns and _is_observation(reply, batch.groups[episode[0]].prompt, rollout, turn):
-                attempts.append(_attempt(batch, episode, rollout.part(0, rollout.turn_spans[turn][1]), tokenizer))
-            elif _outcome_of(rollout.verdict).reward is not None:
-                answer = _in_words(reply, tokenizer)
-                outcomes[episode] = _Outcome(departure=f"after {turn} turns the environment now {answer}")
-        answers = env.respond(attempts) if attempts else []
-        replies = {attempt.episode: answer for attempt, answer in zip(attempts, answers, strict=True)}
-        turn += 1
-    return outcomes
+def _judged_again(batch: ScoredBatch, env: Env, tokenizer: Tokenizer) -> dict[_Place, _Outcome]:
+    """An environment with no state judges a whole episode at once, so no tool runs again."""
+    attempts = {}
+    for place, group, rollout in _episodes(batch.groups):
+        if env.has_state(group.problem) or (rollout.cut_off and env.has_turns(group.problem)):
+            continue
+        unjudged = replace(rollout, text=tokenizer.decode(rollout.tokens), verdict=None)
+        attempts[place] = Attempt(_episode(batch, group), group.prompt, unjudged)
+    replies = env.respond(list(attempts.values())) if attempts else []
+    return dict(zip(attempts, map(_outcome_of, replies), strict=True))
 
 
-def _is_observation(reply: Reply, prompt: Tokens, rollout: Rollout, turn: int) -> bool:
-    """Return whether the reply is what the policy saw before this turn of the rollout."""
-    if isinstance(reply, Verdict):
-        return False
-    spans = rollout.turn_spans
-    start = spans[turn - 1][1] if turn else 0
-    seen = rollout.tokens[start : spans[turn][0]]
-    if isinstance(reply, NewRow):
-        return start in rollout.row_starts and np.array_equal(reply.tokens, seen)
-    return start not in rollout.row_starts and np.array_equal(reply, seen if turn else np.concatenate([prompt, seen]))
+def _played_again(batch: ScoredBatch, env: Env, tokenizer: Tokenizer) -> dict[_Place, _Outcome]:
+    """Replay as many episodes with a state as may be under way together."""
+    problems = [group.problem for group in batch.groups]
+    first_batch, *_ = batches_at_once(env, problems, len(batch.groups[0].rollouts))
+    places: dict[Episode, _Place] = {}
+    recordings: dict[Episode, Recording] = {}
+    for place, group, rollout in _episodes(batch.groups[first_batch]):
+        if env.has_state(group.problem) and rollout.turns:
+            episode = _episode(batch, group)
+            places[episode] = place
+            recordings[episode] = Recording(episode.seed, group.prompt, rollout, rollout.turns)
+    if not recordings:
+        return {}
+    with under_way(env, list(recordings)):
+        reached = retrace(recordings, env, tokenizer)
+    return {places[e]: _replayed_outcome(recordings[e].rollout, reached[e], tokenizer) for e in recordings}
 
 
-def _in_words(reply: Reply, tokenizer: Tokenizer) -> str:
-    if isinstance(reply, Verdict):
-        return "ends the episode"
-    if isinstance(reply, NewRow):
-        return f"rewrites the context to end in {tokenizer.decode(reply.tokens)[-80:]!r}"
-    return f"says {tokenizer.decode(reply)[-80:]!r}"
+def _replayed_outcome(stored: Rollout, reached: Reply | Departure, tokenizer: Tokenizer) -> _Outcome:
+    if _outcome_of(stored.verdict).reward is None:
+        return _Outcome()
+    if isinstance(reached, Departure):
+        return _Outcome(departure=reached.in_words(tokenizer))
+    if isinstance(reached, Verdict) or stored.cut_off:
+        return _outcome_of(reached)
+    return _Outcome(departure=f"after turn {stored.turns} it ended the episode, and now goes on")
 
 
-def _episodes(batch: ScoredBatch) -> Iterator[tuple[Episode, Rollout]]:
-    for place, group in enumerate(batch.groups):
+def _episodes(groups: Sequence[Group]) -> Iterator[tuple[_Place, Group, Rollout]]:
+    for place, group in enumerate(groups):
         for member, rollout in enumerate(group.rollouts):
-            yield (place, member), rollout
+            yield (place, member), group, rollout
 
 
-def _attempt(batch: ScoredBatch, episode: Episode, rollout: Rollout, tokenizer: Tokenizer) -> Attempt:
-    group = batch.groups[episode[0]]
-    rollout = replace(rollout, text=tokenizer.decode(rollout.tokens), verdict=None)
-    return Attempt(episode, group.problem, group.prompt, rollout, batch.trainer_state)
+def _episode(batch: ScoredBatch, group: Group) -> Episode:
+    return Episode(group.problem, group.seed or 0, batch.trainer_state)
 
 
 def _outcome_of(reply: Reply | Future[Reply] | None) -> _Outcome:

@@ -15,7 +15,7 @@ from stridewise.trainer.metrics import describe
 from stridewise.trainer.plan import Phase, Plan, with_bonuses, with_credit
 from stridewise.trainer.rescoring import ScoredBatch
 from stridewise.trainer.reward_failures import RewardFailures
-from stridewise.trainer.sources import PURPOSE, FreshRollouts, RolloutSource
+from stridewise.trainer.sources import FreshRollouts, RolloutSource
 
 
 @dataclass(frozen=True)
@@ -139,6 +139,4 @@ class Trainer:
         groups = list(context.rolled_out)
         if not groups:
             return None
-        ranks = self.rollouts.ranks
-        seeds = [context.seed(PURPOSE, place) for place in ranks.share(range(len(groups)))]
-        return ScoredBatch(ranks.share(groups), seeds, self.rollouts.trainer_state(context.step - 1))
+        return ScoredBatch(self.rollouts.ranks.share(groups), self.rollouts.trainer_state(context.step - 1))

@@ -16,7 +16,7 @@ from stridewise.tasks.graders.manager import Completion, RewardManager
 from stridewise.tasks.graders.probes import cue_for
 from stridewise.tasks.graders.settings import GradingSettings
 from stridewise.trainer.metrics import describe
-from stridewise.trainer.rollout import Sampling
+from stridewise.trainer.play import Sampling
 from stridewise.utils import console
 from stridewise.utils.errors import InputError
 

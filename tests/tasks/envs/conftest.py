@@ -7,10 +7,12 @@ import pytest
 
 from stridewise.core.samples import Sample
 from stridewise.tasks.data.readers.cells import Reading
-from stridewise.tasks.envs.multi_turn import TaskEnv
+from stridewise.tasks.envs.question import QuestionEnv
 from stridewise.tasks.envs.settings import EnvSettings
 from stridewise.tasks.envs.sources import list_env_problems
-from stridewise.trainer.rollout import Sampling, roll_out
+from stridewise.tasks.envs.task import TaskEnv
+from stridewise.trainer.play import Sampling
+from stridewise.trainer.rollout import roll_out
 
 CHATML = (
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
@@ -59,7 +61,7 @@ def play(byte_codec):
             return [[sample] * request.count for sample, request in zip(samples, requests, strict=True)]
 
         problems = list_env_problems(str(source), Reading(), 60).problems[:first]
-        with closing(TaskEnv(tokenizer, None, settings=settings)) as env:
+        with closing(TaskEnv(QuestionEnv(tokenizer, None), settings)) as env:
             sampler = SimpleNamespace(sample=sample)
             return roll_out(problems, range(len(problems)), sampler, env, tokenizer, Sampling(count, 50, 1.0))
 

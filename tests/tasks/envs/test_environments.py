@@ -19,10 +19,12 @@ from stridewise.methods.feedback.settings import FeedbackPrompts
 from stridewise.methods.feedback.verifying import critique_rollouts
 from stridewise.methods.ngram.credit import NgramSettings, find_patterns
 from stridewise.tasks.data.readers.cells import Reading
-from stridewise.tasks.envs.multi_turn import TaskEnv
+from stridewise.tasks.envs.question import QuestionEnv
 from stridewise.tasks.envs.settings import EnvSettings
 from stridewise.tasks.envs.sources import list_env_problems
-from stridewise.trainer.rollout import Sampling, roll_out
+from stridewise.tasks.envs.task import TaskEnv
+from stridewise.trainer.play import Sampling
+from stridewise.trainer.rollout import roll_out
 from stridewise.utils.errors import RunError
 
 EXAMPLE = f"{Path(__file__).parents[3]}/examples/world.py:Guess"
@@ -50,7 +52,7 @@ def sampled(folder, source, spy=lambda requests, samples: None):
             spy(requests, samples)
             return samples
 
-    with closing(TaskEnv(tokenizer, None, settings=EnvSettings(max_turns=3))) as env:
+    with closing(TaskEnv(QuestionEnv(tokenizer, None), EnvSettings(max_turns=3))) as env:
         problems = list_env_problems(source, Reading(), 60).problems
         return roll_out(problems, [0, 1], Spied(), env, tokenizer, Sampling(6, 3, 1.0))
 
@@ -172,7 +174,7 @@ def test_a_verifier_reads_the_observations_as_text_and_never_the_problems_name(p
         seed=lambda *_: 0,
         temperature=1.0,
         tokenizer=tokenizer,
-        rollouts=SimpleNamespace(env=SimpleNamespace(multi_turn_env=lambda problem: True)),
+        rollouts=SimpleNamespace(env=SimpleNamespace(has_state=lambda problem: True)),
         sample=lambda requests, model: [asked.append(tokenizer.decode(r.prompt)) or [] for r in requests],
     )
     critique_rollouts(VerifierClient(FeedbackPrompts(), tokenizer, 9), [group], 1, context)

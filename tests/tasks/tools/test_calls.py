@@ -15,7 +15,7 @@ import tooling
 from tooling import PROBLEM, call, play, tool_env
 
 import stridewise
-from stridewise.core.protocols import Attempt
+from stridewise.core.env import Attempt, Episode
 from stridewise.core.rollouts import Rollout
 from stridewise.core.tool_format import ToolCall
 from stridewise.core.verdicts import Reason
@@ -189,7 +189,7 @@ def test_a_slow_call_holds_up_no_other():
     with tool_env(tooling.tokenizer("qwen2_5"), tools=[wait, "calculator"]) as env:
         turns = [env.tokenizer.complete(text)[0] for text in (call("wait", slow=True), call("wait", slow=False), SUM)]
         rollouts = [Rollout(turn, np.ones(len(turn), bool), turn * 0.0, turn * 0.0) for turn in turns]
-        slow, quick, at_once = env.respond([Attempt((0, 0), PROBLEM, env.prompt(PROBLEM), r) for r in rollouts])
+        slow, quick, at_once = env.respond([Attempt(Episode(PROBLEM, 0), env.prompt(PROBLEM), r) for r in rollouts])
         assert "False" in env.tokenizer.decode(quick.result(60)) and not isinstance(at_once, Future)
         assert not slow.done()
         released.set()

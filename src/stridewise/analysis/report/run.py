@@ -20,7 +20,7 @@ from stridewise.methods.ngram.table import Pattern
 from stridewise.methods.registry import idle_parts
 from stridewise.runs.folder import RunFolder, StudyFolder
 from stridewise.runs.record_migrations import migrate_metrics
-from stridewise.trainer.rollout import Sampling
+from stridewise.trainer.play import Sampling
 from stridewise.utils import files
 from stridewise.utils.errors import InputError
 

@@ -62,7 +62,7 @@ def check(
         tools = try_tools(config.task) if config.task.tools.tools else ()
         source = _source(config.model)
         env = stack.enter_context(task_for(config.task, source.tokenizer, reward_manager)) if source else None
-        survey = Survey(config, reward_manager, env)
+        survey = Survey(config, reward_manager, env.questions if env else None)
         report = replace(survey.report(), tools=tools)
         failures = []
         if config.task.grading.reward and survey.sample:

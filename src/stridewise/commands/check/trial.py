@@ -14,8 +14,8 @@ from stridewise.core.tool_format import ToolCall
 from stridewise.jobs.data import toolbox_for
 from stridewise.jobs.reinforcement import build_trainer, library_for, method_inputs
 from stridewise.jobs.samplers import SamplerChoice, services_for
-from stridewise.tasks.envs.multi_turn import TaskEnv
 from stridewise.tasks.envs.sources import is_environment
+from stridewise.tasks.envs.task import TaskEnv
 from stridewise.tasks.graders.manager import Completion, RewardManager
 from stridewise.trainer.metrics import why_no_signal
 from stridewise.trainer.reward_failures import RewardFailures

@@ -12,6 +12,7 @@ import numpy as np
 
 from stridewise.core.arrays import Tokens, as_tokens
 from stridewise.core.problems import Message, TurnExtras
+from stridewise.core.token_text import StopStrings
 from stridewise.engine.model.chat_template import ChatTemplate
 from stridewise.engine.model.image_processor import FAMILIES, ImageProcessor
 from stridewise.engine.model.prompt_guard import PromptGuard, require_reply, without_prefill
@@ -56,9 +57,11 @@ class HfTokenizer:
         self.stop_ids = frozenset(stops)
         self._ending = stops[:1]
         self.stop_strings = tuple(stop_strings)
-        self._stop_bytes = [text.encode() for text in stop_strings]
         self._warnings = Warnings()
-        self.until: Callable[[Tokens], bool] | None = self._reached_stop_string if stop_strings else None
+
+    @cached_property
+    def until(self) -> Callable[[Tokens], bool] | None:
+        return StopStrings(self.stop_strings, self.token_bytes) if self.stop_strings else None
 
     @cached_property
     def token_bytes(self) -> list[bytes]:
@@ -133,12 +136,6 @@ class HfTokenizer:
         if ids and ids[-1] in self.stop_ids:
             ids.pop()
         return self.hf.decode(ids, clean_up_tokenization_spaces=False)
-
-    def _reached_stop_string(self, tokens: Tokens) -> bool:
-        recent = tokens[-max(map(len, self._stop_bytes)) :].tolist()
-        pieces = self.token_bytes
-        tail = b"".join(pieces[token] for token in recent if token < len(pieces))
-        return any(text in tail for text in self._stop_bytes)
 
     def _with_tool_format(
         self, messages: Sequence[Message], extras: TurnExtras

@@ -10,8 +10,8 @@ from stridewise.config.configs import RunConfig, TrainConfig
 from stridewise.core.problems import Problem
 from stridewise.core.rollouts import Group
 from stridewise.engine.memory.batch import Batch
-from stridewise.tasks.envs.question import QuestionEnv
 from stridewise.tasks.envs.sources import is_environment, maker_of
+from stridewise.tasks.envs.task import TaskEnv
 
 USUAL_PROMPT = 256
 """The number of tokens that a plan assumes for a prompt if it has seen none."""
@@ -62,7 +62,7 @@ def with_most_text(problems: Iterable[Problem]) -> list[Problem]:
     return heapq.nlargest(PROMPTS_MEASURED, problems, key=size)
 
 
-def longest_prompt(env: QuestionEnv, problems: Iterable[Problem]) -> int:
+def longest_prompt(env: TaskEnv, problems: Iterable[Problem]) -> int:
     """An environment has a prompt only in an episode."""
     questions = with_most_text(problem for problem in problems if not maker_of(problem))
     return max((len(env.prompt(problem)) for problem in questions), default=USUAL_PROMPT)

@@ -12,8 +12,9 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from stridewise.core.arrays import Metrics, as_tokens
+from stridewise.core.env import Env
 from stridewise.core.problems import Problem, with_question
-from stridewise.core.protocols import Env, Tokenizer
+from stridewise.core.protocols import Tokenizer
 from stridewise.core.rollouts import Group
 from stridewise.methods.feedback.client import REVIEW
 from stridewise.methods.feedback.critiques import Review

@@ -6,8 +6,9 @@ from typing import Annotated, Any
 
 from pydantic import Field
 
+from stridewise.core.env import Env
 from stridewise.core.problems import Problem
-from stridewise.core.protocols import POLICY, Env, Sampler, Tokenizer
+from stridewise.core.protocols import POLICY, Sampler, Tokenizer
 from stridewise.core.rollouts import Rollout
 from stridewise.core.settings import Role
 from stridewise.methods.feedback.carried import carried_settings
@@ -17,7 +18,7 @@ from stridewise.methods.feedback.redirection import prefix_at
 from stridewise.methods.feedback.settings import VERIFIER, FeedbackPrompts, VerifierServers
 from stridewise.methods.spec import NamedModel, Needs, SeedOf, Writing
 from stridewise.trainer.continuations import Prefix, continue_and_grade
-from stridewise.trainer.rollout import Sampling
+from stridewise.trainer.play import Sampling
 
 _QUESTIONS_ONLY = (
     "A verifier reads no images, and cannot retry an environment's episode from an earlier turn, as its state "

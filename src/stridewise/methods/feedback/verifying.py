@@ -24,7 +24,6 @@ from stridewise.methods.feedback.settings import VERIFIER
 from stridewise.methods.grpo import GrpoCredit
 from stridewise.trainer.context import StepContext
 from stridewise.trainer.metrics import mean
-from stridewise.trainer.rollout import live_env
 
 DECAY = 0.8
 
@@ -50,7 +49,7 @@ def critique_rollouts(
 
 def _as_posed(group: Group, rollout: Rollout, context: StepContext) -> Problem:
     """An environment poses its problem in the first observation. The problem's own name may give the answer away."""
-    if not live_env(context.rollouts.env, group.problem):
+    if not context.rollouts.env.has_state(group.problem):
         return group.problem
     opening = np.concatenate([group.prompt, rollout.tokens[: rollout.mask.argmax()]])
     return replace(group.problem, messages=(Message("user", observed(opening, context.tokenizer)),))

@@ -13,7 +13,8 @@ import numpy as np
 from stridewise.core.arrays import Floats, Metrics, Tokens, common_length
 from stridewise.core.columns import Column, read_cuts, read_numbers
 from stridewise.core.diagnostics import IdleCheck
-from stridewise.core.protocols import Env, ProbePrompt
+from stridewise.core.env import Env
+from stridewise.core.protocols import ProbePrompt
 from stridewise.core.rollouts import Group, Rollout, rollouts_of
 from stridewise.core.samples import Request
 from stridewise.methods.shape.settings import ShapeSettings

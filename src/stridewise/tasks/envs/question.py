@@ -6,8 +6,9 @@ from dataclasses import dataclass
 from functools import cache
 
 from stridewise.core.arrays import Tokens
+from stridewise.core.env import Attempt, Env, Reply
 from stridewise.core.problems import Message, Problem, TurnExtras
-from stridewise.core.protocols import Attempt, Reply, Tokenizer
+from stridewise.core.protocols import Tokenizer
 from stridewise.tasks.data.conversations import prompt_extras, with_system_prompt, with_tool_roles
 from stridewise.tasks.data.fields import Unusable
 from stridewise.tasks.graders.manager import Completion, RewardManager
@@ -17,7 +18,7 @@ _PLAIN_ROLES = {"system", "user", "assistant"}
 
 
 @dataclass(frozen=True)
-class QuestionEnv:
+class QuestionEnv(Env):
     tokenizer: Tokenizer
     reward_manager: RewardManager
     system_prompt: str | None = None
@@ -41,16 +42,10 @@ class QuestionEnv:
     def respond(self, attempts: Sequence[Attempt]) -> Sequence[Reply | Future[Reply]]:
         completions = []
         for attempt in attempts:
-            problem, rollout, state = attempt.problem, attempt.rollout, attempt.trainer_state
+            problem, rollout, state = attempt.problem, attempt.rollout, attempt.episode.trainer_state
             thinking = opens_reasoning(self.tokenizer, attempt.prompt, problem.prefill)
             completions.append(Completion(problem, rollout.text, rollout.cut_off, thinking, rollout.tokens, state))
         return self.reward_manager.judge(completions)
-
-    def has_turns(self, problem: Problem) -> bool:
-        return False
-
-    def call_start(self, turn: Tokens) -> int:
-        return 0
 
     def longer_than(self, problems: Sequence[Problem], limit: int) -> list[tuple[Problem, int]]:
         """Return the problems whose prompts have more than `limit` tokens, each with its length.

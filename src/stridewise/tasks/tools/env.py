@@ -8,13 +8,12 @@ from itertools import pairwise
 from typing import Any
 
 from stridewise.core.arrays import Tokens
+from stridewise.core.env import Attempt, Observation, Reply
 from stridewise.core.problems import Problem, TurnExtras
-from stridewise.core.protocols import Attempt, Reply
 from stridewise.core.tool_format import ToolCall, ToolFormat, tool_name
 from stridewise.core.verdicts import Verdict
 from stridewise.tasks.data.conversations import prompt_extras, with_tools
-from stridewise.tasks.envs.multi_turn import TaskEnv
-from stridewise.tasks.envs.question import opens_reasoning
+from stridewise.tasks.envs.question import QuestionEnv, opens_reasoning
 from stridewise.tasks.graders.manager import Completion
 from stridewise.tasks.tools.results import Content, Fault, fault_counts
 from stridewise.tasks.tools.toolbox import Toolbox
@@ -35,7 +34,7 @@ class Turn:
 
 
 @dataclass(frozen=True, kw_only=True)
-class ToolEnv(TaskEnv):
+class ToolEnv(QuestionEnv):
     """With an empty toolbox, a response is one turn, and a record's tools are only shown."""
 
     toolbox: Toolbox
@@ -44,10 +43,9 @@ class ToolEnv(TaskEnv):
 
     def close(self) -> None:
         self.toolbox.close()
-        super().close()
 
     def has_turns(self, problem: Problem) -> bool:
-        return bool(self.toolbox.names) or super().has_turns(problem)
+        return bool(self.toolbox.names)
 
     def call_start(self, turn: Tokens) -> int:
         return self.tokenizer.tool_format.call_start(turn) if self.toolbox.names else super().call_start(turn)
@@ -86,7 +84,7 @@ class ToolEnv(TaskEnv):
         earlier = sum(len(turn.calls) for turn in turns[:-1])
         return bool(turns[-1].calls) and earlier <= self.toolbox.settings.max_tool_calls
 
-    def _reply(self, turns: Sequence[Turn]) -> Tokens | Future[Reply]:
+    def _reply(self, turns: Sequence[Turn]) -> Reply | Future[Reply]:
         last = turns[-1]
         most = self.toolbox.settings.max_tool_calls
         refusal = f"{Fault.OVER_LIMIT.value}no calls are left. Give your answer."
@@ -113,7 +111,7 @@ class ToolEnv(TaskEnv):
                     rollout.cut_off,
                     last.thinking,
                     rollout.tokens,
-                    attempt.trainer_state,
+                    attempt.episode.trainer_state,
                     episode_text=rollout.text,
                     messages=messages,
                     trl_messages=list(self._as_messages(turns, self.toolbox.contents.of)),
@@ -144,11 +142,11 @@ class ToolEnv(TaskEnv):
         return {f"tools/{name}": float(count) for name, count in counted.items()}
 
 
-def _when_done(results: Sequence[str | Future[str]], encode: Callable[[list[str]], Tokens]) -> Tokens | Future[Reply]:
+def _when_done(results: Sequence[str | Future[str]], encode: Callable[[list[str]], Tokens]) -> Reply | Future[Reply]:
     """Encode the results at once if they are all there, or else as soon as the last has come."""
 
-    def encoded() -> Tokens:
-        return encode([result if isinstance(result, str) else result.result() for result in results])
+    def encoded() -> Observation:
+        return Observation(encode([result if isinstance(result, str) else result.result() for result in results]))
 
     running = [result for result in results if isinstance(result, Future)]
     if not running:
