@@ -62,6 +62,11 @@ def check_method_supports_task(method: MethodSettings, data: Spec, problems: Seq
         )
 
 
+def has_environment(source: Spec, task: TaskSettings) -> bool:
+    """Say whether an environment answers the turns of this source's problems."""
+    return bool(task.environment.environment_factory) or is_environment(source)
+
+
 def environment_problems(source: str, task: TaskSettings, held_out: bool, needs_expert: bool = False) -> ProblemSet:
     if task.grading.reward:
         raise InputError(
