@@ -1,7 +1,7 @@
 """Monte Carlo values: the mean reward of many continuations from the start of each step of a response."""
 
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from functools import cache
 from itertools import pairwise
 
@@ -67,15 +67,17 @@ def continuation_rewards(
 ) -> dict[Rollout, Floats]:
     """Return the rewards of `count` continuations from each cut of a rollout, as [cuts, count] with NaN if unjudged.
 
-    The responses of a group that begin the same share their continuations, as all do at the first cut.
+    The responses of a group that begin the same share their continuations.
     """
-    prefixes: dict[tuple[Group, bytes], Prefix] = {}
-    keys: dict[Rollout, list[tuple[Group, bytes]]] = {rollout: [] for rollout in cuts}
+    prefixes: dict[Hashable, Prefix] = {}
+    keys: dict[Rollout, list[Hashable]] = {rollout: [] for rollout in cuts}
     for group in groups:
         for rollout in group.rollouts:
             for cut in cuts.get(rollout, ()):
-                keys[rollout].append(key := (group, rollout.tokens[:cut].tobytes()))
-                prefixes[key] = Prefix.of(group, rollout, cut)
+                prefix = Prefix.of(group, rollout, cut)
+                key = (group, prefix.tokens.tobytes(), prefix.mask.tobytes(), prefix.row_starts)
+                prefixes[key] = prefix
+                keys[rollout].append(key)
     continued = dict(zip(prefixes, context.continue_and_grade(list(prefixes.values()), count, purpose), strict=True))
     return {rollout: np.array([continued[key].rewards for key in at_cuts]) for rollout, at_cuts in keys.items()}
 

@@ -15,7 +15,7 @@ from stridewise.core.arrays import Floats, Metrics, Tokens
 from stridewise.core.columns import Column, read_cuts, read_numbers
 from stridewise.core.rollouts import Assignment, Group, Rollout, rollouts_of
 from stridewise.core.settings import Settings
-from stridewise.methods.spec import NO_COPIES, CreditMethod, Needs, Resources
+from stridewise.methods.spec import CreditMethod, Needs, Resources
 from stridewise.methods.values import continuation_rewards, episode_steps, known_mean, token_text
 from stridewise.trainer.context import StepContext
 from stridewise.trainer.metrics import mean
@@ -45,7 +45,7 @@ class VinePpo(CreditMethod):
 
     @property
     def needs(self) -> Needs:
-        return Needs(stateless_env=f"it continues an episode from each of its steps, {NO_COPIES}", branching=True)
+        return Needs(branching=True)
 
     def build(self, plan: Plan, resources: Resources | None) -> Plan:
         return plan.changed(lambda phase: replace(phase, prober=self))
