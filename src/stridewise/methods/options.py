@@ -9,6 +9,7 @@ from stridewise.utils.paths import PathLike
 
 
 class MethodOptions(TypedDict, total=False):
+    teacher: PathLike
     verifier: PathLike
 
 

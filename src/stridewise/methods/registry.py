@@ -17,6 +17,7 @@ from stridewise.core.settings import Hashed, Role, Settings, SpecSetting
 from stridewise.methods.ctrl_r.spec import CtrlR
 from stridewise.methods.custom import FunctionCredit
 from stridewise.methods.dapo import Dapo
+from stridewise.methods.distill import Distill
 from stridewise.methods.feedback.retrying import RetrySettings
 from stridewise.methods.feedback.settings import VerifySettings
 from stridewise.methods.feedback.spec import Feedback
@@ -52,6 +53,7 @@ METHODS: tuple[Any, ...] = (
     Raft,
     MaxRl,
     VinePpo,
+    Distill,
 )
 """The specs, with the extensions in the order in which they are applied."""
 DEFAULT = "grpo"

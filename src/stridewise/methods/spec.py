@@ -90,6 +90,10 @@ class Needs:
     """Whether it may turn out to force answers. A task that allows none is then refused only when it first does."""
     phrases: bool = False
     """Whether it reads the pattern library, which then must not change during the run."""
+    reads_columns: bool = False
+    """Whether it reads further columns of the data, which then must not change during the run."""
+    rewards_optional: bool = False
+    """Whether it learns without rewards, so that the data may lack gold answers."""
     models: Mapping[str, NamedModel] = field(default_factory=dict)
     """The models beside the policy, by their names."""
     schedule: str | None = None
