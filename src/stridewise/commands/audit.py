@@ -23,7 +23,6 @@ from stridewise.jobs.samplers import actors_for, check_sampler, with_sampler
 from stridewise.methods.losses import LossSettings, build_loss
 from stridewise.methods.registry import AUDITED, EntropyControl, MethodSettings
 from stridewise.methods.spec import NamedModel
-from stridewise.tasks.envs.sources import is_environment
 from stridewise.tasks.graders.manager import RewardManager
 from stridewise.trainer.context import RolloutContext, StepContext
 from stridewise.trainer.data_order import Order
@@ -96,11 +95,6 @@ def audit(
                 f"An audit compares credits on the same plain rollouts, and {name} needs its own. Leave it out."
             )
     models = _named_models(arms)
-    if is_environment(config.batches.data):
-        raise InputError(
-            f"An audit continues an episode from each of its steps, and the state of {config.batches.data} cannot be "
-            "copied. Give questions, with tools or without."
-        )
     with RewardManager(config.task.grading) as reward_manager, ExitStack() as stack:
         found = gradable_problems(
             config.batches.data, config.task, reward_manager, held_out=True, limit=config.audit.limit
@@ -215,7 +209,7 @@ def _summary(
 ) -> Audit:
     known = {place: truth for place, truth in enumerate(truths) if truth}
     if not known:
-        raise RunError("No response has two steps, so there is nothing to agree on. A step is a line or a sentence.")
+        raise RunError("No response has two steps, so there is nothing to agree on. A step is a turn or a sentence.")
     if not any(truth.advantages.any() for truth in known.values()):
         raise RunError(f"Every continuation earned the same, so no step has an advantage. {why_no_signal(groups)}")
     owners = [number for number, group in enumerate(groups) for _ in group.rollouts]
