@@ -1,12 +1,13 @@
 """Load a job's models, and give each its sampler, its scorer and, unless it is frozen, its learner."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
 
 from stridewise.core.protocols import Actor, Sampler
 from stridewise.core.ranks import ALONE, Ranks
+from stridewise.core.samples import Request, Sample
 from stridewise.engine.cpu.memory import catch_oom
 from stridewise.engine.learner.correction import DEFAULT_CORRECTION, TruncatedIS
 from stridewise.engine.learner.learner import TorchLearner
@@ -15,7 +16,8 @@ from stridewise.engine.model.cost import cost_of
 from stridewise.engine.model.model import Model, chosen_device, chosen_dtype, like, load_model
 from stridewise.engine.model.source import ModelSource
 from stridewise.engine.model_samplers import ModelSamplers, SamplerMemory, Service, sampler_for
-from stridewise.engine.settings import LearnerSettings, ModelSettings
+from stridewise.engine.settings import LearnerSettings, ModelSettings, PatienceSettings
+from stridewise.engine.vllm.scorer import ServedSource, ServerScorer
 
 __all__ = ["ActorSpec", "Service", "actor_for", "inference_samplers", "load_actors", "sampler_for"]
 
@@ -54,9 +56,34 @@ def load_actors(
 ) -> dict[str, Actor]:
     """Load each model onto its device. vLLM samples those that have a service, and the built-in sampler the others.
 
-    A frozen model takes the micro-batches of the first trained one, and is sharded with it if it only scores.
+    A model that a server scores is not loaded, and its server is checked before any other model loads.
     """
     services = services or {}
+    patience = next((spec.learner for spec in specs.values() if spec.learner), PatienceSettings()).patience_seconds
+    served = {
+        name: Actor(_NoSampler(), ServerScorer(spec.source, patience, ranks), cost=spec.source.cost)
+        for name, spec in specs.items()
+        if isinstance(spec.source, ServedSource)
+    }
+    local = {name: spec for name, spec in specs.items() if name not in served}
+    return _load_here(local, settings, temperature, seed, ranks, services, correction) | served
+
+
+class _NoSampler:
+    def sample(self, requests: Sequence[Request]) -> list[list[Sample]]:
+        raise AssertionError("A model that only scores was asked to sample.")
+
+
+def _load_here(
+    specs: Mapping[str, ActorSpec],
+    settings: ModelSettings,
+    temperature: float,
+    seed: int,
+    ranks: Ranks,
+    services: Mapping[str, Service],
+    correction: TruncatedIS,
+) -> dict[str, Actor]:
+    """A frozen model takes the micro-batches of the first trained one, and is sharded with it if it only scores."""
     trained = {name: spec.learner for name, spec in specs.items() if spec.learner}
     first_settings = next(iter(trained.values()), LearnerSettings(shard=False))
     on_host = _load_trained(specs, settings, seed, ranks)

@@ -28,11 +28,11 @@ def sources_for(
     """Read the small files of the declared models. One that begins as the policy does has the policy's own source."""
     sources = {POLICY: policy}
     for name, model in models.items():
-        if model.begins_as(settings.model):
+        if model.begins_as(settings.model) and not model.server:
             sources[name] = policy
             continue
         try:
-            sources[name] = source_at(str(model.source), settings, pinned_revision(name))
+            sources[name] = source_at(str(model.source), settings, pinned_revision(name), model.server)
         except InputError as error:
             raise InputError(f"The model '{name}' cannot be used. {error}") from None
         if model.scores_policy:
@@ -40,11 +40,17 @@ def sources_for(
     return sources
 
 
-def source_at(model: str, settings: ModelSettings, revision: str | None = None) -> "ModelSource":
-    """Read another model with the policy's settings."""
+def source_at(
+    model: str, settings: ModelSettings, revision: str | None = None, server: str | None = None
+) -> "ModelSource":
+    """Read another model with the policy's settings. If a `server` has its weights, they are never loaded."""
     from stridewise.engine.model.source import ModelSource
+    from stridewise.engine.vllm.scorer import ServedSource
 
-    return ModelSource(settings.model_copy(update={"model": model, "revision": None}), revision)
+    settings = settings.model_copy(update={"model": model, "revision": None})
+    if server:
+        return ServedSource(settings.model_copy(update={"quantize": None}), revision, server)
+    return ModelSource(settings, revision)
 
 
 def fitted_to_policy(actor: Actor, name: str, source: "ModelSource") -> Actor:

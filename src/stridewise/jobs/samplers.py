@@ -104,6 +104,10 @@ def check_sampler(config: SampledConfig) -> None:
     addresses = [server.address for of_model in servers.values() for server in of_model]
     if not choice.lora and len(set(addresses)) < len(addresses):
         raise InputError("A server holds one set of full weights. Name each only once, or train with --lora.")
+    for name, model in choice.needs.models.items():
+        scoring_server = model.server and Server(model.server, choice.sampler.patience_seconds)
+        if scoring_server and scoring_server.address in addresses and not choice.lora:
+            raise InputError(f"The policy's weights would replace those of the {name}. Give each a server of its own.")
 
 
 def servers_for(config: SampledConfig) -> dict[str, list[Server]]:

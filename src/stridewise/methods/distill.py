@@ -47,6 +47,8 @@ STUDENT_LOGPROBS = _logprobs_column("student_logprobs")
 class DistillSettings(Settings):
     teacher: Annotated[str | None, Role.PATH, Role.FLAG, Hashed("teacher_revision")] = Field(None, min_length=1)
     """The teacher of distill: a model with the policy's tokenizer, or `self` for the policy with a hint."""
+    server: Annotated[str | None, Role.FREE] = Field(None, min_length=1)
+    """The address of a vLLM server that holds the teacher. Unset, the teacher is loaded beside the policy."""
     hint: str | None = Field(None, min_length=1)
     """The column that `self` is shown as its hint. Unset, it is shown another, right response of the same group."""
     weight: float = Field(1.0, ge=0)
@@ -56,13 +58,17 @@ class DistillSettings(Settings):
 
     @field_validator("teacher")
     @classmethod
-    def _from_home(cls, model: str | None) -> str | None:
+    def _names_a_model(cls, model: str | None) -> str | None:
+        if model and "://" in model:
+            raise ValueError("name the teacher's model here, and its server's address in distill.server")
         return str(Path(model).expanduser()) if model and model.startswith("~/") else model
 
     @model_validator(mode="after")
-    def _hint_is_for_self(self) -> Self:
+    def _fits_the_teacher(self) -> Self:
         if self.hint and self.teacher not in (None, SELF):
             raise ValueError(f"only the teacher `{SELF}` is shown a hint. Leave distill.hint out")
+        if self.server and self.teacher == SELF:
+            raise ValueError(f"the teacher `{SELF}` is the policy, and has no server. Leave distill.server out")
         return self
 
 
@@ -80,8 +86,10 @@ class Distill(CreditMethod):
     def needs(self) -> Needs:
         settings = self.distill
         has_model = settings.teacher not in (None, SELF)
+        teacher = NamedModel(settings.teacher, scores_policy=True, server=settings.server)
         return Needs(
-            models={TEACHER: NamedModel(settings.teacher, scores_policy=True)} if has_model else {},
+            text_only="a teacher on a server is sent only tokens" if settings.server else None,
+            models={TEACHER: teacher} if has_model else {},
             quoted_tokens=self.max_new_tokens if settings.teacher == SELF else 0,
             reads_columns=bool(settings.hint),
             rewards_optional=not settings.reward_weight and (has_model or bool(settings.hint)),

@@ -54,6 +54,8 @@ class NamedModel:
     """None for a model that only scores tokens."""
     scores_policy: bool = False
     """Whether it is given the policy's token ids, and so must have the policy's vocabulary."""
+    server: str | None = None
+    """The address of a vLLM server that scores in its place, so that its weights are not loaded."""
     carried: Mapping[str, Any] = field(default_factory=dict)
     """The settings that its exported folder carries, as the defaults for using it."""
 

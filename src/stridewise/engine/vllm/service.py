@@ -51,8 +51,8 @@ class ServerService:
         self._weight_sync = None
         if folder:
             self._weight_sync = WeightSync(servers, folder, f"stridewise-{derive(str(folder.resolve())):x}-", lora)
-        with _as_input_error():
-            contexts_by_rank = ranks.each(lambda: on_all(servers, self._check_tokenizer))
+        with as_input_error():
+            contexts_by_rank = ranks.each(lambda: on_all(servers, partial(checked_context, source)))
         self.context: int = min(map(min, contexts_by_rank))
         """The number of tokens that every server takes."""
 
@@ -60,7 +60,7 @@ class ServerService:
     def borrowed(self) -> Iterator[None]:
         """The servers begin and end with their own weights, whatever a killed run left in them."""
         if self._weight_sync:
-            with _as_input_error():
+            with as_input_error():
                 self._ranks.lead(self._weight_sync.reset)
         try:
             yield
@@ -77,7 +77,7 @@ class ServerService:
 
     def check_against(self, scorer: Scorer, publish: Callable[[], None], temperature: float) -> None:
         """Show, before any work, that the servers compute what the model does, and that new weights will arrive."""
-        with _as_input_error():
+        with as_input_error():
             if self._source.base:  # The servers hold only the base of that checkpoint or adapter until now.
                 publish()
             groups = self._check_weights(scorer, temperature)
@@ -116,23 +116,24 @@ class ServerService:
 
         return self._ranks.lead(lambda: on_all(self._servers, of))
 
-    def _check_tokenizer(self, server: Server) -> int:
-        """Check the server's tokenizer, and return its context length."""
-        card = base_card(server)
-        tokenizer = self._source.tokenizer
-        size = len(tokenizer.hf)
-        text = f"{TEST_PROMPT} {tokenizer.decode(as_tokens(range(0, size, max(1, size // 64))))}"
-        answer = server.call("/tokenize", {"prompt": text, "add_special_tokens": False})
-        if not isinstance(answer, dict) or answer.get("tokens") != tokenizer.encode(text).tolist():
-            raise InputError(
-                f"The server {server.address} holds {card['root']}, which has another tokenizer than "
-                f"{self._source.name}. Start it with that model."
-            )
-        return int(card["max_model_len"])
+
+def checked_context(source: ModelSource, server: Server) -> int:
+    """Check the server's tokenizer, and return its context length."""
+    card = base_card(server)
+    tokenizer = source.tokenizer
+    size = len(tokenizer.hf)
+    text = f"{TEST_PROMPT} {tokenizer.decode(as_tokens(range(0, size, max(1, size // 64))))}"
+    answer = server.call("/tokenize", {"prompt": text, "add_special_tokens": False})
+    if not isinstance(answer, dict) or answer.get("tokens") != tokenizer.encode(text).tolist():
+        raise InputError(
+            f"The server {server.address} holds {card['root']}, which has another tokenizer than "
+            f"{source.name}. Start it with that model."
+        )
+    return int(card["max_model_len"])
 
 
 @contextmanager
-def _as_input_error() -> Iterator[None]:
+def as_input_error() -> Iterator[None]:
     try:
         yield
     except ServerError as error:
