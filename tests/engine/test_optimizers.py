@@ -8,6 +8,7 @@ import torch
 from safetensors.torch import load_file
 
 from stridewise.core.ranks import ALONE
+from stridewise.engine.bitsandbytes_extra import bitsandbytes
 from stridewise.engine.learner import loss_scale
 from stridewise.engine.learner.learner import TorchLearner
 from stridewise.engine.learner.optimizer import Optimizer
@@ -117,3 +118,21 @@ def test_8_bit_moments_follow_adamw_and_another_optimizer_starts_afresh(base, tm
     fork.load(tmp_path)
     assert "start afresh" in capsys.readouterr().err
     assert torch.equal(flat(forked), flat(model))
+
+
+@pytest.mark.parametrize("device", tiny.devices())
+@pytest.mark.parametrize(("kernel", "fault"), [("8bit_blockwise", "idle"), ("32bit", "idle"), ("32bit", "missing")])
+def test_a_faulty_8_bit_optimizer_gives_way_to_adamw(base, monkeypatch, capsys, kernel, fault, device):
+    def faulty(*arguments, **named):
+        if fault == "missing":
+            raise RuntimeError("no kernel image is available")
+
+    pytest.importorskip("bitsandbytes")
+    monkeypatch.setattr(bitsandbytes().functional, f"optimizer_update_{kernel}", faulty)
+    exact, exact_learner = learner_of(base, device=device)
+    model, learner = learner_of(base, device=device, optimizer="adamw-8bit")
+    update(exact_learner, 1)
+    update(learner, 1)
+    torch.testing.assert_close(flat(model), flat(exact), atol=1e-4, rtol=0)
+    [line] = [line for line in capsys.readouterr().err.splitlines() if "moments are in float32" in line]
+    assert ("other steps" if fault == "idle" else "no kernel image") in line

@@ -10,6 +10,7 @@ import pytest
 import tiny
 import torch
 from runs_helpers import assert_same_run
+from sampling_checks import perturb
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
 import stridewise
@@ -19,8 +20,10 @@ from stridewise.core.samples import Request
 from stridewise.engine.actors import sampler_for
 from stridewise.engine.bitsandbytes_extra import bitsandbytes
 from stridewise.engine.learner.checkpoint import load_weights
+from stridewise.engine.learner.learner import TorchLearner
 from stridewise.engine.learner.passes import run_pass
 from stridewise.engine.learner.scorer import TorchScorer
+from stridewise.engine.model import quantized_linear
 from stridewise.engine.model.cost import cost_of
 from stridewise.engine.model.model import load_model
 from stridewise.engine.model.quantization import quantized_layers
@@ -169,11 +172,53 @@ def test_a_run_resumes_exactly_and_each_export_is_the_trained_policy(installed, 
         network(checkpoint, quantize="nf4")
 
 
-def test_a_kernel_that_gives_another_product_stops_the_run(installed, tiny_model, monkeypatch):
+def missing_kernel(*arguments, **named):
+    raise RuntimeError("no kernel image is available")
+
+
+@pytest.mark.parametrize("device", tiny.devices())
+@pytest.mark.parametrize(("fault", "reason"), [("wrong", "other products"), ("missing", "no kernel image")])
+def test_a_faulty_kernel_is_replaced_with_one_line(installed, tiny_model, monkeypatch, capsys, fault, reason, device):
+    def logprobs_and_gradient():
+        model = network(tiny_model, quantize="nf4", device=device)
+        perturb(model)
+        [[sample]] = sampler_for(model).sample([Request(PROMPT, 1, 6, 0.0, 0)])
+        group = tiny.group([tiny.rollout(TOKENS, advantage=np.ones(len(TOKENS)))], PROMPT)
+        TorchLearner(model, LearnerSettings(lora=2), 1.0, None).accumulate([group], tiny.loss())
+        gradient = torch.cat([weight.grad.flatten() for weight in model.trainable().values()])
+        return sample.logprobs, scored(model), gradient.cpu().numpy()
+
+    expected = logprobs_and_gradient()
+    assert "dequantized by torch" not in capsys.readouterr().err
     product = bitsandbytes().matmul_4bit
-    monkeypatch.setattr(bitsandbytes(), "matmul_4bit", lambda *arguments, **named: 2 * product(*arguments, **named))
-    with pytest.raises(InputError, match="cannot multiply 4-bit weights on cpu"):
-        network(tiny_model, quantize="nf4")
+    if fault == "wrong":
+        monkeypatch.setattr(bitsandbytes(), "matmul_4bit", lambda *given, **named: 1.1 * product(*given, **named))
+    else:
+        monkeypatch.setattr(bitsandbytes(), "matmul_4bit", missing_kernel)
+        monkeypatch.setattr(bitsandbytes().functional, "dequantize_4bit", missing_kernel)
+    for found, right in zip(logprobs_and_gradient(), expected, strict=True):
+        np.testing.assert_allclose(found, right, atol=1e-4)
+    assert np.abs(expected[-1]).max() > 1e-3
+    [line] = [line for line in capsys.readouterr().err.splitlines() if "dequantized by torch" in line]
+    assert reason in line
+
+
+@pytest.mark.parametrize("device", tiny.devices())
+@pytest.mark.parametrize(("kind", "block", "shape"), [("nf4", 64, (7, 45)), ("fp4", 128, (16, 40))])
+def test_torch_dequantizes_as_bitsandbytes_does_and_saves_no_weight(installed, monkeypatch, kind, block, shape, device):
+    monkeypatch.setattr(quantized_linear, "VALUES_AT_ONCE", 256)
+    weight = torch.randn(shape, generator=torch.Generator().manual_seed(0))
+    with torch.compiler.set_stance("force_eager"):  # For odd sizes, bitsandbytes would compile its functions.
+        packed, state = bitsandbytes().functional.quantize_4bit(weight, blocksize=block, quant_type=kind)
+        layer = quantized_linear.QuantizedLinear(packed, state, None, torch.float32)
+        expected = layer.weight
+    layer.do_without_kernels()
+    torch.testing.assert_close(layer.to(device).weight.cpu(), expected)
+
+    saved = []
+    with torch.autograd.graph.saved_tensors_hooks(saved.append, lambda tensor: tensor):
+        layer(torch.ones(2, shape[1], device=device, requires_grad=True))
+    assert not saved
 
 
 def test_bitsandbytes_cannot_reach_the_package_that_downloads_kernels(tmp_path, monkeypatch):

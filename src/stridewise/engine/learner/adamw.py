@@ -1,6 +1,6 @@
 """The two kinds of AdamW: torch's, and bitsandbytes' with its moments in 8 bits. Each gives its state as tensors."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import torch
@@ -9,8 +9,12 @@ from torch import Tensor
 from stridewise.engine.bitsandbytes_extra import bitsandbytes
 from stridewise.engine.learner.checkpoint import is_sharded
 from stridewise.engine.settings import LearnerSettings
+from stridewise.utils.errors import brief
 
 State = dict[str, Tensor]
+
+TOLERANCE = 0.05
+"""The share of AdamW's steps by which the 8-bit ones may differ in the check. Rounding accounts for about 0.01."""
 
 
 class AdamW:
@@ -62,6 +66,33 @@ class AdamW8bit:
     @staticmethod
     def _as_tensors(state: dict[str, Any]) -> State:
         return {key: torch.as_tensor(value) for key, value in state.items() if not key.startswith("qmap")}
+
+
+def fault_of_8_bits(device: torch.device) -> str | None:
+    """Compare a few steps of the 8-bit optimizer on the device with AdamW's on the host."""
+    settings = LearnerSettings(lr=0.01, weight_decay=0.1)
+    expected = _steps(lambda weights: AdamW(weights, settings), torch.device("cpu"))
+    try:  # A weight whose moments stay in float32, as the first one's do, has another kernel.
+        found = _steps(lambda weights: AdamW8bit(weights, settings, embeddings=weights[:1]), device)
+    except torch.OutOfMemoryError:
+        raise
+    except RuntimeError as failure:
+        return f"bitsandbytes failed with '{brief(failure)}'"
+    close = (found - expected).norm(dim=1) <= TOLERANCE * expected.norm(dim=1)
+    return None if close.all() else "bitsandbytes takes other steps than AdamW"
+
+
+def _steps(make: Callable[[list[Tensor]], AdamW | AdamW8bit], device: torch.device) -> Tensor:
+    """Return how far two made-up weights move in three steps, as [2, values]."""
+    generator = torch.Generator().manual_seed(0)
+    start = torch.randn(2, 8192, generator=generator)  # bitsandbytes leaves the moments of a small weight in float32.
+    weights = [row.to(device, copy=True).requires_grad_() for row in start]
+    optimizer = make(weights).optimizer
+    for _ in range(3):
+        for weight in weights:
+            weight.grad = torch.randn(weight.shape, generator=generator).to(device)
+        optimizer.step()
+    return torch.stack([weight.detach().cpu() for weight in weights]) - start
 
 
 def _options(settings: LearnerSettings) -> dict[str, Any]:

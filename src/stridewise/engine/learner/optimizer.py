@@ -10,7 +10,7 @@ from torch import Tensor
 from stridewise.core.ranks import Ranks
 from stridewise.engine.distributed import sum_over_ranks
 from stridewise.engine.learner import checkpoint
-from stridewise.engine.learner.adamw import AdamW, AdamW8bit
+from stridewise.engine.learner.adamw import AdamW, AdamW8bit, fault_of_8_bits
 from stridewise.engine.learner.checkpoint import is_sharded, local
 from stridewise.engine.learner.loss_scale import LossScale
 from stridewise.engine.settings import LearnerSettings
@@ -35,7 +35,7 @@ class Optimizer:
         self._shards = [weight for weight in weights.values() if is_sharded(weight)]
         self._scale = LossScale() if dtype == torch.float16 else None
         self._adam: AdamW | AdamW8bit
-        if settings.optimizer == "adamw-8bit":
+        if settings.optimizer == "adamw-8bit" and _works_in_8_bits(list(weights.values()), ranks):
             self._adam = AdamW8bit(list(weights.values()), settings, embeddings)
         else:
             self._adam = AdamW(list(weights.values()), settings)
@@ -104,14 +104,27 @@ class Optimizer:
             return
         if self._adam.first_moment not in stored_keys:
             console.warn(
-                f"The moments and the step count of {self._settings.optimizer} start afresh, since {folder} has "
-                "another optimizer's. The weights and the learning rate's schedule go on."
+                f"The optimizer's moments and step count start afresh, since {folder} has another optimizer's. "
+                "The weights and the learning rate's schedule go on."
             )
             return
         states = {name: self._adam.empty_state(weight) for name, weight in self._weights.items()}
         checkpoint.load_states(folder, states)
         for name, weight in self._weights.items():
             self._adam.restore(weight, states[name])
+
+
+def _works_in_8_bits(weights: list[torch.nn.Parameter], ranks: Ranks) -> bool:
+    """All ranks fall back if one must, since their weights would otherwise drift apart."""
+    device = weights[0].device
+    faults = [fault for fault in ranks.gather(fault_of_8_bits(device)) if fault]
+    if faults:
+        size = 2 * sum(weight.nbytes for weight in weights) / 2**30
+        console.warn(
+            f"The optimizer's moments are in float32, and take {size:.1f} GiB, which is more than was planned: on "
+            f"{device.type}, {faults[0]}. Run `python -m bitsandbytes` to check its installation."
+        )
+    return not faults
 
 
 def _gradients(weights: list[torch.nn.Parameter]) -> list[Tensor]:

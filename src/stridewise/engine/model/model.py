@@ -20,7 +20,12 @@ from stridewise.engine.model.linear_attention import note_missing_kernels
 from stridewise.engine.model.lora import choose_trained
 from stridewise.engine.model.meta import loaded_once
 from stridewise.engine.model.packing import Packing
-from stridewise.engine.model.quantization import note_unquantized_experts, quantized_layers, refuse_untrainable
+from stridewise.engine.model.quantization import (
+    check_kernels,
+    note_unquantized_experts,
+    quantized_layers,
+    refuse_untrainable,
+)
 from stridewise.engine.model.source import ModelSource
 from stridewise.engine.model.vision import Images, VisionEncoder, feature_cache
 from stridewise.engine.model.vocabulary import embed
@@ -182,8 +187,8 @@ def load_model(
     for weight in module.parameters():
         if weight.ndim == 1 and not blocker:  # Norms act on the float32 residual stream.
             weight.data = weight.data.float()
-    if layer := next(iter(quantized_layers(module).values()), None):
-        layer.check_on(device)
+    if quantized_layers(module):
+        check_kernels(module, device)
         note_unquantized_experts(module)
     frozen = training is None or training.freeze_vision or not source.image_processor
     adapter = choose_trained(module, training, seed, source.has_tower and frozen, source.stored) if training else None

@@ -54,6 +54,18 @@ def quantized_layers(module: Any) -> dict[str, QuantizedLinear]:
     return {name: layer for name, layer in module.named_modules() if isinstance(layer, QuantizedLinear)}
 
 
+def check_kernels(module: Any, device: torch.device) -> None:
+    """Let all layers do without bitsandbytes' kernels, if those fail for the first of them on this device."""
+    layers = list(quantized_layers(module).values())
+    if fault := layers[0].kernel_fault(device):
+        console.note(
+            f"The 4-bit weights are dequantized by torch for each product, which is much slower: on {device}, {fault}. "
+            "Run `python -m bitsandbytes` to check its installation."
+        )
+        for layer in layers:
+            layer.do_without_kernels()
+
+
 def note_unquantized_experts(module: Any) -> None:
     stacks = [weight for name, weight in module.named_parameters() if ".experts." in name and weight.ndim == 3]
     if stacks:
