@@ -65,8 +65,26 @@ def test_a_recipe_for_one_card_fits_it(configs_only, name, card, rows):
 def test_ordinary_runs_fit_with_no_memory_setting(configs_only, model, card, options, checkpointing):
     plan = stridewise.check(model=model, gpu_memory=card, max_new_tokens=4096, **options).memory
     assert plan.fits and plan.peak_gb <= 0.95 * card and plan.rows >= 16
-    assert plan.chosen.keys() == {"gradient_checkpointing", "micro_batch_tokens", "cache_gb", "sampler"}
+    assert plan.chosen.keys() >= {"gradient_checkpointing", "micro_batch_tokens", "cache_gb", "sampler"}
     assert plan.chosen["gradient_checkpointing"] == checkpointing
+
+
+def test_graphs_are_kept_only_where_the_update_leaves_them_room(configs_only):
+    def plan(card, **settings):
+        model = "Qwen/Qwen2.5-1.5B-Instruct"
+        return stridewise.check(model=model, gpu_memory=card, sampler="builtin", settings=settings).memory
+
+    kept = plan(80)
+    freed = plan(80, keep_graphs=False)
+    assert kept.chosen == freed.chosen | {"keep_graphs": True}
+    assert "KV cache" not in freed.update
+    assert kept.update["KV cache"] == kept.sampling["KV cache"] >= kept.chosen["cache_gb"]
+    assert kept.update["decoding copy"] == kept.sampling["decoding copy"] == freed.sampling["decoding copy"]
+
+    tight = plan(freed.update_gb / 0.94)
+    assert tight.fits and "keep_graphs" not in tight.chosen
+    insisting = plan(tight.device_gb + 8, keep_graphs=True, max_new_tokens=4096)
+    assert insisting.fits and insisting.update["KV cache"] >= insisting.chosen["cache_gb"]
 
 
 def test_the_card_decides_the_dtype_and_whether_vllm_has_room(configs_only, monkeypatch):

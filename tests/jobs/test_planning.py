@@ -1,6 +1,7 @@
 """A run plans its memory before it loads, and says how it will train. The GPUs here are stand-ins."""
 
 import json
+import re
 from dataclasses import replace
 
 import pytest
@@ -64,7 +65,7 @@ def test_a_run_takes_what_check_chose_and_plans_again_on_another_card(train, car
     assert bool(configs[0].learner.gradient_checkpointing) == chosen["gradient_checkpointing"]
     assert configs[0].model.cache_gb == chosen["cache_gb"]
     recorded = json.loads((run.folder / "run.json").read_text())["settings"]
-    assert [recorded[name] for name in planner.PLANNED] == [None] * 4
+    assert [recorded[name] for name in planner.PLANNED] == [None] * len(planner.PLANNED)
 
     card(80)
     assert train(**settings, steps=2).steps == 2
@@ -78,6 +79,19 @@ def test_a_run_that_cannot_fit_stops_before_it_loads(train, card):
     assert not configs
     card(80)
     assert train(lora=2).steps == 1
+
+
+def test_the_settings_that_a_refusal_names_let_the_run_try(train, card):
+    card(0.5)
+    with pytest.raises(stridewise.InputError) as refusal:
+        train()
+    settings = dict(re.findall(r"--set (\w+)=(\S+)", str(refusal.value).splitlines()[-1]))
+    assert settings.keys() == {"gradient_checkpointing", "micro_batch_tokens", "cache_gb", "sampler"}
+    with pytest.raises(stridewise.InputError, match=r"would choose: --set sampler=builtin$"):
+        train(**settings | {"sampler": None})
+    run = train(**settings)
+    assert run.steps == 1
+    assert any("may run out of memory" in warning for warning in run.warnings)
 
 
 def test_on_a_cpu_no_run_is_refused(train, monkeypatch):

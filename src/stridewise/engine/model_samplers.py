@@ -24,11 +24,11 @@ class WeightReceiver(Protocol):
     def publish(self, model: Model) -> None: ...
 
 
-def sampler_for(model: Model, cache_gb: float | None = None) -> FastSampler | PlainSampler:
+def sampler_for(model: Model, cache_gb: float | None = None, keep_graphs: bool = False) -> FastSampler | PlainSampler:
     """Return the built-in sampler. It takes no memory of its own until it samples."""
     card = torch.cuda.get_device_properties(model.device).total_memory if model.device.type == "cuda" else None
-    kind = FastSampler if model.fast else PlainSampler
-    return kind(model, cache_bytes(cache_gb, card))
+    size = cache_bytes(cache_gb, card)
+    return FastSampler(model, size, keep_graphs) if model.fast else PlainSampler(model, size)
 
 
 class ModelSamplers:
@@ -41,6 +41,7 @@ class ModelSamplers:
         cache_gb: float | None = None,
         service: "Service | None" = None,
         receiver: WeightReceiver | None = None,
+        keep_graphs: bool = False,
     ) -> None:
         """The built-in sampler runs `decoded`: the model itself, a whole copy of a sharded one, or None for no sampler.
 
@@ -48,7 +49,7 @@ class ModelSamplers:
         """
         self._model = model
         self._decoded = decoded
-        self._builtin = sampler_for(decoded, cache_gb) if decoded else None
+        self._builtin = sampler_for(decoded, cache_gb, keep_graphs) if decoded else None
         self._service = service
         self._receiver = receiver
 
@@ -69,11 +70,18 @@ class ModelSamplers:
             self._builtin.refresh()
 
     def release(self) -> None:
-        """Free the memory that sampling holds on this device."""
+        """Free the memory that sampling holds on this device, unless that is kept for the graphs."""
         if self._service:
             self._service.release()
-        if self._builtin:
-            self._builtin.refresh()
+        if self._builtin and not self._builtin.keeps_graphs:
+            self._builtin.release()
+
+    def give_up_graphs(self) -> bool:
+        """Free what is kept for the graphs, and keep it no more. Return whether there was anything."""
+        if not (self._builtin and self._builtin.keeps_graphs):
+            return False
+        self._builtin.release()
+        return True
 
 
 class SamplerMemory:
@@ -88,6 +96,11 @@ class SamplerMemory:
     def release(self) -> None:
         for samplers in self._samplers:
             samplers.release()
+
+    def give_up_graphs(self) -> bool:
+        """Return whether any memory was freed."""
+        freed = [samplers.give_up_graphs() for samplers in self._samplers]
+        return any(freed)
 
 
 @torch.no_grad()

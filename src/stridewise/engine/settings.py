@@ -117,6 +117,8 @@ class LearnerSettings(PatienceSettings, LoraSettings, StepSettings):
     """The tokens in one pass of the learner. The default is a prompt and 512 more, or 4,096 on CUDA, if that fits."""
     gradient_checkpointing: Annotated[bool | None, Role.FREE] = None
     """Whether each layer is recomputed in the backward pass, to save memory. The default does so only if needed."""
+    keep_graphs: Annotated[bool | None, Role.FREE] = None
+    """Whether the built-in sampler's CUDA graphs, cache and weights outlast an update. By default, if that fits."""
     keep_uniform: Annotated[bool, Role.FREE] = False
     """Whether responses with no advantage go through the learner too, which costs time and changes no gradient."""
     shard: Annotated[bool | None, Role.FREE] = None

@@ -29,7 +29,7 @@ from stridewise.engine.settings import LearnerSettings
 from stridewise.utils import console
 
 _FIX = "Begin anew with --lora, --quantize nf4 or a lower --max-new-tokens, or use more GPUs."
-_FIX_IF_SHARDED = "Lower micro_batch_tokens, set gradient_checkpointing=true, or use more GPUs."
+_FIX_IF_SHARDED = "Lower micro_batch_tokens, set gradient_checkpointing=true or keep_graphs=false, or use more GPUs."
 """Ranks that hold shards do not retry an update in less memory by themselves."""
 
 
@@ -45,6 +45,7 @@ class TorchLearner:
         correction: TruncatedIS = DEFAULT_CORRECTION,
         before_update: Callable[[], None] = lambda: None,
         one_sampler: bool = True,
+        give_up_graphs: Callable[[], bool] = lambda: False,
     ) -> None:
         """`reference` is the starting model. A model with an adapter needs none, since it can disable the adapter.
 
@@ -62,7 +63,7 @@ class TorchLearner:
         self._weights = model.trainable()
         self._optimizer = Optimizer(self._weights, settings, ranks, model.dtype, model.embeddings())
         self._partition = Partition(model, settings, ranks)
-        self._retry = Retry(model, bool(settings.gradient_checkpointing))
+        self._retry = Retry(model, bool(settings.gradient_checkpointing), give_up_graphs)
         self._scorer = TorchScorer(model, settings, ranks)
         self._cost = cost_of(model)
         self._reference_cost = cost_of(self._reference or model)

@@ -22,8 +22,10 @@ class Retry:
     A token's share of the loss is fixed before the responses are divided, so the gradient stays the same.
     """
 
-    def __init__(self, model: Model, checkpointing: bool) -> None:
+    def __init__(self, model: Model, checkpointing: bool, give_up_graphs: Callable[[], bool]) -> None:
+        """`give_up_graphs` frees what the samplers keep during updates, and returns whether there was anything."""
         self._model = model
+        self._give_up_graphs = give_up_graphs
         self._can_add_checkpointing = not checkpointing and model.module.supports_gradient_checkpointing
         self._most_tokens: int | None = None
 
@@ -67,7 +69,9 @@ class Retry:
 
     def _lower_limits(self, failed: MicroBatch, adds_gradient: bool) -> bool:
         """Return whether there was a limit left to lower."""
-        if failed.responses > 1:
+        if self._give_up_graphs():
+            change = "without the sampler's cache and graphs in memory"
+        elif failed.responses > 1:
             self._most_tokens = max(half.tokens for half in failed.halves())
             change = f"in passes of at most {self._most_tokens:,} tokens"
         elif adds_gradient and self._can_add_checkpointing:

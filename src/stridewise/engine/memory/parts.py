@@ -120,6 +120,12 @@ class Footprint:
         activations = max(prefilled * self._layer_buffers, attention) + self._dequantized
         return {"KV cache": cache, "activations": activations, "logits": logits}
 
+    def kept_for_graphs(self, batch: Batch, limit: float) -> Parts:
+        """Return what the built-in sampler holds besides its casts if it keeps its graphs: a whole pool, and theirs."""
+        padding_page = varlen.PAGE * self.kv_bytes_per_token
+        pool = max(limit + padding_page, self.kv_cache(batch, 1))
+        return {"KV cache": pool, "CUDA graphs": MOST_ROWS * self._layer_buffers + self._dequantized}
+
     def vllm(self, batch: Batch) -> Parts:
         """Return what vLLM takes besides its KV cache."""
         weights = self.itemsize * (self.shape.base + self.shape.trained * (not self._full))

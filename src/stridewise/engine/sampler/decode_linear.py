@@ -33,17 +33,42 @@ class DecodeLinear(nn.Module):
         super().__init__()
         self.layers = nn.ModuleList(layers)
         self._dtype = dtype
-        self.cast: Callable[[Tensor], Tensor] | None = None
+        self._cast: Callable[[Tensor], Tensor] | None = None
+        self._joined: list[Tensor] = []
+        """The weight and any bias that `_cast` reads, unless it has packed a copy of them."""
 
     def forward(self, x: Tensor) -> Tensor:
-        if not self.cast:
-            layers: list[Any] = list(self.layers)
-            weights = [layer.weight.T if isinstance(layer, Conv1D) else layer.weight for layer in layers]
-            bias = None if layers[0].bias is None else self._joined([layer.bias for layer in layers])
-            self.cast = packed_linear(self._joined(weights), bias)
-        return self.cast(x.to(self._dtype))
+        if not self._cast:
+            weight = self._join(self._weights)
+            bias = self._join(self._biases) if self._biases else None
+            self._cast = packed_linear(weight, bias)
+            if not can_pack(weight.device, weight.dtype):
+                self._joined = [weight] if bias is None else [weight, bias]
+        return self._cast(x.to(self._dtype))
 
-    def _joined(self, parts: Sequence[Tensor]) -> Tensor:
+    def free(self) -> None:
+        self._cast = None
+        self._joined = []
+
+    def refresh(self) -> None:
+        """Copy the present weights into the cast. One that is packed cannot be written to, and is freed."""
+        if not self._joined:
+            self.free()
+        for joined, parts in zip(self._joined, (self._weights, self._biases), strict=False):
+            for rows, part in zip(joined.split([len(part) for part in parts]), parts, strict=True):
+                rows.copy_(part)
+
+    @property
+    def _weights(self) -> list[Tensor]:
+        layers: list[Any] = list(self.layers)
+        return [layer.weight.T if isinstance(layer, Conv1D) else layer.weight for layer in layers]
+
+    @property
+    def _biases(self) -> list[Tensor]:
+        layers: list[Any] = list(self.layers)
+        return [layer.bias for layer in layers if layer.bias is not None]
+
+    def _join(self, parts: Sequence[Tensor]) -> Tensor:
         cast = [part.detach().to(self._dtype) for part in parts]
         return cast[0] if len(cast) == 1 else torch.cat(cast)
 
@@ -59,16 +84,26 @@ class DecodeLora(nn.Module):
         self.up = layer.lora_B[name].weight
         self._scaling = layer.scaling[name]
         self._dtype = dtype
-        self.cast: tuple[Tensor, Tensor] | None = None
+        self._cast: tuple[Tensor, Tensor] | None = None
 
     def forward(self, x: Tensor) -> Tensor:
-        if self.cast is None:
-            self.cast = self.down.T.to(self._dtype), self.up.T.to(self._dtype)
-        down, up = self.cast
+        if self._cast is None:
+            self._cast = self.down.T.to(self._dtype), self.up.T.to(self._dtype)
+        down, up = self._cast
         rows = x.to(self._dtype).reshape(-1, x.shape[-1])
         output = self.base_layer(rows)
         output.addmm_(rows @ down, up, alpha=self._scaling)
         return output.view(*x.shape[:-1], -1)
+
+    def free(self) -> None:
+        self._cast = None
+
+    def refresh(self) -> None:
+        """Copy the adapter's present weights into the cast."""
+        if self._cast:
+            down, up = self._cast
+            down.copy_(self.down.T)
+            up.copy_(self.up.T)
 
 
 class FusedLinearSlice(nn.Module):
@@ -166,11 +201,22 @@ def _decode_linear(layer: nn.Module, dtype: torch.dtype) -> DecodeLinear:
     return _LAYERS.get(id(layer.weight)) or _LAYERS.setdefault(id(layer.weight), DecodeLinear(dtype, layer))
 
 
-def refresh(model: Model) -> None:
+def free_casts(model: Model) -> None:
     """Free the casts of the trained weights. They are made again when they are next needed."""
-    for layer in model.module.modules():
-        if isinstance(layer, DecodeLinear | DecodeLora) and any(weight.requires_grad for weight in layer.parameters()):
-            layer.cast = None
+    for layer in _trained_layers(model):
+        layer.free()
+
+
+@torch.inference_mode()
+def refresh_casts(model: Model) -> None:
+    """Bring the casts of the trained weights up to date in place, so that a graph that reads them stays right."""
+    for layer in _trained_layers(model):
+        layer.refresh()
+
+
+def _trained_layers(model: Model) -> list[DecodeLinear | DecodeLora]:
+    layers = [layer for layer in model.module.modules() if isinstance(layer, DecodeLinear | DecodeLora)]
+    return [layer for layer in layers if any(weight.requires_grad for weight in layer.parameters())]
 
 
 def load_adapters(model: Model) -> None:

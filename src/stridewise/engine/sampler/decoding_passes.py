@@ -76,6 +76,9 @@ class FixedSteps:
         self._graphs.clear()
         self._steps.clear()
 
+    def check_again(self) -> None:
+        self._graphs.check_again()
+
     def passes(
         self, cache: KVCache, pages: Sequence[Sequence[Page]], positions: Tokens, rotary_positions: Tokens
     ) -> Passes:

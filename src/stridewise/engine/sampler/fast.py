@@ -16,23 +16,42 @@ from stridewise.engine.cpu.memory import catch_oom
 from stridewise.engine.model.model import Model
 from stridewise.engine.model.packing import without_cudnn
 from stridewise.engine.sampler.generation import Generation, sample_with
-from stridewise.engine.sampler.kv_cache import KVCache
+from stridewise.engine.sampler.kv_cache import KVCache, VarlenCache
 from stridewise.engine.sampler.runner import ModelRunner
 from stridewise.engine.sampler.scheduler import Scheduler
 
 
 class FastSampler:
-    def __init__(self, model: Model, cache_bytes: float) -> None:
+    def __init__(self, model: Model, cache_bytes: float, keep_graphs: bool = False) -> None:
+        """With `keep_graphs`, the graphs outlast calls and updates, and so do the pool and the casts that they read."""
         self._runner = ModelRunner(model)
         self._vision = model.vision
         self._device = model.device
         self._cache_bytes = cache_bytes
+        self._may_keep_graphs = keep_graphs
+        self._fixed_cache: VarlenCache | None = None
+        """The cache of all calls, while the graphs are kept."""
         self._kept_cache: KVCache | None = None
         """The cache of earlier calls, if one of their requests asked to keep its responses."""
 
+    @property
+    def keeps_graphs(self) -> bool:
+        return self._fixed_cache is not None
+
     def refresh(self) -> None:
-        """Free all that was computed from the present weights: the KV cache, the graphs and the cast weights."""
-        self._runner.refresh()
+        """Let later samples come from the present weights."""
+        if self.keeps_graphs:
+            self._kept_cache = None
+            self._runner.refresh()
+        else:
+            self.release()
+
+    def release(self) -> None:
+        """Free the KV cache, the graphs and the cast weights. Graphs that were being kept are not kept again."""
+        if self.keeps_graphs:
+            self._may_keep_graphs = False
+        self._runner.release()
+        self._fixed_cache = None
         self._kept_cache = None
 
     @torch.inference_mode()
@@ -41,15 +60,25 @@ class FastSampler:
         requests = [self._with_usable_parent(request) for request in requests]
         keep = self._kept_cache is not None or any(request.keep for request in requests)
         self._runner.load_adapters()
-        cache = self._kept_cache or self._runner.new_cache(self._cache_bytes)
-        self._kept_cache = None  # A call that is interrupted leaves pages held, so its cache is not used again.
+        cache = self._kept_cache or self._empty_cache()
+        self._kept_cache = None  # A call that is interrupted leaves pages held, so its sequences are not used again.
         with without_cudnn():
             samples = sample_with(partial(self._generate, cache), requests, self._device)
         if keep:
             self._kept_cache = cache
-        else:
+        elif not self.keeps_graphs:
             self._runner.drop_graphs()
         return samples
+
+    def _empty_cache(self) -> KVCache:
+        if self._fixed_cache:
+            self._fixed_cache.clear()
+            return self._fixed_cache
+        cache = self._runner.new_cache(self._cache_bytes)
+        if self._may_keep_graphs and isinstance(cache, VarlenCache):
+            cache.expect(cache.capacity)  # A pool that grew for a later step would move, and lose its graphs.
+            self._fixed_cache = cache
+        return cache
 
     def _generate(self, cache: KVCache, generations: Sequence[Generation], guide: GuideState | None) -> None:
         scheduler = Scheduler(cache, generations, guided=guide is not None)

@@ -68,11 +68,17 @@ class Graphs:
         self._recorder: GraphRecorder | None = None
         self._runs: Counter[Hashable] = Counter()
         self._replays: dict[Hashable, Work] = {}
+        self._checked: set[Hashable] = set()
 
     def clear(self) -> None:
         self._runs.clear()
         self._replays.clear()
+        self._checked.clear()
         self._recorder = None
+
+    def check_again(self) -> None:
+        """Compare each graph's next replay with a plain run, which shows if a weight that it reads has moved."""
+        self._checked.clear()
 
     def run(self, key: Hashable, work: Work) -> Tensor:
         """Return the result of `work`. Under one key it must use the same memory, and do no harm if it runs twice."""
@@ -84,10 +90,11 @@ class Graphs:
             self._record(key, work)
             return work()
         replayed = self._replays[key]().clone()  # The caller may keep it past the next replay.
-        if runs > RECORDED_RUN + 1:
+        if key in self._checked:
             return replayed
 
         # The first replay has other inputs than the recording had, so it shows whether any of those were built in.
+        self._checked.add(key)
         result = work()
         agrees = (replayed - result).norm() <= TOLERANCE * result.norm()
         if not agrees and result.isfinite().all():

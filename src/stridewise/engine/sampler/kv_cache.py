@@ -81,6 +81,14 @@ class KVCache:
     def expect(self, pages: int) -> None:
         """Prepare for up to this many further pages. A pool that grows as they are used has nothing to do."""
 
+    def clear(self) -> None:
+        """Forget every sequence. The pool stays where it is."""
+        self._pages.clear()
+        self._free_slots.clear()
+        self._held_pages = 0
+        self._kept.clear()
+        self._copies.clear()
+
     def hold(self, pages: Sequence[Page]) -> list[Page]:
         """Return a new sequence that shares the pages."""
         for page in pages:

@@ -28,6 +28,8 @@ PASSES_PER_UPLOAD = 256
 
 
 class PlainSampler:
+    keeps_graphs = False
+
     def __init__(self, model: Model, cache_bytes: float) -> None:
         self._model = model
         self._decoding: Model | None = None
@@ -36,9 +38,13 @@ class PlainSampler:
         self._context = getattr(model.module.config.get_text_config(), "max_position_embeddings", None) or np.inf
 
     def refresh(self) -> None:
+        """Let later samples come from the present weights."""
+        self.release()
+
+    def release(self) -> None:
         """Free the copies of the trained weights."""
         if self._decoding:
-            decode_linear.refresh(self._decoding)
+            decode_linear.free_casts(self._decoding)
 
     @torch.no_grad()
     @catch_oom("sample", "Lower cache_gb or --max-new-tokens.")

@@ -44,9 +44,15 @@ class ModelRunner:
         self._fixed_steps = FixedSteps(self._decoder, model.device)
 
     def refresh(self) -> None:
-        """Free all that was computed from the present weights."""
+        """Take the present weights into the same memory, so that the graphs stay."""
+        decode_linear.refresh_casts(self._model)
+        self._fixed_steps.check_again()
+        self._image_features.clear()
+
+    def release(self) -> None:
+        """Free all that was computed from the weights."""
         self.drop_graphs()
-        decode_linear.refresh(self._model)
+        decode_linear.free_casts(self._model)
         self._image_features.clear()
 
     def drop_graphs(self) -> None:

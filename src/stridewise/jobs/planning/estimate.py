@@ -61,6 +61,10 @@ class Estimate:
     def has_builtin_sampler(self) -> bool:
         return bool(self._with_builtin_sampler)
 
+    @property
+    def can_keep_graphs(self) -> bool:
+        return any(map(_has_graphs, self.models.values()))
+
     def plan(self) -> MemoryPlan:
         machine = self.machine
         policy = self.models[POLICY]
@@ -108,8 +112,16 @@ class Estimate:
         for name, model in self.models.items():
             parts = model.footprint.held(model.needs_reference, model.shares_base)
             layers.append(parts if name == POLICY else {name: _total(parts)})
-        kept_copies = [model.footprint.decoding_copy(model.shares_base)[0] for model in self._with_builtin_sampler]
-        return _added(*layers, {"decoding copy": sum(kept_copies)})
+        for model in self._with_builtin_sampler:
+            kept_copy, casts = model.footprint.decoding_copy(model.shares_base)
+            layers.append({"decoding copy": kept_copy})
+            if self._keeps_graphs(model):
+                cache = cache_bytes(self.cache_gb, self.machine.card)
+                layers.append({"decoding copy": casts} | model.footprint.kept_for_graphs(model.batch, cache))
+        return _added(*layers)
+
+    def _keeps_graphs(self, model: PlannedModel) -> bool:
+        return bool(self.learner.keep_graphs) and _has_graphs(model)
 
     @property
     def _with_builtin_sampler(self) -> list[PlannedModel]:
@@ -123,7 +135,8 @@ class Estimate:
     def _sampling(self, model: PlannedModel, sampler: str) -> SamplingStage:
         if sampler == SERVERS:
             return SamplingStage(self._held, None)
-        casts = sum(other.footprint.decoding_copy()[1] for other in self._with_builtin_sampler)
+        casting = [other for other in self._with_builtin_sampler if not self._keeps_graphs(other)]
+        casts = sum(other.footprint.decoding_copy()[1] for other in casting)
         held = _added(self._held, {"decoding copy": casts})
         return self._with_vllm(model, held) if sampler == VLLM else self._with_builtin(model, held)
 
@@ -131,7 +144,7 @@ class Estimate:
         """vLLM reserves its whole cache, and leaves room for that of a built-in sampler."""
         card = self.machine.card
         cache: float = cache_bytes(self.cache_gb, card)
-        if self._with_builtin_sampler:
+        if not all(map(self._keeps_graphs, self._with_builtin_sampler)):
             held = _added(held, {"KV cache": cache})
         engine = model.footprint.vllm(model.batch)
         if card and not self.cache_gb:
@@ -145,11 +158,18 @@ class Estimate:
         if self.held_out_batch and model is self.models[POLICY]:
             batches.append(self.held_out_batch)
         busiest = max((model.footprint.decoding(batch, cache, self.keeps_ended) for batch in batches), key=_total)
+        if self._keeps_graphs(model):  # Its pool is among what is held.
+            del busiest["KV cache"]
         return SamplingStage(_added(held, busiest), max(model.footprint.rows_in(cache, model.batch), 1))
 
     def _in_gib(self, parts: Parts) -> Parts:
         parts = _added(parts, {"overhead": self.machine.overhead(_total(parts))})
         return {name: parts[name] / GIB for name in in_order(parts) if parts[name]}
+
+
+def _has_graphs(model: PlannedModel) -> bool:
+    """Say whether a model that trains decodes in CUDA graphs. A frozen one's are never kept."""
+    return model.trains and BUILTIN in model.samplers and model.footprint.varlen
 
 
 def _total(parts: Parts) -> float:

@@ -22,7 +22,7 @@ from stridewise.runs.manifest import Manifest
 Changes = dict[str, Any]
 """Values of settings, by their flat names."""
 
-PLANNED = ("gradient_checkpointing", "micro_batch_tokens", "cache_gb", "sampler")
+PLANNED = ("gradient_checkpointing", "micro_batch_tokens", "cache_gb", "sampler", "keep_graphs")
 """The settings that a plan chooses where they are unset. They change a run's results only by rounding."""
 FILLED = 0.95
 """The share of the memory that a plan fills, unless the run cannot do with less."""
@@ -92,6 +92,7 @@ class Planner:
         unset = [name for name, value in objects_of(config).items() if name in PLANNED and value is None]
         changes = sampler | self._for_update(with_values(config, sampler), ranks)
         changes |= self._for_sampling(with_values(config, changes), ranks)
+        changes |= self._for_graphs(with_values(config, changes), ranks)
 
         estimate = self._estimator.estimate(with_values(config, changes), ranks)
         plan = estimate.plan()
@@ -100,6 +101,8 @@ class Planner:
             "micro_batch_tokens": estimate.micro_batch_tokens,
             "sampler": plan.sampler,
         }
+        if "keep_graphs" in changes:
+            values["keep_graphs"] = True
         if plan.sampler == VLLM:
             values["cache_gb"] = _tenths(plan.sampling.get("KV cache", 0.0)) or 0.1
         elif estimate.has_builtin_sampler:
@@ -141,15 +144,19 @@ class Planner:
         if config.model.cache_gb or not estimate.has_builtin_sampler:
             return {}
         card = self._machine.card
+        keeps_pool = config.learner.keep_graphs and estimate.can_keep_graphs
+        growing = replace(estimate, learner=config.learner.model_copy(update={"keep_graphs": False}))
 
         def sampling_with(cache_gb: float) -> MemoryPlan:
-            return replace(estimate, cache_gb=cache_gb).plan()
+            """Plan for a pool that holds no more than the step needs."""
+            return replace(growing, cache_gb=cache_gb).plan()
 
         def fits(tenths: int) -> bool:
-            plan = sampling_with(tenths / 10)
+            plan = replace(estimate, cache_gb=tenths / 10).plan()
             # Later turns and probes may fill what the step's first responses leave of the cache.
             unused = max(tenths / 10 - plan.sampling.get("KV cache", 0.0), 0.0) if card else 0.0
-            return plan.sampling_gb + unused <= FILLED * plan.device_gb
+            peak_gb = plan.peak_gb if keeps_pool else plan.sampling_gb + unused
+            return peak_gb <= FILLED * plan.device_gb
 
         usual = cache_bytes(None, card) / GIB
         if not card and fits(round(10 * usual)):
@@ -164,6 +171,17 @@ class Planner:
             else:
                 high = middle - 1
         return {"cache_gb": low / 10}
+
+    def _for_graphs(self, config: RunConfig, ranks: int) -> Changes:
+        """Keep the graphs only in room that is left over, since the other choices save far more time than they do."""
+        if config.learner.keep_graphs is not None or not isinstance(config, TrainConfig):
+            return {}
+        keeping = {"keep_graphs": True}
+        estimate = self._estimator.estimate(with_values(config, keeping), ranks)
+        if not estimate.can_keep_graphs:
+            return {}
+        plan = estimate.plan()
+        return keeping if plan.sampler == BUILTIN and plan.peak_gb <= FILLED * plan.device_gb else {}
 
     def _fixes(self) -> Iterator[MemoryFix]:
         """Prefer settings that leave the result as it is. Failing that, give the least change of each other kind."""
@@ -219,6 +237,8 @@ class Planner:
                 chosen = {name: value for name, value in plan.chosen.items() if name in freed}
                 if "sampler" in chosen:
                     chosen["sampler"] = (chosen["sampler"],)
+                if "keep_graphs" in freed and values["keep_graphs"]:
+                    chosen.setdefault("keep_graphs", False)
                 differing = {name: value for name, value in chosen.items() if value != values[name]}
                 return MemoryFix(changes | differing, ranks, plan.peak_gb, plan.rows)
         return None

@@ -5,13 +5,19 @@ from dataclasses import dataclass, field
 from typing import Any
 
 _POLICY_PARTS = ("weights", "gradients", "optimizer", "reference model")
-_WORKING_PARTS = ("decoding copy", "KV cache", "activations", "logits", "temporary buffers", "overhead")
+_WORKING_PARTS = ("decoding copy", "KV cache", "CUDA graphs", "activations", "logits", "temporary buffers", "overhead")
 
 
 def in_order(parts: Collection[str]) -> list[str]:
     """Sort the names of a plan's parts: the policy's, then the other models, then what a stage works with."""
     models = [name for name in parts if name not in (*_POLICY_PARTS, *_WORKING_PARTS)]
     return [name for name in (*_POLICY_PARTS, *models, *_WORKING_PARTS) if name in parts]
+
+
+def as_flags(settings: Mapping[str, Any]) -> list[str]:
+    """Return the settings as they are given on the command line."""
+    values = {name: ",".join(value) if isinstance(value, tuple) else value for name, value in settings.items()}
+    return [f"--set {name}={str(value).lower()}" for name, value in values.items()]
 
 
 @dataclass(frozen=True)
@@ -24,9 +30,7 @@ class MemoryFix:
     rows: int | None
 
     def flags(self) -> list[str]:
-        """Return the settings as they are given on the command line."""
-        values = {name: ",".join(value) if isinstance(value, tuple) else value for name, value in self.settings.items()}
-        return [f"--set {name}={str(value).lower()}" for name, value in values.items()]
+        return as_flags(self.settings)
 
 
 @dataclass(frozen=True)
@@ -55,7 +59,10 @@ class MemoryPlan:
     fixes: tuple[MemoryFix, ...] = ()
     """Alternatives that fit, if the plan does not."""
     chosen: Mapping[str, Any] = field(default_factory=dict)
-    """The values of `gradient_checkpointing`, `micro_batch_tokens`, `cache_gb` and `sampler`, where unset."""
+    """The values of `gradient_checkpointing`, `micro_batch_tokens`, `cache_gb` and `sampler`, where unset.
+
+    `keep_graphs` is there too if the plan turns it on.
+    """
     fallback: str | None = None
     """Why vLLM was not chosen on a GPU."""
     dtype: str = ""

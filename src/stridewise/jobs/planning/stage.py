@@ -16,7 +16,7 @@ from stridewise.engine.settings import BUILTIN, VLLM
 from stridewise.jobs.inputs import Inputs
 from stridewise.jobs.models import Sources
 from stridewise.jobs.planning.planner import PlannedRun, Planner
-from stridewise.jobs.planning.report import MemoryPlan
+from stridewise.jobs.planning.report import MemoryPlan, as_flags
 from stridewise.jobs.planning.workload import Workload, longest_prompt
 from stridewise.jobs.samplers import with_sampler
 from stridewise.runs.manifest import Manifest
@@ -27,7 +27,7 @@ C = TypeVar("C", bound=RunConfig)
 
 
 def with_plan(config: C, inputs: Inputs, previous: Manifest | None, ranks: Ranks) -> C:
-    """Return the config with the planned settings, or refuse a run that fits its GPU with none.
+    """Return the config with the planned settings, or refuse a run that fits its GPU with no choice of them.
 
     The first rank plans for the rank with the least memory, so that all have the same settings.
     """
@@ -39,7 +39,7 @@ def with_plan(config: C, inputs: Inputs, previous: Manifest | None, ranks: Ranks
     planned = ranks.lead(lambda: plan_if_possible(config, inputs.sources, machine, _workload(inputs), previous))
     if planned:
         if machine.card and not planned.memory.fits:
-            raise InputError(_refusal(planned.memory))
+            _refuse_unless_all_is_set(planned.memory)
         config = with_values(config, planned.changes)
     elif isinstance(config, TrainConfig):
         config = with_sampler(config, policy, previous)
@@ -68,7 +68,16 @@ def plan_if_possible(
         return None
 
 
-def _refusal(plan: MemoryPlan) -> str:
+def _refuse_unless_all_is_set(plan: MemoryPlan) -> None:
+    """A plan may be wrong, so a user who leaves it nothing to choose is only warned."""
+    if not plan.chosen:
+        console.warn(f"The run may run out of memory. {_shortfall(plan)}")
+        return
+    flags = " ".join(as_flags(plan.chosen))
+    raise InputError(f"{_shortfall(plan)}\nTo try it all the same, set all that the plan would choose: {flags}")
+
+
+def _shortfall(plan: MemoryPlan) -> str:
     need = f"At the length limit the run needs about {plan.peak_gb:.1f} GiB, and the GPU has {plan.device_gb:.1f}."
     if plan.peak_gb <= plan.device_gb:
         need = f"The GPU's {plan.device_gb:.1f} GiB leave vLLM no room for one response at the length limit."
