@@ -81,7 +81,8 @@ def test_search_and_the_outcome_filter(visit, everything):
     page.get_by_label("Search").fill("SEE A d")
     expect(page.locator(".question")).to_have_text("Open the door")
     expect(page.locator(".found")).to_have_text([" see", " a", " door"])
-    expect(page.locator(".turn")).to_have_text(["policygo left", "environment You see a door", "policy open it"])
+    expect(page.locator(".turn .speaker")).to_have_text(["policy", "environment", "policy"])
+    expect(page.locator(".turn > div")).to_have_text(["go left", " You see a door", " open it"])
     page.get_by_label("Search").fill("(.*")
     expect(page.locator(".empty")).to_be_visible()
     page.get_by_label("Search").fill("")
@@ -187,7 +188,7 @@ def test_tool_calls_and_results_are_turns_of_text(visit, tmp_path):
     page = visit(stridewise.report(run.path), "rollouts")
     expect(page.locator(".turn .speaker")).to_have_text(["call", "result", "call", "error", "policy"])
     assert page.locator(".turn > div").all_text_contents() == [text.replace(HOSTILE, SPELT) for text in texts]
-    assert page.locator(".turn :is(img, script, b, tool_call), .environment :is(.up, .down)").count() == 0
+    assert page.locator(".turn > div :is(img, script, b, tool_call), .environment :is(.up, .down)").count() == 0
     go(page, "overview")
     drawn = page.locator(".plot").evaluate_all("(plots) => plots.map((plot) => plot.ariaLabel)")
     assert {

@@ -67,8 +67,9 @@ def diagnose(lines: Sequence[Line]) -> Iterator[Diagnostic]:
     if count := int(sum(_values(lines, "missing_rewards"))):
         yield Diagnostic(
             "Some responses got no reward",
-            f"The grader or reward function failed on {_responses(count)}, which training left out.",
-            "Run `stridewise check` with the same data and reward.",
+            f"{_responses(count)} could not be judged, since a grader, a reward function, an environment or an agent "
+            "failed. Training and the scores leave such responses out.",
+            "Read them under the outcome 'not judged', and run `stridewise check` with the same settings.",
             "missing_rewards",
         )
     if not (gap := trend(lines, "logprob_gap")):

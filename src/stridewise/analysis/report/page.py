@@ -17,16 +17,18 @@ import numpy as np
 
 from stridewise.utils.console import printable
 
-STYLES = ("vendor/uPlot.min.css", "report.css")
+STYLES = ("vendor/uPlot.min.css", "report.css", "turns.css")
 SCRIPTS = (
     "vendor/uPlot.iife.min.js",
     "dom.js",
     "charts.js",
     "rates.js",
     "curves.js",
+    "verdict.js",
     "overview.js",
     "study.js",
     "tokens.js",
+    "turns.js",
     "responses.js",
     "browser.js",
     "patterns.js",

@@ -1,32 +1,30 @@
 """Read a run into the content of its page."""
 
-import math
+import re
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cache, partial
 from pathlib import Path
 from typing import Any, Literal
 
-from stridewise.analysis.comparison import Point, Standing, Trace, compare_arms, held_out_sampling
-from stridewise.analysis.evaluation import Answered, Evaluation, may_have_accuracy
-from stridewise.analysis.overlap import keys_in_training, overlap_note, summarise_held_out
+from stridewise.analysis.comparison import Standing
+from stridewise.analysis.evaluation import Evaluation, may_have_accuracy
+from stridewise.analysis.overlap import keys_in_training, overlap_note
 from stridewise.analysis.report.curves import GENERATOR, Curve, known, metric_curves, phase_of, steps_per_point
+from stridewise.analysis.report.decoder import Decoder
 from stridewise.analysis.report.diagnostics import diagnose
 from stridewise.analysis.report.feedback import FeedbackSummary, Reviews
-from stridewise.analysis.report.groups import Decoder
+from stridewise.analysis.report.held_out import HeldOutSet, Scores, by_reward, evaluated_steps, named_sets
 from stridewise.analysis.report.sample import ShownRollouts, draw_sample, explain
+from stridewise.analysis.report.totals import step_totals
 from stridewise.core.diagnostics import Diagnostic, Line
 from stridewise.methods.ngram.table import Pattern
 from stridewise.methods.registry import idle_parts
 from stridewise.runs.folder import RunFolder, StudyFolder
 from stridewise.runs.record_migrations import migrate_metrics
-from stridewise.trainer.play import Sampling
 from stridewise.utils import files
 from stridewise.utils.errors import InputError
 
 MAX_POINTS = 1000
-MAX_EVALUATIONS = 25
-"""If a run has more, only evenly spaced ones are read."""
 
 
 @dataclass(frozen=True)
@@ -49,9 +47,7 @@ class RunProgress:
         return any(result.accuracy is None for result in self.evaluations.values())
 
     def without_accuracy(self) -> "RunProgress":
-        """A page shows all evaluations by their mean reward if one of them has no accuracy."""
-        blank = {step: replace(e, accuracy=None, pass_at_k={}) for step, e in self.evaluations.items()}
-        return replace(self, evaluations=blank)
+        return replace(self, evaluations=by_reward(self.evaluations))
 
 
 @dataclass(frozen=True)
@@ -76,8 +72,11 @@ class RunPage:
     curves: Mapping[str, Mapping[str, Curve]]
     totals: Mapping[str, Mapping[str, Curve]]
     """The curves of the counts that the rates are out of."""
+    has_accuracy: bool
+    """Whether the responses of training, or those of one of its data sets, are right or wrong."""
     change: Standing | None
     """The last evaluation against the first."""
+    held_out_sets: Sequence[HeldOutSet]
     best: BestStep | None
     feedback: FeedbackSummary | None
     patterns: Sequence[Pattern]
@@ -108,13 +107,13 @@ def run_page(
             f"No problem in {'those steps of ' * bool(asked)}{run.path} matches {' or '.join(map(repr, problems))}. "
             "Give --problem text from a problem's id or question."
         )
-    last, width = max(progress.evaluations, default=0), steps_per_point(progress.step, MAX_POINTS)
+    width = steps_per_point(progress.step, MAX_POINTS)
+    curves = metric_curves([progress.metrics], width)
     reviews = Reviews(run, progress.metrics)
     forked = manifest.forked_from.step if manifest.forked_from else 0
     # A fork's first steps are its parent's, whose settings may differ.
-    totals = [_totals(line, settings) | reviews.totals(line["step"]) for line in progress.metrics[forked:]]
-    latest = progress.evaluations.get(last)
-    paired = latest and last and 0 in progress.evaluations and latest.problems > 1
+    totals = [step_totals(line, settings) | reviews.totals(line["step"]) for line in progress.metrics[forked:]]
+    latest = progress.evaluations.get(max(progress.evaluations, default=0))
     return RunPage(
         name=page_name(run.path),
         job=manifest.job,
@@ -126,9 +125,11 @@ def run_page(
         evaluations=progress.evaluations,
         diagnostics=progress.diagnostics,
         steps_per_point=width,
-        curves=metric_curves([progress.metrics], width),
+        curves=curves,
         totals=metric_curves([totals], width),
-        change=_paired_change(run, last, in_training) if paired else None,
+        has_accuracy=any(re.fullmatch(r"(subject/.*/)?accuracy", key, re.DOTALL) for key in curves),
+        change=Scores(run, in_training).change(progress.evaluations),
+        held_out_sets=named_sets(run, in_training, list(progress.evaluations)),
         best=best,
         feedback=reviews.summary(),
         patterns=decoder.patterns,
@@ -138,18 +139,6 @@ def run_page(
         held_out=not latest or latest.held_out,
         overlap_note=overlap_note(latest.in_training, latest.held_out) if latest and latest.in_training else None,
     )
-
-
-def _totals(line: Line, settings: Mapping[str, Any]) -> dict[str, Any]:
-    """Count a step's groups and responses. A verifier step has one response to each problem."""
-    if "anchors" in line:
-        groups, size = line["anchors"], settings["feedback.redirections"]
-    else:
-        groups, size = settings["prompts"], settings.get("group_size", 1) if phase_of(line) == GENERATOR else 1
-    copied = {key: line.get(key) for key in ("step", "phase", "trained_tokens", "stuck_problems")}
-    judged = groups * size - (line.get("missing_rewards") or 0)
-    segments = round(line["segments"] * judged) if line.get("segments") else None
-    return copied | {"groups": groups, "responses": groups * size, "judged": judged, "segments": segments}
 
 
 def _stored_steps(run: RunFolder, steps: Iterable[int]) -> list[int]:
@@ -166,15 +155,7 @@ def _stored_steps(run: RunFolder, steps: Iterable[int]) -> list[int]:
 def read_progress(run: RunFolder, in_training: Collection[str], needed: int = 0) -> RunProgress:
     """The result always includes the first evaluation, the last, and that of the `needed` step."""
     settings = run.manifest().settings
-    steps = run.steps("evals")
-    held_out = held_out_sampling(settings)
-    sampling = Sampling(held_out["samples"], held_out["max_new_tokens"], held_out["temperature"])
-    read = {*steps[:: math.ceil(len(steps) / MAX_EVALUATIONS) or 1], *steps[-1:], needed}
-    evaluations = {
-        step: summarise_held_out(settings["eval_data"] or "", answered, in_training, sampling, settings["seed"])
-        for step in steps
-        if step in read and (answered := _answered(run, step))
-    }
+    evaluations = Scores(run, in_training).by_step(evaluated_steps(run, needed))
     metrics = [
         migrate_metrics(line, may_have_accuracy(settings)) if phase_of(line) == GENERATOR else line
         for line in files.read_lines(run.metrics)
@@ -182,22 +163,7 @@ def read_progress(run: RunFolder, in_training: Collection[str], needed: int = 0)
     return RunProgress(metrics, evaluations, [*idle_parts(settings, metrics), *diagnose(metrics)])
 
 
-def _answered(run: RunFolder, step: int) -> list[Answered]:
-    settings = run.manifest().settings
-    return [Answered.restored(line, settings) for line in files.read_lines(run.evaluation(step))]
-
-
 def page_name(path: Path) -> str:
     """A study's run is named with its arm."""
     path = path.resolve()
     return f"{path.parent.name}/{path.name}" if (path.parent.parent / StudyFolder.MANIFEST).is_file() else path.name
-
-
-def _paired_change(run: RunFolder, step: int, in_training: frozenset[str]) -> Standing | None:
-    """Judge a step against the start, as `compare` would. Return None if too few problems were judged both times."""
-    readers = {"before": partial(_answered, run, 0), "after": partial(_answered, run, step)}
-    arms = {name: [Trace(name, {}, [Point(0, 0, 0.0, cache(reader))], in_training)] for name, reader in readers.items()}
-    try:
-        return compare_arms(arms).equal_steps[1]
-    except InputError:
-        return None

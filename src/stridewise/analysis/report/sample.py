@@ -7,9 +7,10 @@ from dataclasses import dataclass
 from itertools import chain, zip_longest
 from operator import attrgetter
 
-from stridewise.analysis.report.groups import Decoder, ShownGroup, StoredRollout, show_group
+from stridewise.analysis.report.decoder import Decoder
+from stridewise.analysis.report.groups import ShownGroup, show_group
 from stridewise.analysis.report.page import encode
-from stridewise.analysis.report.stored import data_uri, read_table
+from stridewise.analysis.report.stored import StoredRollout, data_uri, read_table
 from stridewise.runs.folder import RunFolder
 
 MAX_BYTES = 16_000_000
@@ -56,7 +57,9 @@ def draw_sample(run: RunFolder, decoder: Decoder, phases: Mapping[int, str], pro
 
 def explain(sample: ShownRollouts, stored: int, steps: Sequence[int], problems: Sequence[str]) -> str:
     """Say how the sample was chosen. `steps` and `problems` are what was asked for, if anything."""
-    responses = sum(len(group.responses) for group in sample.groups)
+    fresh = sum(len(group.responses) for group in sample.groups if group.age is None)
+    replayed = sum(len(group.responses) for group in sample.groups if group.age is not None)
+    replays = f" Another {replayed:,} are replays of earlier responses." if replayed else ""
     shown = len({group.step for group in sample.groups})
     asked = [
         *([f"the {len(steps):,} steps that --step named" if len(steps) > 1 else f"step {steps[0]}"] if steps else []),
@@ -64,8 +67,8 @@ def explain(sample: ShownRollouts, stored: int, steps: Sequence[int], problems: 
     ]
     scope = f" It is limited to {', and to '.join(asked)}." if asked else ""
     if sample.whole and not asked:
-        return f"This page holds all {responses:,} responses of the run."
-    counts = f"This page holds {responses:,} responses, from {shown:,} of the run's {stored:,} steps.{scope}"
+        return f"This page holds all {fresh:,} responses of the run.{replays}"
+    counts = f"This page holds {fresh:,} responses, from {shown:,} of the run's {stored:,} steps.{replays}{scope}"
     if sample.whole:
         return counts
     return (
@@ -95,7 +98,8 @@ def _halving(steps: Sequence[int]) -> Iterator[int]:
 
 
 def _outline(run: RunFolder, step: int) -> list[StoredRollout]:
-    return read_table(run.rollouts(step), ("group", "problem", "question", "reward", "review.case")).to_pylist()
+    columns = ("group", "problem", "question", "reward", "replayed", "review.case")
+    return read_table(run.rollouts(step), columns).to_pylist()
 
 
 def _bundles(
@@ -115,8 +119,11 @@ def _bundles(
     def uniform(bundle: Iterable[Sequence[int]]) -> bool:
         return all(len({outline[place]["reward"] for place in places} - {None}) < 2 for places in bundle)
 
+    def replayed(bundle: Sequence[Sequence[int]]) -> bool:
+        return bool(outline[bundle[0][0]].get("replayed"))
+
     table = read_table(run.rollouts(step))
-    for bundle in sorted(bundles.values(), key=uniform):
+    for bundle in sorted(bundles.values(), key=lambda bundle: (replayed(bundle), uniform(bundle))):
         yield [show_group(step, table.take(places).to_pylist(), decoder) for places in bundle]
 
 

@@ -1,14 +1,18 @@
 """Read a run's Parquet files and images, whatever its folder is called."""
 
 import base64
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
 from stridewise.core.token_text import Vocabulary
 from stridewise.utils.errors import InputError, brief
+
+StoredRollout = Mapping[str, Any]
+"""A record of a step's Parquet file. An older run lacks some columns."""
 
 LARGEST_IMAGE = 500_000
 

@@ -1,6 +1,7 @@
 // The rollout browser puts search and the lists of steps and problems around the group that a view draws.
-// A view has `accepts(group)` and `draw(group, paint)`. It may have its own first `colouring`, `prefers(group)`
-// for the group to open, `bundle(group)`: all the groups that it draws with that one, and `ownPrompts(group)` if it shows those.
+// A view has `accepts(group)` and `draw(group, paint)`. It may have its own `colourings` and first `colouring`,
+// `prefers(group)` for the group to open, `bundle(group)`: all the groups that it draws with that one, and
+// `ownPrompts(group)` if it shows those.
 
 const filters = { search: "", outcome: "all", ngram: null };
 let lastGroup = null;
@@ -56,8 +57,10 @@ function browser(name, view, groupId) {
   const present = {
     guide: groups.some(guideView.accepts),
     entropy: groups.some((group) => group.responses.some((response) => response.entropy != null)),
+    teacher: groups.some((group) => group.responses.some((response) => response.teacher_logprobs != null)),
   };
-  const colourings = Object.entries(COLOURINGS).filter(([key]) => present[key] ?? true);
+  view.colourings ??= COLOURINGS;
+  const colourings = Object.entries(view.colourings).filter(([key]) => present[key] ?? true);
   let current = named ? bundle(named)[0] : opening(leading), listed = [], steps = [];
   view.colouring ??= "credit";
   const choices = asked(), outcomes = outcomeOptions(content.sample.groups);
@@ -110,7 +113,7 @@ function browser(name, view, groupId) {
     fill(stepName, `Step ${group.step}`, phase !== "generator" && el("small", null, phase));
     fill(problems, listed.filter((other) => other.step === group.step).map((other) =>
       el("button", { type: "button", "aria-current": other === group, onclick: () => open(other) },
-        el("span.excerpt", null, other.question.slice(0, 200)), outcomeDots(bundle(other).flatMap((g) => g.responses)))));
+        el("span.excerpt", null, other.question.slice(0, 200)), outcomeDots(bundle(other).flatMap((g) => g.responses)), replayBadge(other))));
     if (hadFocus) problems.querySelector("[aria-current=true]").focus();
     requestAnimationFrame(keepInSight);
     draw();
@@ -129,14 +132,14 @@ function browser(name, view, groupId) {
 
   function draw() {
     remember(name, current, { colour: view.colouring, ...filters, outcome: filters.outcome === "all" ? null : filters.outcome });
-    const colouring = scaled(view.colouring, bundle(current).flatMap((group) => group.responses));
+    const colouring = scaled(view.colourings, view.colouring, bundle(current).flatMap((group) => group.responses));
     fill(key, current.prompt != null && colourKey(colouring));
     fill(detail, problemCard(current, !view.ownPrompts?.(current)), view.draw(current, { colouring, found: foundTokens, responses: passing(current) }));
   }
 
   function colour(colouring) {
     view.colouring = colouring;
-    switcher.querySelector(`[value=${colouring}]`).checked = true;
+    for (const input of switcher.querySelectorAll("input")) input.checked = input.value === colouring;
     if (!listed.length) return;
     const unfolded = [...detail.querySelectorAll("details")].map((fold) => fold.open);
     draw();
@@ -153,7 +156,7 @@ function browser(name, view, groupId) {
     k: () => moveProblem(-1),
     j: () => moveProblem(1),
     c: () => colour(nextColouring()),
-    g: () => colour(view.colouring === "grpo" ? "credit" : "grpo"),
+    g: () => "grpo" in view.colourings && colour(view.colouring === "grpo" ? "credit" : "grpo"),
     "/": () => search.select(),
   };
 
@@ -170,6 +173,6 @@ function browser(name, view, groupId) {
 }
 
 function outcomeDots(responses) {
-  const dots = responses.slice(0, 16).map((response) => el("i", { "data-outcome": outcomeOf(response) }));
+  const dots = responses.slice(0, 16).map((response) => el("i", { "data-outcome": sideOf(response) }));
   return el("span.dots", null, responses.length <= 16 && dots, el("small", null, tally(responses)));
 }

@@ -8,6 +8,8 @@ const MAIN_CURVES = [
 ];
 /** Each has a title and the pattern of its metrics. A line that is not a rate is named by what the pattern matches. */
 const METHOD_CURVES = [
+  ["Share of the worked solution revealed", /^prefix\/share$/],
+  ["Replayed groups", /^replay\/share$/],
   ["Clip fraction", /^clip_fraction$/],
   ["Each reward function", /(?<=^reward\/).*/s],
   ["Accuracy by subject", /^subject\/.*\/accuracy$/s],
@@ -80,7 +82,7 @@ function heldOutCharts() {
     evaluations.length > 2 && (evaluations.every((result) => result.accuracy != null)
       ? heldOutChart(scoreTitle("accuracy"), [["right", (one) => one.accuracy, (one) => one.accuracy_interval]], { of })
       : heldOutChart(scoreTitle("mean reward"), [["reward", (one) => one.reward, (one) => one.reward_interval]], { format: figure })),
-    subjects.length > 1 && heldOutChart(scoreTitle("accuracy by subject"),
+    subjects.length > 1 && !content.held_out_sets.length && heldOutChart(scoreTitle("accuracy by subject"),
       subjects.map((name) => [`${name} (${first.subjects[name].problems})`, (one) => one.subjects[name]?.accuracy]),
       { of: "each subject's problems, whose number is in brackets" }),
     Boolean(seeksPatterns) && heldOutChart("Unguided responses that use each pattern",
@@ -94,10 +96,13 @@ function curves() {
   const keys = Object.keys(all), onPick = picking();
   const main = (key) => linesOf(key, key, "generator");
   const times = keys.filter((key) => key.startsWith("seconds_")).map((key) => ({ label: key.slice(8), smooth: true, ...overAllPhases(key) }));
+  const unjudged = linesOf("missing_rewards", "not judged");
   const notes = [
     step >= 30 && "A bold line over a faint one is a moving average.",
     width > 1 && `A point is the mean of ${width} steps.`,
     all.reward?.verifier && "Reward, accuracy, tokens and entropy are those of the generator's own steps.",
+    all["prefix/share"] && "Training responses go on from the revealed part of a worked solution, and held-out ones get no such help.",
+    all["replay/share"] && "Replayed groups count only in the step that sampled them.",
     settings["ctrl_r.guide"] && !settings.eval_every &&
       `Unguided responses come from the evaluations. To follow them step by step, set ${settings.eval_data ? "" : "eval_data and "}eval_every.`,
     onPick && "Click a step to read its rollouts.",
@@ -107,6 +112,7 @@ function curves() {
     content.job === "sft" && chart("Loss", main("loss")),
     MAIN_CURVES.map(([key, title]) => chart(title, main(key), { format: formatOf(key), onPick })),
     chart("Lost signal", ["uniform_groups", "cut_off", "no_answer"].flatMap(main), { format: percent, onPick }),
+    unjudged.some(({ y }) => y.some(Boolean)) && chart("Responses that could not be judged", unjudged, { yRange: [0, null], onPick }),
     chart("Seconds per step", [...times, { label: "all", colour: "--muted", smooth: true, ...overAllPhases("seconds") }], { yRange: [0, null], onPick }),
     METHOD_CURVES.filter(([, pattern]) => content.job !== "sft" || !pattern.test("clip_fraction")).map(([title, pattern]) => {
       const found = keys.filter((key) => pattern.test(key));

@@ -56,6 +56,8 @@ function remember(view, group, choices) {
   history.replaceState(null, "", `${address(view, group)}?${query}`);
 }
 
+const visible = (text) => text.replaceAll("\n", "↵");
+
 // Numbers
 
 const DASH = "–";

@@ -5,11 +5,9 @@ const CONTEXT_TOKENS = 9;
 const RANKINGS = [["salient_score", "By credit received"], ["score", "By link to the outcome"]];
 const patternChoice = { ranking: "salient_score", number: null };
 
-const visible = (text) => text.replaceAll("\n", "↵");
-
 function occurrencesByPattern() {
   const found = content.patterns.map(() => []);
-  for (const group of content.sample.groups) {
+  for (const group of content.sample.groups.filter(({ age }) => age == null)) { // A replayed group would count twice.
     for (const response of group.responses) {
       for (const [number, start] of response.ngrams) found[number].push({ group, response, start });
     }

@@ -3,12 +3,15 @@
 const textOf = (response) => (response.text ??= response.tokens.join(""));
 
 /** A run with no accuracy may still have stored a score of 1 or 0 as right or wrong, for its method's use. */
-const isJudged = (response) => response.correct != null && Boolean(content.curves.accuracy);
-const reasonOf = (response) => (response.isCritique || outcomeOf(response) === "scored" ? outcomeOf(response) : response.reason);
+const isJudged = (response) => response.correct != null && content.has_accuracy;
+const reasonOf = (response) => (isJudged(response) && !response.isCritique ? response.reason : outcomeOf(response));
 
 /** A verifier's response is a critique. "Right" and "wrong" are kept for the solution that it is about. */
 for (const group of content.sample?.groups ?? []) {
-  for (const response of group.responses) response.isCritique = group.model === "verifier" && response.review != null;
+  for (const response of group.responses) {
+    response.isCritique = group.model === "verifier" && response.review != null;
+    response.promptTokens = group.prompt_tokens;
+  }
 }
 const solutionOutcome = (critique) => (critique.review.right ? "right" : "wrong");
 
@@ -25,11 +28,15 @@ function tally(responses) {
     const agreed = responses.filter((response) => outcomeOf(response) === "true verdict").length;
     return `${solutionOutcome(responses[0])} solution; ${agreed} of ${count(responses.length, "critique")} said so`;
   }
-  const judged = responses.filter(isJudged);
-  const scored = responses.some((response) => outcomeOf(response) === "scored");
-  if (judged.length && !scored) return `${judged.filter((response) => response.correct).length} of ${judged.length} right`;
-  return `mean reward ${fixed(average(responses.flatMap((response) => response.reward ?? [])))}`;
+  const judged = responses.filter((response) => response.reward != null);
+  const score = judged.every(isJudged)
+    ? `${judged.filter((response) => response.correct).length} of ${judged.length} right`
+    : `mean reward ${fixed(average(judged.map((response) => response.reward)))}`;
+  const unjudged = responses.length - judged.length;
+  return [judged.length > 0 && score, unjudged > 0 && `${unjudged} not judged`].filter(Boolean).join(", ");
 }
+
+const replayBadge = ({ age }) => age != null && el("span.badge.replayed", null, `replayed, ${count(age, "step")} old`);
 
 const promptFold = (group, title) =>
   group.prompt != null && el("details.prompt", null, el("summary", null, title), el("div.text", null, group.prompt));
@@ -43,7 +50,9 @@ function problemCard(group, withPrompt) {
     el("div.question", { tabindex: group.question.length > 400 ? 0 : null }, group.question),
     group.images.length > 0 && el("div.images", null, group.images.map(picture)),
     el("p.facts", null,
-      el("span", null, "gold answer ", el("code", null, group.answer)),
+      replayBadge(group),
+      group.subject && el("span.badge.subject", null, group.subject),
+      group.answer !== "" && el("span", null, "gold answer ", el("code", null, group.answer)),
       el("span", null, group.problem),
       isRedirection(group) && el("span", null, "a redirection: the prompt shows a solution's first steps, with their critique"),
       shown < group.size && el("span", null, `${shown} of its ${group.size} responses fit on this page`)),
@@ -56,23 +65,27 @@ function responseCard(response, paint, body = responseText(response, paint)) {
   const { correct, cut_off: cutOff, extracted, reward, bonus, pattern } = response;
   return el("article.card.response", null,
     el("p.facts", null,
-      isJudged(response) ? tick(correct, reasonOf(response)) : el("span.badge", null, reasonOf(response) ?? "not judged"),
+      isJudged(response) ? tick(correct, reasonOf(response)) : el("span.badge", null, reasonOf(response)),
       cutOff && reasonOf(response) !== "cut off" && el("span.badge", null, "cut off"),
       extracted != null && el("span", null, "answer ", el("code", null, extracted)),
-      el("span", null, `reward ${figure(reward)}${bonus ? `, ${signed(bonus)} of it a bonus` : ""}`),
+      reward != null && el("span", null, `reward ${figure(reward)}${bonus ? `, ${signed(bonus)} of it a bonus` : ""}`),
       el("span", null, count(response.length, "token")),
+      response.revealed > 0 && el("span", null, `after ${response.revealed.toLocaleString("en")} revealed`),
+      response.rows && el("span", null, count(response.rows.length + (response.rows[0].turn > 0), "row")),
       pattern && el("span", null, "guided to ", el("b", null, pattern)),
       response.log_weight != null && el("span", null, `weight ${figure(trainingWeight(response))}`),
       el("span.number", null, `#${response.number}`)),
+    reward == null && el("p.notice", null, "It could not be judged, so training and the scores leave it out. ", response.detail && el("code", null, response.detail)),
     body);
 }
 
 /** Under a reward that says neither right nor wrong, responses are split at the group's mean. */
+function sideOf(response) {
+  const outcome = outcomeOf(response);
+  return outcome !== "scored" ? outcome : response.grpo > 0 ? "above the mean" : "not above the mean";
+}
+
 function sideBySide(responses, draw) {
-  const sideOf = (response) => {
-    const outcome = outcomeOf(response);
-    return outcome !== "scored" ? outcome : response.grpo > 0 ? "above the mean" : "not above the mean";
-  };
   const sides = ["right", "wrong", "true verdict", "false verdict", "no verdict", "above the mean", "not above the mean", "not judged"]
     .map((name) => [name, responses.filter((response) => sideOf(response) === name)])
     .filter(([, members]) => members.length);
@@ -82,5 +95,5 @@ function sideBySide(responses, draw) {
 
 const rolloutsView = {
   accepts: () => true,
-  draw: (group, paint) => sideBySide(paint.responses, (response) => responseCard(response, paint)),
+  draw: (group, paint) => [turnTable(paint), sideBySide(paint.responses, (response) => responseCard(response, paint))],
 };

@@ -21,13 +21,10 @@ function potentialChart(responses) {
 
 function segmentRows(response, paint) {
   const potentials = potentialsOf(response), edges = [...response.cuts, lengthOf(response)];
-  const chosen = [...chosenPlaces(response)];
   const rows = response.cuts.map((start, k) => {
     const stop = edges[k + 1], [from, to] = potentials.slice(k, k + 2);
-    const credit = average(chosen.filter((place) => start <= place && place < stop).map((place) => creditAt(response, place)));
-    const text = response.tokens
-      ? response.turns.map(([first, last, own]) => tokenSpans(response, Math.max(first, start), Math.min(last, stop), own, paint))
-      : count(stop - start, "token");
+    const credit = meanOver(response, start, stop, creditAt);
+    const text = response.tokens ? turnBlocks(response, paint, start, stop) : count(stop - start, "token");
     return el("div.segment", null,
       el("div.progress", null,
         el("span", null, `${fixed(from)} → ${fixed(to)}`),
@@ -44,6 +41,7 @@ const segmentsView = {
   accepts: (group) => group.responses.some(isSegmented),
   draw: (group, paint) => [
     potentialChart(paint.responses),
+    turnTable(paint),
     sideBySide(paint.responses, (response) => responseCard(response, paint, isSegmented(response) ? segmentRows(response, paint) : undefined)),
   ],
 };

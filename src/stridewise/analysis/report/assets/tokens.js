@@ -8,6 +8,12 @@ function creditAt(response, place) {
   return advantage == null ? null : advantage * (at(response.weight, place) ?? 1);
 }
 
+/** Returns the teacher's log-prob of a token minus the policy's. */
+function teacherOpinion(response, place) {
+  const teacher = at(response.teacher_logprobs, place);
+  return teacher == null ? null : teacher - at(response.logprobs, place);
+}
+
 const EASING = 0.75; // It is below 1, so that one large value does not wash out the rest of its group.
 const CREDIT_ENDS = ["weakened", "strengthened"];
 const COLOURINGS = {
@@ -15,6 +21,7 @@ const COLOURINGS = {
   grpo: { label: "Plain GRPO's", ends: CREDIT_ENDS, value: (response) => response.grpo, scaleOf: ["credit", "grpo"] },
   difference: { label: "Difference", ends: ["less than GRPO", "more"], value: (r, place) => (creditAt(r, place) ?? 0) - r.grpo },
   entropy: { label: "Entropy", ends: ["sure", "unsure"], value: (r, place) => at(r.entropy, place), unsigned: true },
+  teacher: { label: "Teacher's opinion", ends: ["less likely to the teacher", "likelier"], value: teacherOpinion },
   guide: { label: "Guide's push", ends: ["held back", "pushed"], value: (r, place) => -(at(r.guide_logratio, place) ?? 0) },
 };
 
@@ -23,14 +30,14 @@ function* chosenPlaces(response) {
 }
 
 /** Adds the value that gets the full colour. The two credits share it, so that they can be compared. */
-function scaled(name, responses) {
+function scaled(colourings, name, responses) {
   let reach = 0;
-  for (const other of COLOURINGS[name].scaleOf ?? [name]) {
+  for (const other of colourings[name].scaleOf ?? [name]) {
     for (const response of responses) {
-      for (const place of chosenPlaces(response)) reach = Math.max(reach, Math.abs(COLOURINGS[other].value(response, place)));
+      for (const place of chosenPlaces(response)) reach = Math.max(reach, Math.abs(colourings[other].value(response, place)));
     }
   }
-  return { ...COLOURINGS[name], reach: reach < 0.005 ? 0 : reach };
+  return { ...colourings[name], reach: reach < 0.005 ? 0 : reach };
 }
 
 function colourKey({ ends, reach, unsigned }) {
@@ -50,6 +57,18 @@ function* cells(tokens, start, stop) {
   }
 }
 
+function tint(node, value, { reach, unsigned }) {
+  if (!value || !reach) return;
+  node.classList.add(unsigned ? "unsure" : value > 0 ? "up" : "down");
+  node.style.setProperty("--size", ((Math.abs(value) / reach) ** EASING).toFixed(3));
+}
+
+/** Returns a token's number in the stored rollout, which also counts the repeats that the page leaves out. */
+function storedNumber(response, place) {
+  const repeats = response.rows?.flatMap((row) => row.repeats) ?? [];
+  return repeats.reduce((number, repeat) => number + (repeat.at <= place ? repeat.size : 0), place + 1);
+}
+
 const tokenOfSpan = new WeakMap();
 
 /** `paint` has the `colouring`, and `found(response)`: the set of tokens that match a search. */
@@ -60,16 +79,12 @@ function tokenSpans(response, start, stop, chosen, paint) {
     const places = Array.from({ length: last - first }, (_, offset) => first + offset);
     const text = response.tokens.slice(first, last).join("");
     const span = el("span.token", null, text);
-    const value = chosen ? average(places.map((place) => colouring.value(response, place) ?? 0)) : 0;
-    if (value && colouring.reach) {
-      span.classList.add(colouring.unsigned ? "unsure" : value > 0 ? "up" : "down");
-      span.style.setProperty("--size", ((Math.abs(value) / colouring.reach) ** EASING).toFixed(3));
-    }
+    if (chosen) tint(span, average(places.map((place) => colouring.value(response, place) ?? 0)), colouring);
     if (/^\s*\n/.test(text)) span.classList.add("newline");
     if (places.some((place) => found.has(place))) span.classList.add("found");
     if (places.some((place) => cuts.has(place))) span.classList.add("cut");
     if (phraseAt(response, last - 1)) span.classList.add("phrase");
-    tokenOfSpan.set(span, { response, places, chosen });
+    tokenOfSpan.set(span, { response, places, chosen, colouring });
     spans.push(span);
   }
   return spans;
@@ -78,27 +93,31 @@ function tokenSpans(response, start, stop, chosen, paint) {
 const phraseAt = (response, place) => response.phrases?.find(({ start, stop }) => start <= place && place < stop);
 
 function tellToken(span) {
-  const { response, places, chosen } = tokenOfSpan.get(span), last = places.at(-1);
+  const { response, places, chosen, colouring } = tokenOfSpan.get(span), last = places.at(-1);
   const each = (read, format) => places.map((place) => format(read(place))).join(", ");
   const field = (name, values, format) => values != null && [name, each((place) => at(values, place), format)];
   const precise = (value) => signed(value, 3);
+  const probability = (value) => (value == null ? DASH : Math.exp(value).toPrecision(2));
   const segment = isSegmented(response) ? response.cuts.findLastIndex((cut) => cut <= last) : -1;
   const phrase = phraseAt(response, last);
   const numbers = definitions([
-    ["credit", each((place) => creditAt(response, place), precise)],
+    response.credits
+      ? [colouring.label, each((place) => colouring.value(response, place), precise)]
+      : ["credit", each((place) => creditAt(response, place), precise)],
     response.weight != null && field("advantage", response.advantage, precise),
     field("weight", response.weight, (value) => fixed(value, 3)),
     ["plain GRPO", precise(response.grpo)],
     field("entropy", response.entropy, (value) => fixed(value, 3)),
-    field("probability", response.logprobs, (value) => (value == null ? DASH : Math.exp(value).toPrecision(2))),
+    field("probability", response.logprobs, probability),
+    field("teacher's probability", response.teacher_logprobs, probability),
     field("log π − log μ", response.guide_logratio, precise),
     segment >= 0 && [`segment ${segment + 1}`, `potential ${potentialsOf(response).slice(segment, segment + 2).map((p) => fixed(p)).join(" → ")}`],
     phrase && ["phrase of", phrase.pattern],
   ]);
   showTip(span.getBoundingClientRect(),
     el("b.text", null, span.textContent.replaceAll("\n", "↵").replaceAll(" ", "·")),
-    el("small", null, places.length > 1 ? `tokens ${places[0] + 1} to ${last + 1}` : `token ${last + 1}`),
-    chosen ? numbers : el("p", null, "Context: the policy did not choose it."));
+    el("small", null, places.length > 1 ? `tokens ${storedNumber(response, places[0])} to ${storedNumber(response, last)}` : `token ${storedNumber(response, last)}`),
+    chosen ? numbers : el("p", null, `${last < response.revealed ? "Revealed from the worked solution" : "Context"}: the policy did not choose it.`));
 }
 
 /** Shows the numbers of a token inside `node` on hover, on a tap, and under the arrow keys. */
@@ -116,22 +135,4 @@ function inspectable(node) {
     tellToken(spans[place]);
   });
   return node;
-}
-
-/** With tools, only a turn that makes a call gets a reply. The response's `errors` has the starts of replies with one. */
-function speaker({ turns, errors }, place) {
-  const [start, , chosen] = turns[place];
-  if (!content.settings.tools?.length) return el("span.speaker", null, chosen ? "policy" : "environment");
-  if (errors?.includes(start)) return el("span.speaker.error", null, "error");
-  return el("span.speaker", null, !chosen ? "result" : place + 1 < turns.length ? "call" : "policy");
-}
-
-function responseText(response, paint) {
-  if (!response.tokens) return el("div.text", null, response.text);
-  const turns = response.turns.map(([start, stop, chosen], place) => {
-    const spans = tokenSpans(response, start, stop, chosen, paint);
-    return response.turns.length === 1 ? spans
-      : el(chosen ? "div.turn" : "div.turn.environment", null, speaker(response, place), el("div", null, spans));
-  });
-  return inspectable(el("div.text", { role: "group", "aria-label": `The tokens of response ${response.number}` }, turns));
 }
