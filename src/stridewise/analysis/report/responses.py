@@ -19,8 +19,8 @@ from stridewise.tasks.tools.toolbox import Fault
 ShownResponse = Mapping[str, Any]
 
 _VERDICT = ("correct", "reason", "detail", "cut_off", "extracted", "reward", "bonus", "turn_rewards")
-_COPIED = (*_VERDICT, "potentials", "pattern", "review", "revealed")
-_PER_TOKEN = ("advantage", "weight", "entropy", "logprobs", "guide_logratio", "teacher_logprobs")
+_COPIED = (*_VERDICT, "potentials", "last_potential", "pattern", "review", "revealed")
+_PER_TOKEN = ("advantage", "weight", "entropy", "logprobs", "guide_logratio", "teacher_logprobs", "student_logprobs")
 
 
 def show_response(record: StoredRollout, prompt_tokens: Sequence[str], decoder: Decoder) -> ShownResponse:

@@ -21,6 +21,7 @@ def step_totals(line: Line, settings: Mapping[str, Any]) -> dict[str, Any]:
     return {
         **{key: line.get(key) for key in ("step", "phase", "trained_tokens", "stuck_problems")},
         "all_groups": all_groups,
+        "all_responses": all_groups * group_size,
         "groups": groups,
         "responses": groups * group_size,
         "judged": judged,

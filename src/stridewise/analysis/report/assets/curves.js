@@ -9,6 +9,8 @@ const MAIN_CURVES = [
 /** Each has a title and the pattern of its metrics. A line that is not a rate is named by what the pattern matches. */
 const METHOD_CURVES = [
   ["Share of the worked solution revealed", /^prefix\/share$/],
+  ["KL from the teacher, nats per token", /(?<=^distill\/)kl$/],
+  ["Responses whose teacher had a hint", /^distill\/hinted$/],
   ["Replayed groups", /^replay\/share$/],
   ["Clip fraction", /^clip_fraction$/],
   ["Each reward function", /(?<=^reward\/).*/s],

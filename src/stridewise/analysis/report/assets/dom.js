@@ -56,8 +56,6 @@ function remember(view, group, choices) {
   history.replaceState(null, "", `${address(view, group)}?${query}`);
 }
 
-const visible = (text) => text.replaceAll("\n", "↵");
-
 // Numbers
 
 const DASH = "–";

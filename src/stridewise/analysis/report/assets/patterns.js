@@ -5,6 +5,8 @@ const CONTEXT_TOKENS = 9;
 const RANKINGS = [["salient_score", "By credit received"], ["score", "By link to the outcome"]];
 const patternChoice = { ranking: "salient_score", number: null };
 
+const visible = (text) => text.replaceAll("\n", "↵");
+
 function occurrencesByPattern() {
   const found = content.patterns.map(() => []);
   for (const group of content.sample.groups.filter(({ age }) => age == null)) { // A replayed group would count twice.

@@ -23,6 +23,7 @@ const RATES = [
   [/^curriculum\/problems\/(.*)/, "$1", "all training problems"],
   [/^curriculum\/draws\/(.*)/, "$1", "the probability of the next draw"],
   [/^prefix\/share$/, "revealed", "a worked solution, as a mean over the step's groups"],
+  [/^distill\/hinted$/, "with a hint", "responses", "all_responses"],
   [/^replay\/share$/, "replayed", "groups", "all_groups"],
   [/^tools\/used$/, "with a call", "judged episodes", "judged"],
   [/^subject\/(.*)\/accuracy$/s, "$1", "the step's responses to each subject"],

@@ -11,7 +11,7 @@ function creditAt(response, place) {
 /** Returns the teacher's log-prob of a token minus the policy's. */
 function teacherOpinion(response, place) {
   const teacher = at(response.teacher_logprobs, place);
-  return teacher == null ? null : teacher - at(response.logprobs, place);
+  return teacher == null ? null : teacher - at(response.student_logprobs, place);
 }
 
 const EASING = 0.75; // It is below 1, so that one large value does not wash out the rest of its group.
@@ -108,7 +108,7 @@ function tellToken(span) {
     field("weight", response.weight, (value) => fixed(value, 3)),
     ["plain GRPO", precise(response.grpo)],
     field("entropy", response.entropy, (value) => fixed(value, 3)),
-    field("probability", response.logprobs, probability),
+    field("probability", response.student_logprobs ?? response.logprobs, probability),
     field("teacher's probability", response.teacher_logprobs, probability),
     field("log π − log μ", response.guide_logratio, precise),
     segment >= 0 && [`segment ${segment + 1}`, `potential ${potentialsOf(response).slice(segment, segment + 2).map((p) => fixed(p)).join(" → ")}`],

@@ -1,7 +1,5 @@
 // An episode shows as its turns, each with its credit and reward, and as the rows in which its context was rewritten.
 
-const PREVIEW = 60; // A folded repeat shows this many characters of each end.
-
 /** Returns the policy's turns, each with its `place` in `response.turns`, its reward, and whether a row begins before it. */
 function policyTurns(response) {
   const rowStarts = new Set(response.rows?.map((row) => row.turn));
@@ -49,13 +47,24 @@ function repeatedText({ sources }, response) {
   return sources.flatMap(([start, stop]) => [...prompt.slice(start, stop), ...response.tokens.slice(inResponse(start), inResponse(stop))]).join("");
 }
 
+/** Names what a repeat is made of, as in "the prompt, turns 3 to 5". A part of a turn counts as that turn. */
+function repeatedParts({ sources }, response) {
+  const offset = response.promptTokens.length;
+  const overlaps = (from, to) => sources.some(([start, stop]) => start < to && from < stop);
+  const runs = [];
+  for (const { start, stop, number } of policyTurns(response)) {
+    if (!overlaps(offset + start, offset + stop)) continue;
+    if (runs.at(-1)?.last === number - 1) runs.at(-1).last = number;
+    else runs.push({ first: number, last: number });
+  }
+  const turns = runs.map(({ first, last }) => (first === last ? `turn ${first}` : `turns ${first} to ${last}`));
+  return [...(overlaps(0, offset) ? ["the prompt"] : []), ...turns].join(", ") || "earlier context";
+}
+
 function repeatFold(repeat, response) {
-  const text = repeatedText(repeat, response);
-  const ends = text.length > 2 * PREVIEW ? `${text.slice(0, PREVIEW)} … ${text.slice(-PREVIEW)}` : text;
   const whole = el("div.repeated");
-  return el("details.repeat", { ontoggle: () => fill(whole, text) },
-    el("summary", null, el("b", null, `${count(repeat.size, "token")} seen before`), el("span", null, visible(ends.toWellFormed()))),
-    whole);
+  return el("details.repeat", { ontoggle: () => fill(whole, repeatedText(repeat, response)) },
+    el("summary", null, el("b", null, `${count(repeat.size, "token")} repeated`), ` from ${repeatedParts(repeat, response)}`), whole);
 }
 
 /** Draws all that the policy saw at the start of a row. What it had seen before is folded, and what is new is open. */
@@ -70,9 +79,9 @@ function rowOpening(response, row, paint) {
     place = repeat.at;
   }
   parts.push(tokenSpans(response, place, stop, false, paint));
-  const seen = row.turn === 0 ? "in place of the group's prompt" : "and nothing above";
+  const cause = row.turn === 0 ? "This episode has a prompt of its own" : "The policy now sees only this context";
   return el("div.row", null,
-    el("p", null, el("b", null, `Row ${number}`), ` The policy saw ${row.context === 1 ? "this token" : `these ${count(row.context, "token")}`}, ${seen}.`),
+    el("p", null, el("b", null, `Row ${number}`), ` ${cause}, of ${count(row.context, "token")}.`),
     el("div.context", null, parts));
 }
 
