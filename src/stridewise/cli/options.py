@@ -17,11 +17,14 @@ Out = Annotated[str | None, Option(help="The folder to write. The same command a
 _Set = Annotated[list[str] | None, Option("--set", metavar="KEY=VALUE", help="Any other setting. Repeatable.")]
 
 _METAVARS = {
+    "agent": "FILE.py:FUNCTION",
+    "environment_factory": "FILE.py:CLASS",
     "lora": "RANK",
     "optimizer": "adamw|adamw-8bit",
     "quantize": "nf4",
     "reward": "FILE.py:FUNCTION[=WEIGHT]",
     "sampler": "vllm|builtin|URL",
+    "teacher": "MODEL|self",
     "tools": "calculator|python|FILE.py:FUNCTION",
 }
 _FLAG_NAMES = {"tools": "tool"}

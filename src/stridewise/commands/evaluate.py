@@ -19,17 +19,15 @@ from stridewise.jobs.eval_store import SetStore, begun_manifest, open_stores
 from stridewise.jobs.models import sources_for
 from stridewise.jobs.resume import dated, with_recorded
 from stridewise.jobs.samplers import check_sampler, samplers_for, with_sampler
+from stridewise.jobs.writers import refuse_unreadable_images
 from stridewise.methods.phrase_files import finder_for, read_library
-from stridewise.methods.spec import Needs
 from stridewise.runs.folder import EvalFolder
 from stridewise.tasks.data.problems import ProblemSet
-from stridewise.tasks.envs.sources import is_environment
 from stridewise.tasks.graders.manager import RewardManager
 from stridewise.trainer.play import Sampling
 from stridewise.utils import console, files
 from stridewise.utils.errors import InputError
 from stridewise.utils.paths import PathLike
-from stridewise.utils.user_code import Spec
 
 
 def evaluate(
@@ -62,8 +60,9 @@ def evaluate(
         sets = [fitting_problems(found, config.task, config.sampling.max_new_tokens, env) for found in sets]
         in_training = _count_in_training(config.model.model, sets)
         retrying = config.retrying
-        _refuse_unmet(retrying.needs, config.sets.data, sets)
         sources = sources_for(source, config.model, retrying.needs.models)
+        problems = (problem for found in sets for problem in found.problems)
+        refuse_unreadable_images(retrying.needs.models, sources, problems)
         config = with_sampler(config, source, before)
         stores: Sequence[SetStore | None] = [None] * len(sets)
         if folder:
@@ -104,13 +103,6 @@ def _count_in_training(model: str, sets: Sequence[ProblemSet]) -> list[int]:
         if count:
             console.warn(included_note(found.name, count, len(found.problems)))
     return counts
-
-
-def _refuse_unmet(needs: Needs, data: Sequence[Spec], sets: Sequence[ProblemSet]) -> None:
-    if needs.stateless_env and any(map(is_environment, data)):
-        raise InputError(needs.stateless_env)
-    if needs.text_only and any(problem.images for found in sets for problem in found.problems):
-        raise InputError(needs.text_only)
 
 
 def _retry(runner: RetrialRunner, found: ProblemSet, store: SetStore | None, revisions: Mapping[str, str]) -> Retrial:

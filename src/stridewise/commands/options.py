@@ -9,8 +9,8 @@ from stridewise.utils.paths import PathLike
 if TYPE_CHECKING:
     from peft import LoraConfig
 
-Data = PathLike | Sized
-"""The name of a source, or a list of dicts, a Dataset or a DataFrame."""
+Data = PathLike | Sized | Callable[[], Any]
+"""The name of a source, or a list of dicts, a Dataset or a DataFrame, or an environment's class."""
 Function = str | Callable[..., Any]
 Reward = Function | tuple[Function, float]
 
@@ -34,7 +34,12 @@ class TaskOptions(TypedDict, total=False):
     strict: bool
     reward: Reward | Sequence[Reward]
     tools: Function | Sequence[Function]
+    environment_factory: Function | Mapping[str, Function]
     patterns: PathLike | Sequence[PathLike]
+
+
+class AgentOptions(TypedDict, total=False):
+    agent: Function
 
 
 class EvalOptions(TaskOptions, RetryOptions, total=False):

@@ -39,12 +39,15 @@ def as_data(setting: str, value: Any) -> Any:
 
 
 def _is_a_set(value: Any) -> bool:
-    return isinstance(value, str | PathLike | ScriptObject | Sized) and not isinstance(value, Mapping)
+    is_source = isinstance(value, str | PathLike | ScriptObject | Sized) or callable(value)
+    return is_source and not isinstance(value, Mapping)
 
 
 def _records(name: str, value: Any) -> Any:
     if value is None or isinstance(value, str | PathLike | ScriptObject):
         return value
+    if callable(value) and not isinstance(value, Sized):
+        return _named(value)  # an environment's class
     kind = type(value).__name__
     if isinstance(value, Mapping):
         first = next(iter(value), "train")

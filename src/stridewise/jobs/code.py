@@ -3,7 +3,7 @@
 import hashlib
 import json
 import platform
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -12,10 +12,11 @@ from stridewise.config.places import fields_of, objects_of
 from stridewise.core.problems import Problem
 from stridewise.core.settings import Role, Settings
 from stridewise.runs.manifest import Fingerprints, Manifest
+from stridewise.tasks.agents.loading import load_agent
 from stridewise.utils import console
 from stridewise.utils.errors import InputError
 from stridewise.utils.fingerprint import fingerprint, ignore_own_changes
-from stridewise.utils.user_code import load_function, names_function, split_weight
+from stridewise.utils.user_code import Spec, load_function, names_function, split_weight
 
 
 def user_functions(settings: Settings) -> dict[str, Callable[..., Any]]:
@@ -25,12 +26,19 @@ def user_functions(settings: Settings) -> dict[str, Callable[..., Any]]:
     for name, field in fields_of(type(settings)):
         value = values[name]
         if Role.FUNCTION in field.metadata and name != "method":  # a method that is a function is also the credit
-            for spec in filter(names_function, value if isinstance(value, tuple) else [value]):
+            for spec in filter(names_function, _specs_in(value)):
                 label = f"{'tool' if name == 'tools' else name} {spec}"
-                found[label + "'" * sum(other.startswith(label) for other in found)] = load_function(
-                    split_weight(spec)[0]
-                )
+                label += "'" * sum(other.startswith(label) for other in found)
+                found[label] = load_agent(spec) if name == "agent" else load_function(split_weight(spec)[0])
     return found
+
+
+def _specs_in(value: Any) -> Iterable[Spec]:
+    if isinstance(value, dict):
+        return value.values()
+    if isinstance(value, tuple):
+        return value
+    return [] if value is None else [value]
 
 
 def fingerprints(settings: Settings) -> Fingerprints:

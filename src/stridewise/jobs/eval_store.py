@@ -13,7 +13,7 @@ from stridewise.config.places import record_of
 from stridewise.core.problems import Problem
 from stridewise.jobs.code import columns_hash, refuse_edited_code, running_code
 from stridewise.jobs.resume import tell_of_retired
-from stridewise.jobs.scoring_changes import grader_disagrees, scored_by_user
+from stridewise.jobs.scoring_changes import grader_disagrees, scored_by_user, user_scorers
 from stridewise.runs.checksums import set_aside
 from stridewise.runs.folder import EvalFolder
 from stridewise.runs.locking import claim
@@ -51,7 +51,7 @@ class SetStore:
         files.append_lines(self._responses, (problem.stored() for problem in batch))
 
     def save_scored(self, batch: ScoredBatch) -> None:
-        if scored_by_user(self._settings["reward"], self._problems):
+        if scored_by_user(user_scorers(self._settings), self._problems):
             batch.save(self._scored, self._problems)
 
     def retrial(self, revisions: Mapping[str, str]) -> Retrial | None:
@@ -103,7 +103,7 @@ def open_stores(
     stores = [SetStore(folder, place, found.problems, settings) for place, found in enumerate(sets)]
     hashes = [found.digest for found in sets]
     identity = {"model_revision": source.revision, "data_hashes": hashes, "chat_template_hash": source.template_hash}
-    columns = {"columns_hashes": [columns_hash(found.problems) for found in sets]} if config.task.grading.reward else {}
+    columns = {"columns_hashes": [columns_hash(found.problems) for found in sets]} if user_scorers(settings) else {}
     with claim(folder.path, EvalFolder.MANIFEST), running_code(config) as code:
         before = begun_manifest(folder)
         if before:

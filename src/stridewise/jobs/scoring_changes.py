@@ -19,6 +19,11 @@ from stridewise.utils.errors import InputError
 from stridewise.utils.user_code import Spec
 
 
+def user_scorers(settings: Mapping[str, Any]) -> list[str]:
+    """Return the reward functions and the agent that stored settings name."""
+    return [*settings["reward"], *filter(None, [settings.get("agent")])]
+
+
 def scored_by_user(rewards: Sequence[Spec], problems: Sequence[Problem]) -> bool:
     """Return whether anything but the built-in graders scores these problems."""
     return bool(problems and (rewards or maker_of(problems[0])))
@@ -54,7 +59,7 @@ def grader_disagrees(
     lines: Sequence[Mapping[str, Any]], settings: Mapping[str, Any], env: TaskEnv, problems: Sequence[Problem]
 ) -> bool:
     """Return whether today's grader may judge the responses in an evaluation's lines otherwise than they were."""
-    if not (lines and problems and judged_by_grader(settings)) or maker_of(problems[0]):
+    if not (lines and problems and judged_by_grader(settings)) or env.has_state(problems[0]):
         return False
     if settings["tools"]:  # The grader reads the last turn, which a stored text does not mark.
         return True

@@ -20,6 +20,8 @@ T = TypeVar("T")
 _TICK = 0.05
 _CLEAN_UP = 1.0
 """A function that has timed out gets this many seconds for its `finally` blocks, and is then interrupted again."""
+_LOOP_THREADS = 4096
+"""The most threads of `asyncio.to_thread`. With fewer than its episodes, an agent would wait for itself."""
 _LOOP_LOCK = threading.Lock()
 _deadline = math.inf
 """The call on the main thread must end by this time."""
@@ -125,9 +127,13 @@ def _in_thread(seconds: float, work: Callable[[], T]) -> T:
     thread.start()
     if concurrent.futures.wait([outcome], seconds).done:
         return outcome.result()
-    # An endless loop would slow the rest of the run, so the thread gets TimedOut when it next runs Python code.
-    ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(thread.ident or 0), ctypes.py_object(TimedOut))
+    interrupt(thread)
     raise TimedOut
+
+
+def interrupt(thread: threading.Thread) -> None:
+    """Raise TimedOut in a thread when it next runs Python code, since an endless loop would slow the run."""
+    ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(thread.ident or 0), ctypes.py_object(TimedOut))
 
 
 def awaited(values: list[Any], seconds: float | None) -> list[Any]:
@@ -146,8 +152,7 @@ def awaited(values: list[Any], seconds: float | None) -> list[Any]:
     async def keep_results() -> None:
         await asyncio.gather(*map(keep_result, waiting), return_exceptions=True)
 
-    with _LOOP_LOCK:
-        loop = _event_loop(os.getpid())
+    loop = event_loop()
     future = asyncio.run_coroutine_threadsafe(keep_results(), loop)
     try:
         in_time = concurrent.futures.wait([future], seconds).done
@@ -157,14 +162,27 @@ def awaited(values: list[Any], seconds: float | None) -> list[Any]:
     if not in_time:
         cut_short.set()
         if concurrent.futures.wait([asyncio.run_coroutine_threadsafe(asyncio.sleep(0), loop)], _CLEAN_UP).not_done:
-            _event_loop.cache_clear()  # A function blocks the loop, so later calls need another.
+            abandon_loop(loop)
     return ended
+
+
+def event_loop() -> asyncio.AbstractEventLoop:
+    """Return the loop of all users' async functions, since an async client is bound to the loop that first used it."""
+    with _LOOP_LOCK:
+        return _event_loop(os.getpid())
+
+
+def abandon_loop(loop: asyncio.AbstractEventLoop) -> None:
+    """Give later calls another loop, since a function blocks this one."""
+    with _LOOP_LOCK:
+        if loop is _event_loop(os.getpid()):
+            _event_loop.cache_clear()
 
 
 @functools.cache
 def _event_loop(pid: int) -> asyncio.AbstractEventLoop:
-    """Each process has one loop for all calls, since an async client is bound to the loop that first used it."""
     loop = asyncio.new_event_loop()
+    loop.set_default_executor(concurrent.futures.ThreadPoolExecutor(_LOOP_THREADS))
 
     def run() -> None:
         while True:

@@ -2,11 +2,8 @@ import json
 import subprocess
 import sys
 
-import pytest
-
 from stridewise import check
 from stridewise.analysis.duplicates import count_duplicates, count_overlap
-from stridewise.utils.errors import InputError
 
 GOOD = [{"question": f"What is {n} + 1?", "answer": n + 1} for n in range(5)]
 BAD = [{"question": "None?", "answer": None}, {"question": "Half?", "answer": "\\frac{1}{"}]
@@ -105,5 +102,3 @@ def test_a_world_is_listed_and_tried(save, tiny_model):
     report = check(data=world, eval_data=world, model=tiny_model, prompts=2, group_size=2, max_new_tokens=2)
     assert (report.ok, report.problems, report.eval_problems, report.overlap) == (True, 3, 2, 1)
     assert report.groups == 2 and "say" in report.prompt
-    with pytest.raises(InputError, match="shape cannot train in a multi-turn"):
-        check(data=world, method="shape")

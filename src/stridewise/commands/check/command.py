@@ -14,9 +14,8 @@ from stridewise.config.resolve import recipe_values, resolve
 from stridewise.engine.settings import BUILTIN, VLLM, ModelSettings
 from stridewise.jobs.data import task_for
 from stridewise.jobs.models import sources_for
-from stridewise.jobs.planning.workload import USUAL_PROMPT, Workload, longest_prompt
+from stridewise.jobs.planning.workload import USUAL_PROMPT, Workload, has_episodes, longest_prompt
 from stridewise.jobs.samplers import check_sampler, with_sampler
-from stridewise.tasks.envs.sources import is_environment
 from stridewise.tasks.graders.manager import RewardManager
 from stridewise.trainer.on_step import OnStep
 from stridewise.utils import console
@@ -67,7 +66,7 @@ def check(
         failures = []
         if config.task.grading.reward and survey.sample:
             failures = try_reward(reward_manager, survey.sample, decisive=not source)
-        if survey.wide_sample and not is_environment(config.batches.data):
+        if survey.wide_sample and not has_episodes(config):
             report = report.with_warnings(
                 paid_cheats(reward_manager, survey.wide_sample, bool(config.task.grading.reward))
             )

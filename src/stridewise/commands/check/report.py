@@ -64,7 +64,7 @@ class CheckReport:
     """The tools that can be called, each with its arguments."""
     tool_format: str | None = None
     tool_metrics: Mapping[str, float] | None = None
-    """The trial step's means per episode, such as `tools/calls`."""
+    """The trial step's means per episode, such as `tools/calls` or `agent/calls`."""
 
     @classmethod
     def of_plan(cls, memory: MemoryPlan, warnings: Sequence[str]) -> "CheckReport":

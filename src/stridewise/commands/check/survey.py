@@ -12,11 +12,10 @@ from stridewise.commands.check.report import CheckConfig, CheckReport
 from stridewise.commands.check.trial import TRIAL_GROUPS
 from stridewise.config.parts import TaskSettings
 from stridewise.core.problems import Problem
-from stridewise.jobs.data import check_method_supports_task, environment_problems, unsplit
+from stridewise.jobs.data import gradable_problems, has_environment, unsplit
 from stridewise.jobs.planning.workload import with_most_text
 from stridewise.tasks.data.problems import scan_problems, skips_bad_rows
 from stridewise.tasks.envs.question import QuestionEnv
-from stridewise.tasks.envs.sources import is_environment
 from stridewise.tasks.graders.manager import RewardManager
 from stridewise.utils.user_code import Spec
 
@@ -44,8 +43,6 @@ class Survey:
         seen, graders = ProblemIndex(), Counter[str]()
         draw = random.Random(config.seed).random
         for number, problem in enumerate(self._usable(config.batches.data, held_out=False)):
-            if problem.images or not number:
-                check_method_supports_task(config.method, config.batches.data, [problem])
             seen.add(problem)
             graders[config.task.grading.grader or problem.grader] += 1
             self.first = self.first or problem
@@ -83,10 +80,10 @@ class Survey:
         )
 
     def _usable(self, source: Spec, held_out: bool, limit: int | None = None) -> Iterator[Problem]:
-        if is_environment(source):
+        if has_environment(source, self._config.task):
             if self._env:
                 self._env.prompt_faults([])  # It raises a fault that every prompt would have.
-            yield from environment_problems(source, self._task(held_out), held_out).problems[:limit]
+            yield from gradable_problems(source, self._task(held_out), self._reward_manager, held_out, limit).problems
             return
         skipped = skips_bad_rows(source, self._config.task.reading)
         problems = self._readable(source, held_out, skipped)

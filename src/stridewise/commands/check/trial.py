@@ -14,7 +14,6 @@ from stridewise.core.tool_format import ToolCall
 from stridewise.jobs.data import toolbox_for
 from stridewise.jobs.reinforcement import build_trainer, library_for, method_inputs
 from stridewise.jobs.samplers import SamplerChoice, services_for
-from stridewise.tasks.envs.sources import is_environment
 from stridewise.tasks.envs.task import TaskEnv
 from stridewise.tasks.graders.manager import Completion, RewardManager
 from stridewise.trainer.metrics import why_no_signal
@@ -84,8 +83,8 @@ def try_step(
         if not used.get("tools/used"):
             warnings.append("No response called a tool. Ask for calls with --system-prompt, or teach them with sft.")
     tokenizer = source.tokenizer.hf
-    # An environment has a prompt only in an episode.
-    prompt = groups[0].prompt if is_environment(config.batches.data) else env.prompt(first)
+    # An environment or an agent has a prompt only in an episode.
+    prompt = groups[0].prompt if env.has_state(first) else env.prompt(first)
     return replace(
         report.with_warnings(warnings),
         prompt=tokenizer.decode(prompt.tolist(), clean_up_tokenization_spaces=False),

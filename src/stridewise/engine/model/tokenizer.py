@@ -13,6 +13,7 @@ import numpy as np
 from stridewise.core.arrays import Tokens, as_tokens
 from stridewise.core.problems import Message, TurnExtras
 from stridewise.core.token_text import StopStrings
+from stridewise.engine.model.chat_format import HfChatFormat
 from stridewise.engine.model.chat_template import ChatTemplate
 from stridewise.engine.model.image_processor import FAMILIES, ImageProcessor
 from stridewise.engine.model.prompt_guard import PromptGuard, require_reply, without_prefill
@@ -70,6 +71,10 @@ class HfTokenizer:
     @cached_property
     def tool_format(self) -> HfToolFormat:
         return HfToolFormat(self)
+
+    @cached_property
+    def chat_format(self) -> HfChatFormat:
+        return HfChatFormat(self, self.tool_format, self._guard)
 
     @cached_property
     def stop_texts(self) -> dict[str, int]:

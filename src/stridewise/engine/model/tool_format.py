@@ -15,15 +15,12 @@ from stridewise.core.problems import Message, TurnExtras
 from stridewise.core.tool_format import Schema, ToolCall
 from stridewise.engine.model.call_syntax import BARE_JSON, JSON, PLAIN, XML, Syntax, parse_turn
 from stridewise.engine.model.chat_tokenizer import ChatTokenizer
+from stridewise.engine.model.control_text import MARK, MARKED, HiddenText, control_tokens
 from stridewise.utils.console import warn
 from stridewise.utils.errors import InputError
 
 _PLAIN_TOOLS = "You can call these tools:\n{tools}\nTo call one, write this and end your turn:\n{example}\n\n"
 
-_MARK = "stridewise5f3a"
-"""A stand-in for other text while a template renders. No template changes it, and no tokenizer treats it apart."""
-_MARKED = re.compile(rf"{_MARK}(\d+)x")
-_CONTROL = re.compile(r"<\S+>|\[\S+\]")
 _TRIAL_TOOL = {
     "type": "function",
     "function": {
@@ -32,7 +29,7 @@ _TRIAL_TOOL = {
         "parameters": {"type": "object", "properties": {"text": {"type": "string", "description": "Any text."}}},
     },
 }
-_TRIAL_ARGUMENTS = {"text": f"{_MARK}call"}
+_TRIAL_ARGUMENTS = {"text": f"{MARK}call"}
 
 
 def schema_of(function: Callable[..., Any]) -> Schema:
@@ -70,7 +67,7 @@ class HfToolFormat:
     @cached_property
     def end_of_calls(self) -> str:
         """The stop token that the template puts between a turn's calls and their results, if there is one."""
-        return self._reply(["trial"], [f"{_MARK}result"])[0]
+        return self._reply(["trial"], [f"{MARK}result"])[0]
 
     def adapted(self, messages: Sequence[Message], extras: TurnExtras) -> tuple[Sequence[Message], TurnExtras]:
         """Return what the chat template is given. If it knows no tools, they are written into the turns' texts."""
@@ -87,19 +84,10 @@ class HfToolFormat:
 
     def encode_results(self, turn: Tokens, names: Sequence[str], results: Sequence[str]) -> Tokens:
         """Text that spells a control token is hidden from the tokenizer, and then encoded byte by byte."""
-        hidden: list[str] = []
-
-        def hide(found: re.Match[str]) -> str:
-            hidden.append(found[0])
-            return f"{_MARK}{len(hidden) - 1}x"
-
-        stop, text = self._reply(names, [self._controls.sub(hide, result) for result in results])
-        parts = [
-            self._tokenizer.spelt(hidden[int(part)]) if place % 2 else self._tokenizer.encode(part)
-            for place, part in enumerate(_MARKED.split(text))
-        ]
+        hidden = HiddenText(self._tokenizer)
+        stop, text = self._reply(names, hidden.hide(results, self._controls))
         ended = not stop or turn[-1] in self._tokenizer.stop_ids  # A stop string ends a turn with no stop token.
-        return np.concatenate([as_tokens([] if ended else [self._tokenizer.stop_texts[stop]]), *parts])
+        return np.concatenate([as_tokens([] if ended else [self._tokenizer.stop_texts[stop]]), hidden.encode(text)])
 
     def decode_results(self, reply: Tokens, names: Sequence[str]) -> list[str]:
         text = self._hf.decode(reply.tolist(), clean_up_tokenization_spaces=False)
@@ -112,34 +100,31 @@ class HfToolFormat:
 
     def _pattern_for(self, names: tuple[str, ...]) -> re.Pattern[str]:
         """The text around the results goes through the tokenizer, which may not give back its spaces."""
-        frame = self._reply(names, [f"{_MARK}0x"] * len(names))[1]
-        parts = [self._hf.decode(self._tokenizer.encode(part).tolist()) for part in _MARKED.split(frame)[::2]]
+        frame = self._reply(names, [f"{MARK}0x"] * len(names))[1]
+        parts = [self._hf.decode(self._tokenizer.encode(part).tolist()) for part in MARKED.split(frame)[::2]]
         return re.compile(" ?(.*?) ?".join(re.escape(part.strip(" ")) for part in parts) + r" ?\Z", re.DOTALL)
 
     @cached_property
     def _quotes_results(self) -> bool:
-        return f'{_MARK}\\"' in self._reply(["trial"], [f'{_MARK}"'])[1]
+        return f'{MARK}\\"' in self._reply(["trial"], [f'{MARK}"'])[1]
 
     @cached_property
     def _controls(self) -> re.Pattern[str]:
-        """Qwen's `<think>` and `</tool_response>` are added tokens that are not marked as special."""
-        added = self._hf.added_tokens_decoder.values()
-        texts = {token.content for token in added if token.special or _CONTROL.fullmatch(token.content)}
-        return re.compile("|".join(map(re.escape, sorted({*texts, _MARK}, key=len, reverse=True))))
+        return control_tokens(self._hf)
 
     def _reply(self, names: Sequence[str], results: Sequence[str]) -> tuple[str, str]:
         """Return the stop token with which the template ends a turn of calls, and its text from there on."""
-        messages, extras = self.adapted(*_trial(names, results, self._takes_parallel_calls))
+        messages, extras = self.adapted(*_trial(names, results, self.takes_parallel_calls))
         if self._hf.chat_template:
             text = self._tokenizer.chat(messages, True, extras=replace(extras, template_kwargs=self._template_kwargs))
         else:
             text = "\n\n".join(message.content for message in messages)
         after_calls = text.rpartition(_TRIAL_ARGUMENTS["text"])[2]
-        _, stop, reply = self._split_at_stop(after_calls)
+        _, stop, reply = self.split_at_stop(after_calls)
         return (stop, reply) if stop else ("", after_calls.partition("</tool_call>")[2])
 
     @cached_property
-    def _takes_parallel_calls(self) -> bool:
+    def takes_parallel_calls(self) -> bool:
         """Llama 3's template refuses several calls in a turn, but renders several results after one."""
         if self._syntax is not PLAIN:
             messages, extras = _trial(["trial"] * 2, ["1", "2"])
@@ -149,14 +134,15 @@ class HfToolFormat:
                 return False
         return True
 
-    def _split_at_stop(self, text: str) -> tuple[str, str, str]:
+    def split_at_stop(self, text: str) -> tuple[str, str, str]:
+        """Partition a text at its first stop token."""
         stop = min((stop for stop in self._tokenizer.stop_texts if stop in text), key=text.index, default=None)
         return text.partition(stop) if stop else (text, "", "")
 
     def _template_syntax(self) -> Syntax | None:
         if not self._hf.chat_template:
             return None
-        messages, extras = _trial(["trial"], [f"{_MARK}result"])
+        messages, extras = _trial(["trial"], [f"{MARK}result"])
         try:
             prompt = self._tokenizer.chat(messages[:1], True, extras=extras)
             if prompt == self._tokenizer.chat(messages[:1], True):
@@ -167,14 +153,14 @@ class HfToolFormat:
         prompt = re.sub(r"<think>\s*(</think>\s*)?$", "", prompt)
         start = next((place for place, (a, b) in enumerate(zip(prompt, whole, strict=False)) if a != b), len(prompt))
         opening, argument, rest = whole[start:].partition(_TRIAL_ARGUMENTS["text"])
-        closing, _, reply = self._split_at_stop(rest)
+        closing, _, reply = self.split_at_stop(rest)
         turn, syntaxes = opening + argument + closing, [JSON, XML, BARE_JSON]
         if response_template := getattr(self._hf, "response_template", None):
             example = turn.replace("trial", "NAME").replace(argument, "VALUE").replace("text", "ARGUMENT")
             example = example.rpartition("</think>")[2].strip()
             opening_bytes = example[:6].encode()
             syntaxes.insert(0, Syntax("the tokenizer's response template", response_template, example, opening_bytes))
-        for syntax in syntaxes if f"{_MARK}result" in reply else ():
+        for syntax in syntaxes if f"{MARK}result" in reply else ():
             if parse_turn(self._hf, syntax, turn, False, extras.tools)[1] == [ToolCall("trial", _TRIAL_ARGUMENTS)]:
                 return syntax
         warn(

@@ -10,7 +10,7 @@ from stridewise.config.configs import RunConfig, TrainConfig
 from stridewise.core.problems import Problem
 from stridewise.core.rollouts import Group
 from stridewise.engine.memory.batch import Batch
-from stridewise.tasks.envs.sources import is_environment, maker_of
+from stridewise.jobs.data import has_environment
 from stridewise.tasks.envs.task import TaskEnv
 
 USUAL_PROMPT = 256
@@ -37,7 +37,7 @@ class Workload:
         """Return one rank's share of a step's plain rollouts or examples, with every turn at the length limit."""
         groups = math.ceil(config.batches.prompts / ranks)
         group_size = config.sampling.group_size if isinstance(config, TrainConfig) else 1
-        turns = config.task.environment.max_turns if is_environment(config.batches.data) else 1
+        turns = config.task.environment.max_turns if has_episodes(config) else 1
         response = self.example_tokens or turns * config.sampling.max_new_tokens
         return Batch(groups, group_size, self.prompt_tokens, response)
 
@@ -53,6 +53,11 @@ class Workload:
         return replace(step, groups=groups, group_size=evaluation.eval_samples, response=response)
 
 
+def has_episodes(config: RunConfig) -> bool:
+    """Say whether an environment or an agent makes the prompts, and answers the turns."""
+    return has_environment(config.batches.data, config.task)
+
+
 def with_most_text(problems: Iterable[Problem]) -> list[Problem]:
     """Return the few problems among which the longest prompt is likely to be, so that only those are tokenized."""
 
@@ -63,6 +68,6 @@ def with_most_text(problems: Iterable[Problem]) -> list[Problem]:
 
 
 def longest_prompt(env: TaskEnv, problems: Iterable[Problem]) -> int:
-    """An environment has a prompt only in an episode."""
-    questions = with_most_text(problem for problem in problems if not maker_of(problem))
+    """An environment or an agent has a prompt only in an episode."""
+    questions = with_most_text(problem for problem in problems if not env.has_state(problem))
     return max((len(env.prompt(problem)) for problem in questions), default=USUAL_PROMPT)
