@@ -158,7 +158,7 @@ def test_a_records_template_arguments_frame_every_turn_in_train_and_sft(tmp_path
     said = [call("calculator", expression="6 * 7"), "42"]
     with tool_env(tokenizer, tools=["calculator"], reward=lambda completions: [1.0]) as env:
         group = play(env, said, problem(USER, **columns))
-        tools = list(env.toolbox.schemas)
+        tools = list(env.questions.toolbox.schemas)
     [rollout] = group.rollouts
     for part in group.prompt, rollout.tokens[~rollout.mask]:
         assert tokenizer.hf.decode(part).endswith("assistant\n<think>\n\n</think>\n\n")

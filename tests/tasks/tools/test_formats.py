@@ -76,7 +76,7 @@ def test_an_episode_has_the_ids_of_the_templates_own_rendering(tmp_path, name):
     assert ids(group) == expected
     assert tokenizer.hf.decode(rollout.tokens[rollout.mask]) == "".join(turns)
 
-    [example] = taught(tmp_path, tokenizer, {"messages": messages}, env.toolbox.schemas)
+    [example] = taught(tmp_path, tokenizer, {"messages": messages}, env.questions.toolbox.schemas)
     assert (ids(example), example.rollouts[0].mask.tolist()) == (expected, rollout.mask.tolist())
 
 
@@ -106,7 +106,7 @@ def test_a_template_with_no_tools_gets_the_plain_format(tmp_path):
     with tool_env(tokenizer, tools=[echo], reward=lambda completions: [1.0]) as env:
         group = play(env, [turn, "42"])
     question = (
-        f"You can call these tools:\n{json.dumps(env.toolbox.schemas[0]['function'])}\n"
+        f"You can call these tools:\n{json.dumps(env.questions.toolbox.schemas[0]['function'])}\n"
         "To call one, write this and end your turn:\n"
         '<tool_call>\n{"name": "NAME", "arguments": {"ARGUMENT": VALUE}}\n</tool_call>\n\nWhat is 6 * 7?'
     )
@@ -114,7 +114,7 @@ def test_a_template_with_no_tools_gets_the_plain_format(tmp_path):
     plain = [{"role": role, "content": text} for role, text in zip(["user", "assistant"] * 2, texts, strict=True)]
     assert tokenizer.hf.decode(ids(group)) == rendered(tokenizer, plain, None).rstrip()
     messages = [USER, *calling("a", "b"), {"role": "assistant", "content": "42"}]
-    assert ids(taught(tmp_path, tokenizer, {"messages": messages}, env.toolbox.schemas)[0]) == ids(group)
+    assert ids(taught(tmp_path, tokenizer, {"messages": messages}, env.questions.toolbox.schemas)[0]) == ids(group)
 
 
 @pytest.mark.parametrize("name", ["qwen2_5", "qwen3", "qwen3_5_think", "llama3_2", None, "none"])
@@ -178,7 +178,10 @@ def test_a_records_tools_and_earlier_calls_reach_the_template(tools):
         assert tokenizer.hf.decode(prompt) == expected
         for each in problem, PROBLEM:
             length = len(env.prompt(each))
-            assert (env.longer_than([each], length - 1), env.longer_than([each], length)) == ([(each, length)], [])
+            assert (env.questions.longer_than([each], length - 1), env.questions.longer_than([each], length)) == (
+                [(each, length)],
+                [],
+            )
         assert np.array_equal(env.prompt(replace(PROBLEM, columns={"tools": ["saw"]})), env.prompt(PROBLEM))
 
 

@@ -145,9 +145,7 @@ async def _refusal(_: Request, error: ApiError) -> Response:
 
 
 async def _unknown_route(request: Request, error: HTTPException) -> Response:
-    message = (
-        f"There is no route {request.method} {request.url.path}. The model is at POST /v1/chat/completions."
-    )
+    message = f"There is no route {request.method} {request.url.path}. The model is at POST /v1/chat/completions."
     if request.url.path.endswith("/responses"):
         message += " With openai-agents, use OpenAIChatCompletionsModel."
     return await _refusal(request, ApiError(message, "unknown_url", status=error.status_code))
