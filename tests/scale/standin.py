@@ -52,6 +52,8 @@ class StandIn:
             return {"data": [base, *({"id": name, "parent": "served"} for name in self.adapters)]}
         if path == "/tokenize":
             return {"tokens": self.tokenizer.encode(body["prompt"], add_special_tokens=body["add_special_tokens"])}
+        if path == "/v1/completions" and "prompt_logprobs" in body:
+            return {"choices": [{"index": 0, "prompt_logprobs": self._prompt_logprobs(body)}]}
         if path == "/v1/completions":
             return {"choices": [self._as_text(choice) for choice in self._generate(body, body, body["prompt"])]}
         if path == "/inference/v1/generate":
@@ -112,6 +114,24 @@ class StandIn:
             live = [one for one in live if not any(text in self.detokenize(one[1], sampling) for text in strings)]
         self.generated += sum(len(tokens) for _, tokens, _ in choices)
         return choices
+
+    @torch.no_grad()
+    def _prompt_logprobs(self, body):
+        """Each position has its own token and the likeliest ones, at temperature 1 whatever the request says."""
+        prompt = body["prompt"]
+        if body["model"] != "served":
+            raise Refusal(404, f"The model `{body['model']}` does not exist.")
+        if len(prompt) + body["max_tokens"] > self.context:
+            raise Refusal(400, f"This model's maximum context length is {self.context} tokens.")
+        if body["prompt_logprobs"] > 20:
+            raise Refusal(400, "Requested prompt logprobs is greater than max allowed: 20")
+        positions = [None]
+        logits = self.model(input_ids=torch.tensor([prompt]), use_cache=False).logits[0, :-1]
+        for token, logprobs in zip(prompt[1:], logits.log_softmax(-1), strict=True):
+            ranked = logprobs.argsort(descending=True).tolist()
+            listed = [token, *ranked[: body["prompt_logprobs"]]]
+            positions.append({one: {"logprob": float(logprobs[one]), "rank": ranked.index(one) + 1} for one in listed})
+        return positions
 
     def detokenize(self, tokens, sampling):
         return self.tokenizer.decode(tokens, skip_special_tokens=sampling.get("skip_special_tokens", True))

@@ -18,11 +18,13 @@ from scale.standin import serving
 import stridewise
 from stridewise.core.arrays import as_tokens
 from stridewise.core.problems import Message
+from stridewise.core.ranks import ALONE
 from stridewise.core.samples import Request
 from stridewise.engine.model.source import ModelSource
 from stridewise.engine.settings import ModelSettings
 from stridewise.engine.vllm.client import Server
 from stridewise.engine.vllm.sampler import ServerSampler
+from stridewise.engine.vllm.scorer import ServedSource, ServerScorer
 from stridewise.engine.vllm.weight_sync import base_card
 
 REAL = os.environ.get("STRIDEWISE_TEST_VLLM")
@@ -120,3 +122,13 @@ def test_another_model_or_tokenizer_is_refused_at_the_start(served, tmp_path):
             stridewise.train(
                 model=tmp_path / name, data=served.data, sampler=served.url, max_new_tokens=8, out=tmp_path / "run"
             )
+
+
+@pytest.mark.parametrize("temperature", [1.0, 0.5])
+def test_known_tokens_are_scored_at_the_runs_temperature(served, asking, plain, temperature):
+    ask, prompt = asking
+    responses = [sample.tokens for sample in ask()]
+    scorer = ServerScorer(ServedSource(ModelSettings(model=served.model), None, served.url), 60, ALONE)
+    scores = scorer.score([tiny.group(map(tiny.rollout, responses), prompt)], temperature)
+    for tokens, score in zip(responses, scores, strict=True):
+        np.testing.assert_allclose(score.logprobs, plain(prompt, tokens, temperature), atol=served.gap)

@@ -64,11 +64,13 @@ class DistillSettings(Settings):
         return str(Path(model).expanduser()) if model and model.startswith("~/") else model
 
     @model_validator(mode="after")
-    def _fits_the_teacher(self) -> Self:
+    def _can_work(self) -> Self:
         if self.hint and self.teacher not in (None, SELF):
             raise ValueError(f"only the teacher `{SELF}` is shown a hint. Leave distill.hint out")
         if self.server and self.teacher == SELF:
             raise ValueError(f"the teacher `{SELF}` is the policy, and has no server. Leave distill.server out")
+        if not (self.weight or self.reward_weight):
+            raise ValueError("with both weights at 0, nothing would be learnt")
         return self
 
 

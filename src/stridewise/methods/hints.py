@@ -7,15 +7,17 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from stridewise.core.arrays import Floats, Tokens, common_length
+from stridewise.core.arrays import Floats, Tokens
 from stridewise.core.diagnostics import IdleCheck
-from stridewise.core.problems import Message, Problem
+from stridewise.core.problems import Problem
 from stridewise.core.protocols import Tokenizer
 from stridewise.core.rollouts import Group, Rollout, rollouts_of
+from stridewise.methods.grpo import GrpoSettings, group_advantages
 from stridewise.trainer.context import StepContext
+from stridewise.trainer.notes import with_note
 from stridewise.utils.errors import InputError, suggest
 
-WORDING = "\n\nHere is a correct solution, for reference:\n\n{hint}\n\nNow solve the task yourself."
+WORDING = "Here is a correct solution, for reference:\n\n{hint}\n\nNow solve the task yourself."
 NO_HINTS = IdleCheck(
     "The teacher has no hints",
     "no response had a hint that fits the model's context.",
@@ -39,7 +41,6 @@ def refuse_missing_hints(problems: Sequence[Problem], column: str) -> None:
 def hinted_logprobs(groups: Sequence[Group], column: str | None, context: StepContext) -> list[Floats | None]:
     """Return each rollout's log-probs after its hint, or None if it has none that fits the model's context."""
     tokenizer = context.tokenizer
-    end_of_turn = _end_of_turn(tokenizer)
     rows: dict[Rollout, list[Rollout]] = {}
     to_score: list[Group] = []
     for group in groups:
@@ -48,7 +49,7 @@ def hinted_logprobs(groups: Sequence[Group], column: str | None, context: StepCo
             hint = _column_text(group.problem, column) if column else _right_peer_text(group, rollout, tokenizer)
             if not (hint and rollout.length):
                 continue
-            hinted = _hinted_rows(group, rollout, tokenizer.encode(WORDING.format(hint=hint)), end_of_turn)
+            hinted = _hinted_rows(group, rollout, hint, tokenizer)
             if any(len(prompt) + len(row.tokens) > tokenizer.context for prompt, row in hinted):
                 continue
             rows[rollout] = [row for _, row in hinted]
@@ -78,29 +79,17 @@ def _right_peer_text(group: Group, rollout: Rollout, tokenizer: Tokenizer) -> st
 
     Where no grader says what is right, that is a reward above the group's mean.
     """
-    rewards = {r: r.reward for r in group.rollouts if r.reward is not None}
-    lowest = min(rewards.values(), default=0.0)
-    # Measured from the lowest, equal rewards are exactly 0, and so none is above their mean by rounding.
-    total = sum(reward - lowest for reward in rewards.values())
-
-    def is_right(peer: Rollout) -> bool:
-        return (rewards[peer] - lowest) * len(rewards) > total if peer.correct is None else peer.correct
-
-    peers = [peer for peer in rewards if is_right(peer) and not np.array_equal(peer.tokens, rollout.tokens)]
+    advantages = dict(zip(group.rollouts, group_advantages(group.rewards, GrpoSettings()), strict=True))
+    right = [peer for peer in group.rollouts if (advantages[peer] > 0 if peer.correct is None else peer.correct)]
+    peers = [peer for peer in right if not np.array_equal(peer.tokens, rollout.tokens)]
     if not peers:
         return ""
-    best = max(peers, key=rewards.__getitem__)
+    best = max(peers, key=advantages.__getitem__)
     return "\n".join(tokenizer.decode(best.tokens[start:stop]) for start, stop in best.turn_spans).strip()
 
 
-def _end_of_turn(tokenizer: Tokenizer) -> Tokens:
-    """Return the tokens that the chat template puts between a user's text and the policy's first token."""
-    first, second = (tokenizer.render([Message("user", text)]) for text in ("1", "2"))
-    return first[len(first) - common_length(first[::-1], second[::-1]) :]
-
-
-def _hinted_rows(group: Group, rollout: Rollout, hint: Tokens, end_of_turn: Tokens) -> list[tuple[Tokens, Rollout]]:
-    """Split each row at the policy's first token, and put the hint at the end of the turn before it."""
+def _hinted_rows(group: Group, rollout: Rollout, hint: str, tokenizer: Tokenizer) -> list[tuple[Tokens, Rollout]]:
+    """Split each row at the policy's first token, and put the hint at the end of the message before it."""
     hinted = []
     for row in rollout.rows(group.prompt):
         if not row.mask.any():
@@ -108,14 +97,5 @@ def _hinted_rows(group: Group, rollout: Rollout, hint: Tokens, end_of_turn: Toke
         first_chosen = int(row.mask.argmax())
         prompt = np.concatenate([row.prompt, row.tokens[:first_chosen]])
         response = Rollout.unsampled(row.tokens[first_chosen:], row.mask[first_chosen:])
-        hinted.append((np.insert(prompt, _last_turn_end(prompt, end_of_turn), hint), response))
+        hinted.append((with_note(prompt, WORDING.format(hint=hint), tokenizer), response))
     return hinted
-
-
-def _last_turn_end(prompt: Tokens, end_of_turn: Tokens) -> int:
-    """Return the last place from which the prompt repeats the most of `end_of_turn`, or its end if there is none.
-
-    A prefill may follow those tokens, and a record's own template arguments may change the later ones.
-    """
-    starts = np.flatnonzero(np.isin(prompt, end_of_turn[:1])).tolist()
-    return max(reversed(starts), key=lambda start: common_length(prompt[start:], end_of_turn), default=len(prompt))
