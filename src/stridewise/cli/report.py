@@ -11,7 +11,7 @@ from stridewise.utils.errors import InputError
 
 
 def report(
-    folder: Annotated[str, Argument(metavar="RUN", help="A run or a study, finished or not.")],
+    folder: Annotated[str, Argument(metavar="RUN", help="A run, a study or a saved audit, finished or not.")],
     out: Annotated[str | None, Option(metavar="FILE.html", help="The page; RUN/report.html by default.")] = None,
     step: Annotated[list[str] | None, Option(metavar="N[-M]", help="The steps to show. Repeatable.")] = None,
     problem: Annotated[

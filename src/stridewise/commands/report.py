@@ -2,12 +2,15 @@
 
 from collections.abc import Iterable
 from pathlib import Path
+from typing import Any
 
+from stridewise.analysis.report.audit import AuditPage, audit_page
 from stridewise.analysis.report.page import is_report, render
 from stridewise.analysis.report.run import BestStep, RunPage, run_page
 from stridewise.analysis.report.study import StudyPage, study_page
 from stridewise.config.resolve import flatten
 from stridewise.jobs.scores import HeldOutScores
+from stridewise.runs.audit_folder import AuditFolder
 from stridewise.runs.folder import RunFolder, StudyFolder
 from stridewise.utils import files
 from stridewise.utils.errors import InputError, WriteError
@@ -18,9 +21,9 @@ from stridewise.utils.secrets import without_secrets
 def report(
     folder: PathLike, *, out: PathLike | None = None, steps: Iterable[int] = (), problems: str | Iterable[str] = ()
 ) -> Path:
-    """Write one HTML page about a run or a study, finished or not, and return its path.
+    """Write one HTML page about a run, a study or a saved audit, finished or not, and return its path.
 
-    `steps` and `problems` choose a run's rollouts. A problem is named by text from its id or its question.
+    `steps` and `problems` choose the rollouts. A problem is named by text from its id or its question.
     """
     path = Path(folder).expanduser()
     target = Path(out).expanduser() if out else path / "report.html"
@@ -30,18 +33,21 @@ def report(
     if "" in texts:
         raise InputError("--problem is empty. Give it text from a problem's id or question.")
 
-    page: RunPage | StudyPage
+    page: RunPage | StudyPage | AuditPage
     if (path / StudyFolder.MANIFEST).is_file():
         if texts or any(True for _ in steps):
             raise InputError(f"{path} is a study, whose page has no rollouts to choose. Name a run: {path}/ARM/seed-N.")
         page = study_page(path)
     elif RunFolder(path).begun:
-        settings = dict(flatten(without_secrets(RunFolder(path).manifest().settings)))
-        page = run_page(RunFolder(path), settings, steps, texts, _best(RunFolder(path)))
+        run = RunFolder(path)
+        page = run_page(run, _shown_settings(run), steps, texts, _best(run))
+    elif AuditFolder(path).begun:
+        audit = AuditFolder(path)
+        page = audit_page(audit, _shown_settings(audit), steps, texts)
     else:
         raise InputError(
-            f"{path} is not a run or a study: it has no {RunFolder.MANIFEST} or {StudyFolder.MANIFEST}. "
-            "Name the folder that train, sft or study wrote."
+            f"{path} is not a run or a study, nor an audit: it has no {RunFolder.MANIFEST}, {StudyFolder.MANIFEST} or "
+            f"{AuditFolder.MANIFEST}. Name the folder that train, sft, study or audit wrote."
         )
     try:
         if target.exists() and target.stat().st_size and not is_report(target):
@@ -53,6 +59,10 @@ def report(
         reason = getattr(cause, "strerror", None) or cause
         raise InputError(f"{target} cannot be written: {reason}. Choose another --out.") from None
     return target
+
+
+def _shown_settings(folder: RunFolder) -> dict[str, Any]:
+    return dict(flatten(without_secrets(folder.manifest().settings)))
 
 
 def _best(run: RunFolder) -> BestStep | None:

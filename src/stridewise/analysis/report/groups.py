@@ -14,6 +14,8 @@ from stridewise.methods.grpo import GrpoSettings, group_advantages
 
 MAX_TOKENS = 150_000
 """A larger group is shown in part. Context that an episode repeats does not count."""
+CREDIT_COST = 0.5
+"""Each of an audit's credits adds at most this much to the room that a token takes."""
 
 
 @dataclass(frozen=True)
@@ -68,12 +70,13 @@ def _fitting(
     above = [place for place, advantage in enumerate(grpo) if advantage > 0]
     others = [place for place, advantage in enumerate(grpo) if advantage <= 0]
     shown: dict[int, ShownResponse] = {}
-    tokens = 0
+    tokens = 0.0
     for place in chain(*zip_longest(above, others)):
         if place is None:
             continue
         response = show_response(records[place], prompt_tokens, decoder)
-        tokens += sum(stop - start for start, stop, _ in response["turns"])
+        length = sum(stop - start for start, stop, _ in response["turns"])
+        tokens += length * (1 + CREDIT_COST * len(response.get("credits", ())))
         if shown and tokens > MAX_TOKENS:
             break
         shown[place] = {**response, "number": place + 1, "grpo": grpo[place]}

@@ -35,6 +35,7 @@ SCRIPTS = (
     "segments.js",
     "guide.js",
     "critiques.js",
+    "audit.js",
     "main.js",
 )
 """They are joined in this order, and share one scope."""

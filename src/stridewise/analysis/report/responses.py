@@ -19,7 +19,7 @@ from stridewise.tasks.tools.toolbox import Fault
 ShownResponse = Mapping[str, Any]
 
 _VERDICT = ("correct", "reason", "detail", "cut_off", "extracted", "reward", "bonus", "turn_rewards")
-_COPIED = (*_VERDICT, "potentials", "last_potential", "pattern", "review", "revealed")
+_COPIED = (*_VERDICT, "potentials", "last_potential", "pattern", "review", "revealed", "true_advantages")
 _PER_TOKEN = ("advantage", "weight", "entropy", "logprobs", "guide_logratio", "teacher_logprobs", "student_logprobs")
 
 
@@ -47,6 +47,7 @@ def show_response(record: StoredRollout, prompt_tokens: Sequence[str], decoder: 
         **{column: _per_token(record.get(column), kept) for column in _PER_TOKEN},
         **({"tokens": kept_tokens} if vocabulary else {"text": record["text"]}),
         **_indices(record, decoder, kept_before),
+        "credits": _credits(record, kept) or None,
         "length": int(mask.sum()),
         "turns": kept_turns,
         "rows": rows or None,
@@ -71,14 +72,20 @@ def _failed_calls(tokens: Sequence[str], turns: Sequence[tuple[int, int, bool]])
 
 def _indices(record: StoredRollout, decoder: Decoder, kept_before: Sequence[int]) -> dict[str, Any]:
     """Return the fields that hold indices of tokens."""
-    cuts = record.get("cuts")
+    starts = {column: record[column] for column in ("cuts", "true_starts") if record.get(column) is not None}
     phrases = record.get("phrases")
     ngrams = decoder.ngrams(record["tokens"], record["mask"])
     return {
-        "cuts": cuts and [kept_before[cut] for cut in cuts],
+        **{column: [kept_before[index] for index in indices] for column, indices in starts.items()},
         "phrases": phrases and [p | {end: kept_before[p[end]] for end in ("start", "stop")} for p in phrases],
         "ngrams": [(number, kept_before[start]) for number, start in ngrams],
     }
+
+
+def _credits(record: StoredRollout, kept: Mask) -> list[dict[str, Floats | float | None]]:
+    """Return the advantages and weights of each of an audit's credits."""
+    credits = record.get("credits", {}).values()
+    return [{column: _per_token(values, kept) for column, values in credit.items()} for credit in credits]
 
 
 def _per_token(values: Sequence[float] | None, kept: Mask) -> Floats | float | None:

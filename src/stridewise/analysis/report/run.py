@@ -14,7 +14,7 @@ from stridewise.analysis.report.decoder import Decoder
 from stridewise.analysis.report.diagnostics import diagnose
 from stridewise.analysis.report.feedback import FeedbackSummary, Reviews
 from stridewise.analysis.report.held_out import HeldOutSet, Scores, by_reward, evaluated_steps, named_sets
-from stridewise.analysis.report.sample import ShownRollouts, draw_sample, explain
+from stridewise.analysis.report.sample import ShownRollouts, draw_sample, explain, stored_steps
 from stridewise.analysis.report.totals import step_totals
 from stridewise.core.diagnostics import Diagnostic, Line
 from stridewise.methods.ngram.table import Pattern
@@ -22,7 +22,6 @@ from stridewise.methods.registry import idle_parts
 from stridewise.runs.folder import RunFolder, StudyFolder
 from stridewise.runs.record_migrations import migrate_metrics
 from stridewise.utils import files
-from stridewise.utils.errors import InputError
 
 MAX_POINTS = 1000
 
@@ -95,18 +94,13 @@ def run_page(
 ) -> RunPage:
     manifest = run.manifest()
     stored = run.steps("rollouts")
-    asked = _stored_steps(run, steps)
+    asked = stored_steps(run, steps)
     in_training = keys_in_training(run)
     progress = read_progress(run, in_training, best.step if best else 0)
     decoder = Decoder(run)
     progress = progress.without_accuracy() if progress.scored else progress
     phases = {line["step"]: phase_of(line) for line in progress.metrics}
     sample = draw_sample(run, decoder, {step: phases.get(step, GENERATOR) for step in asked or stored}, problems)
-    if problems and not sample.groups:
-        raise InputError(
-            f"No problem in {'those steps of ' * bool(asked)}{run.path} matches {' or '.join(map(repr, problems))}. "
-            "Give --problem text from a problem's id or question."
-        )
     width = steps_per_point(progress.step, MAX_POINTS)
     curves = metric_curves([progress.metrics], width)
     reviews = Reviews(run, progress.metrics)
@@ -139,17 +133,6 @@ def run_page(
         held_out=not latest or latest.held_out,
         overlap_note=overlap_note(latest.in_training, latest.held_out) if latest and latest.in_training else None,
     )
-
-
-def _stored_steps(run: RunFolder, steps: Iterable[int]) -> list[int]:
-    """Check the steps one at a time, since a mistyped range may be too long to hold."""
-    stored, asked = set(run.steps("rollouts")), set()
-    for step in steps:
-        if step not in stored:
-            fix = f"Choose from {min(stored)} to {max(stored)}." if stored else "It has none: leave --step out."
-            raise InputError(f"{run.path} has no rollouts of step {step!r}. {fix}")
-        asked.add(step)
-    return sorted(asked)
 
 
 def read_progress(run: RunFolder, in_training: Collection[str], needed: int = 0) -> RunProgress:

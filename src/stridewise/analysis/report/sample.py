@@ -7,11 +7,14 @@ from dataclasses import dataclass
 from itertools import chain, zip_longest
 from operator import attrgetter
 
+import pyarrow as pa
+
 from stridewise.analysis.report.decoder import Decoder
 from stridewise.analysis.report.groups import ShownGroup, show_group
 from stridewise.analysis.report.page import encode
 from stridewise.analysis.report.stored import StoredRollout, data_uri, read_table
 from stridewise.runs.folder import RunFolder
+from stridewise.utils.errors import InputError
 
 MAX_BYTES = 16_000_000
 """A page holds at most this many bytes of rollouts and images."""
@@ -30,16 +33,40 @@ class ShownRollouts:
     """Whether nothing that was asked for is left out."""
 
 
-def draw_sample(run: RunFolder, decoder: Decoder, phases: Mapping[int, str], problems: Sequence[str]) -> ShownRollouts:
-    """Choose from the steps in `phases`, which gives the phase of each."""
+def stored_steps(run: RunFolder, steps: Iterable[int]) -> list[int]:
+    """Check the steps one at a time, since a mistyped range may be too long to hold."""
+    stored, asked = set(run.steps("rollouts")), set()
+    for step in steps:
+        if step not in stored:
+            fix = f"Choose from {min(stored)} to {max(stored)}." if stored else "It has none: leave --step out."
+            raise InputError(f"{run.path} has no rollouts of step {step!r}. {fix}")
+        asked.add(step)
+    return sorted(asked)
+
+
+def draw_sample(
+    run: RunFolder,
+    decoder: Decoder,
+    phases: Mapping[int, str],
+    problems: Sequence[str],
+    read_step: Callable[[int], pa.Table] | None = None,
+) -> ShownRollouts:
+    """Choose from the steps in `phases`, which gives the phase of each. `read_step` may add columns to a step's."""
     groups: list[ShownGroup] = []
     images: dict[str, str] = {}
     wanted = _matcher(problems)
     steps = [step for step in phases if not problems or any(map(wanted, _outline(run, step)))]
+    if problems and not steps:
+        where = "those steps of " if len(phases) < len(run.steps("rollouts")) else ""
+        raise InputError(
+            f"No problem in {where}{run.path} matches {' or '.join(map(repr, problems))}. "
+            "Give --problem text from a problem's id or question."
+        )
     left, whole = MAX_BYTES, True
     for step in _by_priority(steps, phases):
         share = MAX_BYTES / min(STEPS, len(steps))
-        for bundle in _bundles(run, decoder, step, wanted):
+        table = read_step(step) if read_step else read_table(run.rollouts(step))
+        for bundle in _bundles(run, decoder, step, table, wanted):
             names = {name for group in bundle for name in group.images} - images.keys()
             found = {name: uri for name in sorted(names) if (uri := data_uri(run.images, name))}
             size = len(encode([bundle, found]).encode())
@@ -55,25 +82,32 @@ def draw_sample(run: RunFolder, decoder: Decoder, phases: Mapping[int, str], pro
     return ShownRollouts(sorted(groups, key=_STEP), images, whole)
 
 
-def explain(sample: ShownRollouts, stored: int, steps: Sequence[int], problems: Sequence[str]) -> str:
+def explain(
+    sample: ShownRollouts, stored: int, steps: Sequence[int], problems: Sequence[str], of_audit: bool = False
+) -> str:
     """Say how the sample was chosen. `steps` and `problems` are what was asked for, if anything."""
+    job, part, parts = ("audit", "batch", "batches") if of_audit else ("run", "step", "steps")
     fresh = sum(len(group.responses) for group in sample.groups if group.age is None)
     replayed = sum(len(group.responses) for group in sample.groups if group.age is not None)
     replays = f" Another {replayed:,} are replays of earlier responses." if replayed else ""
     shown = len({group.step for group in sample.groups})
     asked = [
-        *([f"the {len(steps):,} steps that --step named" if len(steps) > 1 else f"step {steps[0]}"] if steps else []),
+        *(
+            [f"the {len(steps):,} {parts} that --step named" if len(steps) > 1 else f"{part} {steps[0]}"]
+            if steps
+            else []
+        ),
         *([f"problems that match {' or '.join(map(repr, problems))}"] if problems else []),
     ]
     scope = f" It is limited to {', and to '.join(asked)}." if asked else ""
     if sample.whole and not asked:
-        return f"This page holds all {fresh:,} responses of the run.{replays}"
-    counts = f"This page holds {fresh:,} responses, from {shown:,} of the run's {stored:,} steps.{replays}{scope}"
+        return f"This page holds all {fresh:,} responses of the {job}.{replays}"
+    counts = f"This page holds {fresh:,} responses, from {shown:,} of the {job}'s {stored:,} {parts}.{replays}{scope}"
     if sample.whole:
         return counts
     return (
-        f"{counts} No more would fit. The sample takes the last step, the first, and then steps that halve the gaps. "
-        "Within a step, groups whose rewards differ come first, so it is not a fair sample of accuracy. "
+        f"{counts} No more would fit. The sample takes the last {part}, the first, and then {parts} that halve the "
+        f"gaps. Within a {part}, groups whose rewards differ come first, so it is not a fair sample of accuracy. "
         "Choose others with --step or --problem."
     )
 
@@ -103,7 +137,7 @@ def _outline(run: RunFolder, step: int) -> list[StoredRollout]:
 
 
 def _bundles(
-    run: RunFolder, decoder: Decoder, step: int, wanted: Callable[[StoredRollout], bool]
+    run: RunFolder, decoder: Decoder, step: int, table: pa.Table, wanted: Callable[[StoredRollout], bool]
 ) -> Iterator[list[ShownGroup]]:
     """Yield groups that are shown together or not at all: a single one, or all that branch from one solution."""
     outline = _outline(run, step)
@@ -122,7 +156,6 @@ def _bundles(
     def replayed(bundle: Sequence[Sequence[int]]) -> bool:
         return bool(outline[bundle[0][0]].get("replayed"))
 
-    table = read_table(run.rollouts(step))
     for bundle in sorted(bundles.values(), key=lambda bundle: (replayed(bundle), uniform(bundle))):
         yield [show_group(step, table.take(places).to_pylist(), decoder) for places in bundle]
 

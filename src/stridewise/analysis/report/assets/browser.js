@@ -1,7 +1,7 @@
 // The rollout browser puts search and the lists of steps and problems around the group that a view draws.
 // A view has `accepts(group)` and `draw(group, paint)`. It may have its own `colourings` and first `colouring`,
-// `prefers(group)` for the group to open, `bundle(group)`: all the groups that it draws with that one, and
-// `ownPrompts(group)` if it shows those.
+// `prefers(group)` for the group to open, `bundle(group)`: all the groups that it draws with that one,
+// `ownPrompts(group)` if it shows those, and a `stepName` in the singular and the plural.
 
 const filters = { search: "", outcome: "all", ngram: null };
 let lastGroup = null;
@@ -51,6 +51,8 @@ function outcomeOptions(groups) {
 
 function browser(name, view, groupId) {
   const groups = content.sample.groups.filter(view.accepts);
+  const [unit, units] = view.stepName ?? ["step", "steps"];
+  const Unit = unit[0].toUpperCase() + unit.slice(1);
   const bundle = view.bundle ?? ((group) => [group]);
   const leading = groups.filter((group) => bundle(group)[0] === group);
   const named = groups.find((group) => group.id === groupId) ?? (groups.includes(lastGroup) ? lastGroup : null);
@@ -72,9 +74,9 @@ function browser(name, view, groupId) {
   }
   if (groupId && named && !bundle(named).some((group) => passing(group).length)) Object.assign(filters, { search: "", outcome: "all", ngram: null });
 
-  const search = el("input", { type: "search", placeholder: "Search all steps  /", "aria-label": "Search", value: filters.search,
+  const search = el("input", { type: "search", placeholder: `Search all ${units}  /`, "aria-label": "Search", value: filters.search,
     oninput: () => filter({ search: search.value }) });
-  const slider = el("input", { type: "range", min: 0, "aria-label": "Step", oninput: () => openStep(+slider.value) });
+  const slider = el("input", { type: "range", min: 0, "aria-label": Unit, oninput: () => openStep(+slider.value) });
   const [stepName, status, chip] = [el("b"), el("p.note", { role: "status" }), el("div")];
   const [problems, key, detail] = [el("div.problems"), el("div"), el("div.detail")];
   const arrow = (label, sign, by) => el("button", { type: "button", "aria-label": label, onclick: () => moveStep(by) }, sign);
@@ -93,7 +95,7 @@ function browser(name, view, groupId) {
     listed = leading.filter((first) => bundle(first).some((group) => passing(group).length));
     steps = [...new Set(listed.map((group) => group.step))];
     slider.max = Math.max(0, steps.length - 1);
-    fill(status, `${count(listed.length, "problem")} in ${count(steps.length, "step")}`);
+    fill(status, `${count(listed.length, "problem")} in ${count(steps.length, unit, units)}`);
     fill(chip, filters.ngram != null && el("button.chip", { type: "button", "aria-label": "Drop the n-gram filter", onclick: () => filter({ ngram: null }) },
       "with ", el("code", null, visible(content.patterns[filters.ngram].text)), " ✕"));
     const distance = (group) => Math.abs(group.step - current.step);
@@ -109,8 +111,8 @@ function browser(name, view, groupId) {
     current = lastGroup = group;
     const phase = content.phases[group.step] ?? "generator", hadFocus = problems.contains(document.activeElement);
     slider.value = steps.indexOf(group.step);
-    slider.setAttribute("aria-valuetext", `step ${group.step}`);
-    fill(stepName, `Step ${group.step}`, phase !== "generator" && el("small", null, phase));
+    slider.setAttribute("aria-valuetext", `${unit} ${group.step}`);
+    fill(stepName, `${Unit} ${group.step}`, phase !== "generator" && el("small", null, phase));
     fill(problems, listed.filter((other) => other.step === group.step).map((other) =>
       el("button", { type: "button", "aria-current": other === group, onclick: () => open(other) },
         el("span.excerpt", null, other.question.slice(0, 200)), outcomeDots(bundle(other).flatMap((g) => g.responses)), replayBadge(other))));
@@ -166,7 +168,7 @@ function browser(name, view, groupId) {
       search,
       select("Outcome", outcomes, filters.outcome, (outcome) => filter({ outcome })),
       chip,
-      el("div.stepper", null, arrow("Previous step", "‹", -1), stepName, arrow("Next step", "›", 1)),
+      el("div.stepper", null, arrow(`Previous ${unit}`, "‹", -1), stepName, arrow(`Next ${unit}`, "›", 1)),
       slider, status, problems,
       el("p.note.sample", null, content.sample_note)),
     el("div", null, el("div.toolbar", null, groups.some((group) => group.prompt != null) && switcher, key), detail));

@@ -25,8 +25,17 @@ function runSubtitle() {
   return [[method, "grpo"].includes(credit) ? method : `${method} with ${credit} credit`, model, done, duration(content.seconds), sampled].filter(Boolean).join(" · ");
 }
 
-const isStudy = content.kind === "study";
-const views = isStudy ? [{ name: "overview", title: "Overview", draw: studyOverview }] : runViews();
+function studySubtitle() {
+  const { arms, seeds } = content;
+  return `A study of ${count(arms.length, "arm")} by ${arms.some((arm) => arm.seeds < seeds) ? "up to " : ""}${count(seeds, "seed")}`;
+}
+
+const pageKind = {
+  run: { views: runViews, subtitle: runSubtitle },
+  study: { views: () => [{ name: "overview", title: "Overview", draw: studyOverview }], subtitle: studySubtitle },
+  audit: { views: auditViews, subtitle: auditSubtitle },
+}[content.kind];
+const views = pageKind.views();
 const [main, nav, keysDialog, themeButton] = ["main", "nav", "#keys", "#theme"].map((name) => document.querySelector(name));
 
 function route() {
@@ -63,8 +72,7 @@ function press(event) {
   action();
 }
 
-document.getElementById("subtitle").textContent =
-  isStudy ? `A study of ${count(content.arms.length, "arm")} by ${content.arms.some((arm) => arm.seeds < content.seeds) ? "up to " : ""}${count(content.seeds, "seed")}` : runSubtitle();
+document.getElementById("subtitle").textContent = pageKind.subtitle();
 fill(nav, views.length > 1 && views.map(({ name, title }) => link(name, null, title)));
 document.getElementById("show-keys").addEventListener("click", () => keysDialog.showModal());
 themeButton.addEventListener("click", switchTheme);
