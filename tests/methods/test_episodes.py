@@ -13,6 +13,7 @@ from methods.test_guides import CPU, EXACT, Reward, V, hmm_guide, learned_guide,
 
 from stridewise.core.arrays import as_tokens
 from stridewise.core.env import Env, Observation
+from stridewise.core.guidance import History
 from stridewise.core.protocols import Actor
 from stridewise.core.samples import Sample
 from stridewise.core.verdicts import Reason, Verdict
@@ -260,7 +261,7 @@ def test_the_hmm_guide_leaves_a_pattern_to_a_later_turn_with_the_stated_chance(t
     b, guide = hmm.emissions[:, 0], hmm_guide(tokenizer, hmm, another_turn=0.4)
     c = b[NOW] + (1 - b[NOW] - b[tiny.EOS]) * b[NOW] + b[SO] * b[AND]
     later = sum(0.4**turns * (1 - c) ** (turns - 1) * c for turns in range(1, 99))
-    bias = guide.begin([0], as_tokens([2]), CPU, [rollout.History()]).logit_bias(torch.tensor([0]), None)[0].exp()
+    bias = guide.begin([0], as_tokens([2]), CPU, [History()]).logit_bias(torch.tensor([0]), None)[0].exp()
     assert bias[[tiny.EOS, NOW, ONE]].tolist() == pytest.approx([later, 1, later + (1 - later) * b[NOW]], rel=1e-5)
 
 

@@ -101,7 +101,7 @@ class TrainConfig(RunConfig):
     job = "train"
 
     sampling: Part[parts.GroupSamplingSettings]
-    batches: Part[parts.CurriculumSettings]
+    batches: Part[parts.TrainBatchSettings]
     length: Part[parts.SampledLengthSettings]
     sampler: Part[ServerSettings]
     method: Part[MethodSettings]

@@ -1,8 +1,8 @@
 """The parts of a config that no lower layer declares: a job's task, data, sampling, length and records."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Literal, Self
 
-from pydantic import Field, field_validator
+from pydantic import Field, field_validator, model_validator
 
 from stridewise.core.settings import ONE_OR_MANY, Hashed, Part, RequiredSpec, Role, Settings, SpecSetting, StepSettings
 from stridewise.engine.settings import LearnerSettings
@@ -50,10 +50,46 @@ class BatchSettings(Settings):
     prompts: int = Field(8, ge=1)
     """The number of problems in a step."""
 
+    @property
+    def fresh_prompts(self) -> int:
+        """The number of problems that each step takes from the data."""
+        return self.prompts
 
-class CurriculumSettings(BatchSettings):
+
+class ReplaySettings(Settings):
+    size: int = Field(0, ge=0)
+    """The number of recent groups with a signal that are kept, to be learned from again. 0 replays none."""
+    share: float = Field(0.5, gt=0, lt=1)
+    """The share of a step's `prompts` that are replayed groups, and so are not sampled."""
+
+
+class TrainBatchSettings(BatchSettings):
     curriculum: bool = False
     """Whether problems are drawn by their pass rates so far, so that fewer groups are all right or all wrong."""
+    prefix_column: str | None = None
+    """The column of worked solutions, whose start is revealed to the policy as far as it needs to solve the rest."""
+    replay: ReplaySettings = ReplaySettings()
+
+    @model_validator(mode="after")
+    def _replay_has_room(self) -> Self:
+        if self.replay.share != ReplaySettings().share and not self.replay.size:
+            raise ValueError("replay.share does nothing until groups are kept. Set replay.size too, such as to 64")
+        if self.replay.size and not 0 < self.replayed_prompts < self.prompts:
+            raise ValueError(
+                f"replay.share={self.replay.share:g} of prompts={self.prompts} must leave a step at least one replayed "
+                "group and one fresh one. Change either"
+            )
+        if self.replay.size < self.replayed_prompts:
+            raise ValueError(f"A step replays {self.replayed_prompts} groups, so replay.size must be at least that")
+        return self
+
+    @property
+    def replayed_prompts(self) -> int:
+        return round(self.replay.share * self.prompts) if self.replay.size else 0
+
+    @property
+    def fresh_prompts(self) -> int:
+        return self.prompts - self.replayed_prompts
 
 
 class LengthSettings(StepSettings):

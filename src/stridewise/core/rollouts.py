@@ -70,6 +70,8 @@ class Rollout:
 
     The policy saw nothing from before such an index, not even the group's prompt. The token there is never its own.
     """
+    revealed: int = 0
+    """The number of leading `tokens` that were taken from a worked solution. They are part of `text`, off the mask."""
 
     @classmethod
     def of(cls, sample: Sample) -> Self:
@@ -105,6 +107,7 @@ class Rollout:
             guidance=guidance,
             weights_version=later.weights_version,
             row_starts=(*self.row_starts, *(len(self.tokens) + start for start in later.row_starts)),
+            revealed=self.revealed,
         )
 
     def part(self, start: int, stop: int | None = None) -> "Rollout":
@@ -120,6 +123,7 @@ class Rollout:
             bonus=self.bonus,
             weights_version=self.weights_version,
             row_starts=tuple(index - start for index in self.row_starts if start <= index < stop),
+            revealed=max(0, min(self.revealed, stop) - start),
         )
 
     def rows(self, prompt: Tokens) -> list[EpisodeRow]:
@@ -192,6 +196,15 @@ class Rollout:
 
 
 @dataclass(frozen=True, eq=False)
+class RevealedPart:
+    """The start of a worked solution, with which a group's responses begin."""
+
+    share: float
+    """The share of what could have been revealed."""
+    tokens: Tokens
+
+
+@dataclass(frozen=True, eq=False)
 class Group:
     """The responses to one prompt."""
 
@@ -200,6 +213,9 @@ class Group:
     rollouts: tuple[Rollout, ...]
     seed: int | None = None
     """The seed with which its episodes began, or None if they were not played from their beginnings."""
+    revealed: RevealedPart | None = None
+    replayed: bool = False
+    """Whether an earlier step sampled it, and has learned from it already."""
 
     def with_rollouts(self, rollouts: Iterable[Rollout]) -> "Group":
         return replace(self, rollouts=tuple(rollouts))

@@ -8,7 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from stridewise.config.configs import LENGTHS, TrainConfig
-from stridewise.config.places import values_of
+from stridewise.config.parts import TrainBatchSettings
+from stridewise.config.places import restored, values_of
 from stridewise.config.resolve import resolve
 from stridewise.core.protocols import POLICY, Stateful
 from stridewise.jobs.resume import fixed_settings, flat_values, hashed_inputs, recorded_config
@@ -40,7 +41,7 @@ class Fork:
     def origin(self, prompts: int) -> ForkOrigin:
         """Return the manifest's record of a fork that takes this many prompts a step."""
         parents_offset = self.manifest.forked_from.order_offset if self.manifest.forked_from else 0
-        drawn = parents_offset + self.step * self.manifest.settings["prompts"]
+        drawn = parents_offset + self.step * restored(TrainBatchSettings, self.manifest.settings).fresh_prompts
         return ForkOrigin(str(self.checkpoint), self.step, drawn - self.step * prompts)
 
     def check(self, manifest: Manifest) -> None:

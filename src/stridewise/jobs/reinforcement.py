@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 
 from stridewise.analysis.duplicates import count_duplicates
 from stridewise.config.configs import TrainConfig
+from stridewise.config.parts import TrainBatchSettings
 from stridewise.core.problems import Problem
 from stridewise.core.protocols import POLICY, Actor
 from stridewise.core.ranks import ALONE, Ranks
@@ -27,6 +28,7 @@ from stridewise.jobs.data import (
 from stridewise.jobs.inputs import Inputs
 from stridewise.jobs.models import Sources, fitted_to_policy, source_at, sources_for
 from stridewise.jobs.samplers import SamplerChoice, guided_apart, refuse_short_context, services_for
+from stridewise.jobs.solutions import with_revealable
 from stridewise.jobs.start import Start
 from stridewise.methods.built_in_phrases import FOR_IMAGES, FOR_TEXT
 from stridewise.methods.losses import build_loss
@@ -41,8 +43,11 @@ from stridewise.tasks.graders.manager import RewardManager
 from stridewise.trainer.context import RolloutContext, StepContext
 from stridewise.trainer.curriculum import Curriculum
 from stridewise.trainer.data_order import Order
+from stridewise.trainer.plan import Plan
 from stridewise.trainer.play import Sampling
-from stridewise.trainer.sources import FreshRollouts, RolloutsAhead
+from stridewise.trainer.prefixes import AdaptivePrefixes
+from stridewise.trainer.replay import ReplayedRollouts
+from stridewise.trainer.sources import FreshRollouts, RolloutsAhead, RolloutSource
 from stridewise.trainer.trainer import Trainer
 from stridewise.utils import console
 
@@ -76,7 +81,7 @@ def read_inputs(config: TrainConfig, start: Start, stack: ExitStack) -> Inputs:
     hashes = {"data_hash": data.digest}
     if config.method.needs.phrases:
         hashes["patterns_hash"] = f"{derive(json.dumps(inputs.library)):016x}"
-    if user_functions(config):
+    if user_functions(config) or config.batches.prefix_column:
         hashes["data_columns_hash"] = columns_hash(data.problems)
     return replace(inputs, held_out=held_out, hashes=hashes)
 
@@ -100,6 +105,8 @@ def method_inputs(
         library = fitting(library, source.tokenizer, config.sampling.max_new_tokens, config.patterns)
     for method in config.method.methods:
         method.check(source.tokenizer)
+    if column := config.batches.prefix_column:
+        problems = with_revealable(problems, column, env, config.sampling.max_new_tokens)
     sources = sources_for(source, config.model, needs.models, pinned_revision)
     return Inputs(sources, env, library, problems, models=needs.models)
 
@@ -146,17 +153,32 @@ def build_trainer(
     plan = config.method.plan(resources)
     if isinstance(rollouts.order, Curriculum):
         plan = replace(plan, state={**plan.state, "curriculum": rollouts.order})
+    if rollouts.prefixes:
+        plan = replace(plan, state={**plan.state, "prefixes": rollouts.prefixes})
 
     samples_ahead = config.sampler.sample_ahead and folder and POLICY in services
+    supplier: RolloutSource = RolloutsAhead(config.length.steps) if samples_ahead else FreshRollouts()
+    if config.batches.replay.size:
+        supplier = _replaying(supplier, config.batches, plan, rollouts.order.records)
+        plan = replace(plan, state={**plan.state, "replay": supplier})
     return Trainer(
         plan,
         actors,
         rollouts,
-        RolloutsAhead(config.length.steps) if samples_ahead else FreshRollouts(),
+        supplier,
         stored_columns=COLUMNS,
         idle_checks=config.method.idle_checks,
         store_entropy=config.records.store_entropy,
     )
+
+
+def _replaying(
+    fresh: RolloutSource, batches: TrainBatchSettings, plan: Plan, problems: Sequence[Problem]
+) -> ReplayedRollouts:
+    def trains_policy(step: int) -> bool:
+        return plan.phase(step).model == POLICY
+
+    return ReplayedRollouts(fresh, batches.replay.size, batches.replayed_prompts, problems, trains_policy)
 
 
 def _rollout_context(config: TrainConfig, inputs: Inputs, ranks: Ranks, order_offset: int) -> RolloutContext:
@@ -167,13 +189,14 @@ def _rollout_context(config: TrainConfig, inputs: Inputs, ranks: Ranks, order_of
     for method in config.method.methods:
         problems = method.prepare(problems, inputs.library, config.seed)
     kind_of_order = Curriculum if config.batches.curriculum else Order
-    order = kind_of_order(problems, config.batches.prompts, config.seed, order_offset)
+    order = kind_of_order(problems, config.batches.fresh_prompts, config.seed, order_offset)
     sampling = Sampling(
         config.sampling.group_size, config.sampling.max_new_tokens, config.sampling.temperature, keep=needs.branching
     )
     finder = PhraseFinder(inputs.library, env.tokenizer) if needs.phrases or config.patterns.patterns else None
+    prefixes = AdaptivePrefixes(problems, env.tokenizer.encode) if config.batches.prefix_column else None
     return RolloutContext(
-        env, env.tokenizer, order, sampling, config.seed, finder, ranks, answer_probe, config.length.steps
+        env, env.tokenizer, order, sampling, config.seed, finder, ranks, answer_probe, config.length.steps, prefixes
     )
 
 

@@ -93,7 +93,7 @@ def resolve_start(config: C, folder: RunFolder, from_checkpoint: PathLike | None
     origin = None
     if fork:
         config, model_names = _with_held_bases(config, fork.parent, fork.manifest)
-        origin = fork.origin(config.batches.prompts)
+        origin = fork.origin(config.batches.fresh_prompts)
     elif previous:
         config, model_names = _with_held_bases(config, folder, previous)
         origin = previous.forked_from

@@ -63,6 +63,9 @@ ADDED_SETTINGS: list[tuple[str, Any, tuple[str, ...]]] = [
     ("quantize", None, RUNS_AND_EVAL),
     ("optimizer", "adamw", RUNS),
     ("vllm_args", {}, RUNS_AND_EVAL),
+    ("prefix_column", None, TRAIN),
+    ("replay.size", 0, TRAIN),
+    ("replay.share", 0.5, TRAIN),
 ]
 """Each line has a setting that the first release lacked, the value that gives the old behaviour, and its commands.
 

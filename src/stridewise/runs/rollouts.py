@@ -13,9 +13,11 @@ from stridewise.core.arrays import Floats
 from stridewise.core.columns import Column
 from stridewise.core.protocols import POLICY
 from stridewise.core.rollouts import Group
+from stridewise.core.verdicts import Verdict
 from stridewise.runs.folder import RunFolder
 from stridewise.runs.images import image_name, keep_thumbnail
 from stridewise.utils import files
+from stridewise.utils.secrets import redacted
 
 _IDS, _VALUES = pa.list_(pa.int32()), pa.list_(pa.float32())
 _PHRASE = pa.struct({"pattern": pa.string(), "start": pa.int32(), "stop": pa.int32()})
@@ -50,6 +52,9 @@ _SCHEMA = pa.schema(
         "logged": pa.string(),
         "row_starts": _IDS,
         "turn_rewards": pa.list_(pa.float64()),
+        "detail": pa.string(),
+        "revealed": pa.int32(),
+        "replayed": pa.bool_(),
     }
 )
 
@@ -94,6 +99,9 @@ def write_rollouts(
             "logged": json.dumps(r.verdict.logged) if r.verdict and r.verdict.logged else None,
             "row_starts": r.row_starts or None,
             "turn_rewards": r.turn_rewards if r.verdict and r.verdict.turn_rewards else None,
+            "detail": _detail(r.verdict),
+            "revealed": r.revealed or None,
+            "replayed": group.replayed,
             **{column.name: _stored(column.get(r), column.kind) for column in columns},
         }
         for number, group in enumerate(groups)
@@ -101,6 +109,10 @@ def write_rollouts(
     ]
     with files.atomic_write(folder.rollouts(step)) as scratch:
         pq.write_table(pa.Table.from_pylist(rows, schema(columns)), scratch, compression="zstd")
+
+
+def _detail(verdict: Verdict | None) -> str | None:
+    return _text(redacted(verdict.detail)) if verdict and verdict.detail else None
 
 
 def _arrow_type(kind: Any) -> pa.DataType:

@@ -21,6 +21,7 @@ from stridewise.core.verdicts import TrainerState
 from stridewise.trainer.continuations import Prefix, continue_and_grade
 from stridewise.trainer.data_order import Order
 from stridewise.trainer.play import Sampling
+from stridewise.trainer.prefixes import AdaptivePrefixes
 from stridewise.trainer.rollout import collect_groups, roll_out
 
 
@@ -38,6 +39,7 @@ class RolloutContext:
     answer_probe: AnswerProbe | None = None
     steps: int = 1
     """The run's last step."""
+    prefixes: AdaptivePrefixes | None = None
 
     def trainer_state(self, done: int) -> TrainerState:
         """Return what reward functions are told once `done` steps are over."""
@@ -103,16 +105,26 @@ class StepContext:
         """Return the step's own batch."""
         return self.rollouts.order.batch(self.step)
 
-    def roll_out(self, problems: Sequence[Problem], purpose: str, group_size: int | None = None) -> list[Group]:
-        """Return a graded group of the policy for each problem. Each `purpose` has random streams of its own."""
-        return self.collect(problems, lambda: self.roll_out_share(problems, purpose, group_size))
+    def roll_out(
+        self, problems: Sequence[Problem], purpose: str, group_size: int | None = None, reveal: bool = False
+    ) -> list[Group]:
+        """Return a graded group of the policy for each problem. Each `purpose` has random streams of its own.
 
-    def roll_out_share(self, problems: Sequence[Problem], purpose: str, group_size: int | None) -> list[Group]:
+        With `reveal`, they get the run's prefixes, if it has any. That is for groups to learn from, and not to measure.
+        """
+        return self.collect(problems, lambda: self.roll_out_share(problems, purpose, group_size, reveal))
+
+    def roll_out_share(
+        self, problems: Sequence[Problem], purpose: str, group_size: int | None, reveal: bool = False
+    ) -> list[Group]:
         """Roll out this rank's share of the problems. No other rank is waited for, so a thread may do it."""
         sampling = replace(self._sampling, group_size=group_size or self._sampling.group_size, guide=self._guide)
+        share = self._ranks.share(problems)
         seeds = [self.seed(purpose, place) for place in self._ranks.share(range(len(problems)))]
+        prefixes = self.rollouts.prefixes
+        revealed = list(map(prefixes.draw, share, seeds)) if prefixes and reveal else None
         sampler = self._actors[POLICY].sampler
-        groups = roll_out(self._ranks.share(problems), seeds, sampler, self.rollouts.env, self.tokenizer, sampling)
+        groups = roll_out(share, seeds, sampler, self.rollouts.env, self.tokenizer, sampling, revealed)
         return [group.with_rollouts(map(self._with_phrases, group.rollouts)) for group in groups]
 
     def collect(self, problems: Sequence[Problem], share: Callable[[], Sequence[Group]]) -> list[Group]:

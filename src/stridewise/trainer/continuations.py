@@ -27,6 +27,8 @@ class Prefix:
     """An earlier prompt and response, whose KV cache a sampler may reuse."""
     row_starts: tuple[int, ...] = ()
     """As in a Rollout."""
+    revealed: int = 0
+    """As in a Rollout."""
     recording: Recording | None = None
     """The turns that bring an Env with a state to this point. The policy sees `prompt` and `tokens`, and not these."""
 
@@ -42,11 +44,13 @@ class Prefix:
             snapshots = rollout.verdict.snapshots if rollout.verdict else ()
             snapshot = snapshots[turns] if turns < len(snapshots) else None
             recording = Recording(group.seed, group.prompt, replace(start, verdict=None), turns, snapshot)
-        return cls(group.problem, group.prompt, start.tokens, start.mask, parent, start.row_starts, recording)
+        return cls(
+            group.problem, group.prompt, start.tokens, start.mask, parent, start.row_starts, start.revealed, recording
+        )
 
     @property
     def so_far(self) -> Rollout:
-        return Rollout.unsampled(self.tokens, self.mask, self.row_starts)
+        return replace(Rollout.unsampled(self.tokens, self.mask, self.row_starts), revealed=self.revealed)
 
     def group(self, continuations: tuple[Rollout, ...]) -> Group:
         """The group's prompt is what the policy saw after the prefix, so only the continuations would be trained."""

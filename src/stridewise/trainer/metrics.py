@@ -19,6 +19,7 @@ _SHOWN = {
     "cut_off": ".0%",
     "entropy": ".2f",
     "pattern_rate": ".0%",
+    "prefix/share": ".0%",
     "unparsable": ".0%",
     "seconds": ".1f",
 }

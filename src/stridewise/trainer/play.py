@@ -64,6 +64,8 @@ class PendingTurn:
         context = so_far.context_at(self.prompt)
         turns = [so_far.tokens[start:stop] for start, stop in so_far.turn_spans]
         already_said = len(turns[-1]) if turns and so_far.mask[-1] else 0
+        if len(so_far.tokens) == so_far.revealed + already_said:
+            already_said += so_far.revealed
         limit = min(sampling.max_new_tokens, self.limits.max_new_tokens or sampling.max_new_tokens)
         return Request(
             context,

@@ -17,8 +17,8 @@ from stridewise.core.env import Attempt, Env, Episode, Reply
 from stridewise.core.problems import Problem
 from stridewise.core.protocols import Tokenizer
 from stridewise.core.rollouts import Group, Rollout
-from stridewise.core.seeds import derive
 from stridewise.core.verdicts import Reason, TrainerState, Verdict
+from stridewise.runs.saved_groups import problem_key
 from stridewise.trainer.play import batches_at_once, under_way
 from stridewise.trainer.retracing import Departure, Recording, retrace
 from stridewise.utils import files
@@ -45,7 +45,7 @@ class ScoredBatch:
         groups = [
             {
                 "place": places[id(group.problem)],
-                "key": _key(group.problem),
+                "key": problem_key(group.problem),
                 "prompt": group.prompt.tolist(),
                 "rollouts": [_stored(rollout) for rollout in group.rollouts],
             }
@@ -61,7 +61,7 @@ class ScoredBatch:
         for record in files.read_lines(file):
             groups = []
             for group, seed in zip(record["groups"], record["seeds"], strict=True):
-                if group["place"] >= len(problems) or _key(problems[group["place"]]) != group["key"]:
+                if group["place"] >= len(problems) or problem_key(problems[group["place"]]) != group["key"]:
                     return None
                 rollouts = tuple(_restored(rollout) for rollout in group["rollouts"])
                 groups.append(Group(problems[group["place"]], as_tokens(group["prompt"]), rollouts, seed))
@@ -166,16 +166,13 @@ def _outcome_of(reply: Reply | Future[Reply] | None) -> _Outcome:
     return _Outcome()
 
 
-def _key(problem: Problem) -> int:
-    return derive(problem.question, problem.answer)
-
-
 def _stored(rollout: Rollout) -> dict[str, Any]:
     reward = _outcome_of(rollout.verdict).reward
     return {
         "tokens": rollout.tokens.tolist(),
         "turns": rollout.turn_spans,
         "row_starts": rollout.row_starts,
+        "revealed": rollout.revealed,
         "cut_off": rollout.cut_off,
         "reward": reward,
     }
@@ -186,4 +183,5 @@ def _restored(stored: dict[str, Any]) -> Rollout:
     for start, stop in stored["turns"]:
         mask[start:stop] = True
     rollout = Rollout.unsampled(as_tokens(stored["tokens"]), mask, tuple(stored.get("row_starts", ())))
-    return replace(rollout, cut_off=stored["cut_off"], verdict=Verdict(Reason.SCORED, stored["reward"]))
+    verdict = Verdict(Reason.SCORED, stored["reward"])
+    return replace(rollout, revealed=stored.get("revealed", 0), cut_off=stored["cut_off"], verdict=verdict)

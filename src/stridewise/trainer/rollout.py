@@ -1,14 +1,14 @@
 """Roll out a group of episodes for each problem, from their beginnings."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from stridewise.core.arrays import Tokens, as_tokens, common_length
 from stridewise.core.env import Env, Episode, Observation, Reply, TurnLimits
 from stridewise.core.problems import Problem
 from stridewise.core.protocols import Sampler, Tokenizer
 from stridewise.core.ranks import Ranks
-from stridewise.core.rollouts import Group, Rollout
+from stridewise.core.rollouts import Group, RevealedPart, Rollout
 from stridewise.core.seeds import derive
 from stridewise.core.verdicts import Verdict
 from stridewise.trainer.play import Member, PendingTurn, Sampling, awaited, batches_at_once, play, under_way
@@ -21,25 +21,32 @@ def roll_out(
     env: Env,
     tokenizer: Tokenizer,
     sampling: Sampling,
+    revealed: Sequence[RevealedPart | None] | None = None,
 ) -> list[Group]:
-    """Return a graded group for each problem, drawn from that problem's seed."""
+    """Return a graded group for each problem, drawn from that problem's seed, after its revealed part if it has one."""
+    planned = [
+        _PlannedGroup(problem, seed, part, _members(problem, seed, sampling))
+        for problem, seed, part in zip(problems, seeds, revealed or [None] * len(problems), strict=True)
+    ]
     groups: list[Group] = []
     for batch in batches_at_once(env, problems, sampling.group_size):
-        members = [
-            _members(problem, seed, sampling) for problem, seed in zip(problems[batch], seeds[batch], strict=True)
-        ]
-        groups += _play_groups(members, sampler, env, tokenizer, sampling)
+        groups += _play_groups(planned[batch], sampler, env, tokenizer, sampling)
     return groups
 
 
 def collect_groups(ranks: Ranks, problems: Sequence[Problem], share: Callable[[], Sequence[Group]]) -> list[Group]:
     """Exchange the groups of each rank's share of the problems. All ranks have the problems, so none are sent."""
+    no_problem = Problem("", (), "")
+    groups = ranks.collect(lambda: [replace(g, problem=no_problem) for g in share()], ranks.in_turn(len(problems)))
+    return [replace(group, problem=problem) for problem, group in zip(problems, groups, strict=True)]
 
-    def without_problems() -> list[tuple[Tokens, tuple[Rollout, ...], int | None]]:
-        return [(group.prompt, group.rollouts, group.seed) for group in share()]
 
-    parts = ranks.collect(without_problems, ranks.in_turn(len(problems)))
-    return [Group(problem, *part) for problem, part in zip(problems, parts, strict=True)]
+@dataclass(frozen=True, eq=False)
+class _PlannedGroup:
+    problem: Problem
+    seed: int
+    revealed: RevealedPart | None
+    members: Sequence[Member]
 
 
 def _members(problem: Problem, seed: int, sampling: Sampling) -> list[Member]:
@@ -50,16 +57,17 @@ def _members(problem: Problem, seed: int, sampling: Sampling) -> list[Member]:
 
 
 def _play_groups(
-    groups: Sequence[Sequence[Member]], sampler: Sampler, env: Env, tokenizer: Tokenizer, sampling: Sampling
+    groups: Sequence[_PlannedGroup], sampler: Sampler, env: Env, tokenizer: Tokenizer, sampling: Sampling
 ) -> list[Group]:
     """A group's prompt is what its first observations share. Where they differ, the rest begins each rollout."""
-    episodes = [member.episode for members in groups for member in members]
+    episodes = [member.episode for group in groups for member in group.members]
     with under_way(env, episodes):
         openings = dict(zip(episodes, awaited(env.begin(episodes)), strict=True))
-        prompts = [_shared_start([openings[member.episode] for member in members]) for members in groups]
+        prompts = [_shared_start([openings[member.episode] for member in group.members]) for group in groups]
         turns: list[PendingTurn] = []
-        for members, prompt in zip(groups, prompts, strict=True):
-            turns += _first_turns(members, prompt, openings)
+        for group, prompt in zip(groups, prompts, strict=True):
+            first_turns = _first_turns(group.members, prompt, openings)
+            turns += [_after_revealed(turn, group.revealed, tokenizer.context) for turn in first_turns]
         ended = play(turns, sampler, env, tokenizer, sampling)
 
     unbegun = replace(Rollout.unsampled(as_tokens([])), weights_version=sampling.weights_version)
@@ -67,9 +75,17 @@ def _play_groups(
         if isinstance(opening, Verdict):
             ended[episode] = replace(unbegun, verdict=opening)
     return [
-        Group(members[0].episode.problem, prompt, tuple(ended[m.episode] for m in members), members[0].episode.seed)
-        for members, prompt in zip(groups, prompts, strict=True)
+        Group(group.problem, prompt, tuple(ended[m.episode] for m in group.members), group.seed, group.revealed)
+        for group, prompt in zip(groups, prompts, strict=True)
     ]
+
+
+def _after_revealed(turn: PendingTurn, part: RevealedPart | None, context: int) -> PendingTurn:
+    """Open a question's response with the revealed tokens, as far as they leave room in the context."""
+    if part is None:
+        return turn
+    tokens = part.tokens[: context - len(turn.prompt) - 1]
+    return replace(turn, so_far=replace(Rollout.unsampled(tokens), revealed=len(tokens)))
 
 
 def _shared_start(openings: Sequence[Reply]) -> Tokens:

@@ -1,11 +1,12 @@
 """Where a step's first groups come from."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, wait
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from threading import Thread
 from typing import Protocol
 
+from stridewise.core.arrays import Metrics
 from stridewise.core.rollouts import Group
 from stridewise.runs.interrupts import reward_delays_stop
 from stridewise.trainer.context import StepContext
@@ -26,18 +27,22 @@ class RolloutSource(Protocol):
     def preparing(self, context: StepContext, group_size: int) -> AbstractContextManager[None]:
         """Return a block in which to work for the step of `context`. The step before it makes its update there."""
 
+    def observe(self, step: int, credited: Sequence[Group]) -> Metrics:
+        """Take the groups that a step learns from. Only a source that replays them has any use for them."""
+        return {}
 
-class FreshRollouts:
+
+class FreshRollouts(RolloutSource):
     """A source that samples each step's problems in that step, with the present weights."""
 
     def groups(self, context: StepContext, group_size: int) -> list[Group]:
-        return context.roll_out(context.problems(), PURPOSE, group_size)
+        return context.roll_out(context.problems(), PURPOSE, group_size, reveal=True)
 
     def preparing(self, context: StepContext, group_size: int) -> AbstractContextManager[None]:
         return nullcontext()
 
 
-class RolloutsAhead:
+class RolloutsAhead(RolloutSource):
     """A source that samples each step's problems during the update before it. A run's first step is fresh."""
 
     def __init__(self, last_step: int) -> None:
@@ -48,7 +53,7 @@ class RolloutsAhead:
     def groups(self, context: StepContext, group_size: int) -> list[Group]:
         share = self._shares.pop(context.step, None)
         if share is None:
-            return context.roll_out(context.problems(), PURPOSE, group_size)
+            return context.roll_out(context.problems(), PURPOSE, group_size, reveal=True)
         return context.collect(context.problems(), share.result)
 
     @contextmanager
@@ -66,7 +71,7 @@ class RolloutsAhead:
 
         def sample() -> None:
             try:
-                share.set_result(context.roll_out_share(problems, PURPOSE, group_size))
+                share.set_result(context.roll_out_share(problems, PURPOSE, group_size, reveal=True))
             except Exception as error:
                 share.set_exception(error)
 

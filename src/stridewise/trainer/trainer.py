@@ -63,7 +63,7 @@ class Trainer:
             self._failures.count_step(context.rolled_out, self.rollouts.trainer_state(step - 1))
             scored = self._scored_batch(context)
             groups = self._with_entropies(groups, phase, POLICY, context)
-            metrics = describe(groups)  # before an explorer picks among them, so that methods compare fairly
+            metrics = describe(_fresh(groups))  # before an explorer picks among them, so that methods compare fairly
             for explorer in phase.explorers:
                 groups, explorer_metrics = explorer.explore(groups, context)
                 groups = self._with_entropies(groups, phase, phase.model, context)
@@ -86,10 +86,13 @@ class Trainer:
         metrics: Metrics = {"phase": phase.name} if phase.name else {}
         metrics |= collected.metrics
         metrics |= self.rollouts.order.observe(step, context.rolled_out)  # before the next step is sampled ahead
+        if self.rollouts.prefixes:
+            metrics |= self.rollouts.prefixes.observe(context.rolled_out)
 
         with context.timing("credit"):
             groups, credit_metrics = with_credit(collected.groups, phase)
             metrics |= credit_metrics
+            metrics |= self.source.observe(step, groups)
 
         with context.timing("update"):
             if learner:
@@ -101,7 +104,7 @@ class Trainer:
                     update_metrics.pop("entropy", None)  # That metric is the policy's.
                 metrics |= update_metrics
             if phase.guide:
-                metrics |= phase.guide.learn(groups)
+                metrics |= phase.guide.learn(_fresh(groups))
 
         return StepResult(groups, metrics | context.costs())
 
@@ -140,3 +143,7 @@ class Trainer:
         if not groups:
             return None
         return ScoredBatch(self.rollouts.ranks.share(groups), self.rollouts.trainer_state(context.step - 1))
+
+
+def _fresh(groups: Sequence[Group]) -> list[Group]:
+    return [group for group in groups if not group.replayed]
