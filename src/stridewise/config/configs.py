@@ -15,6 +15,7 @@ from stridewise.engine.settings import LearnerSettings, ModelSettings, SamplerSe
 from stridewise.methods.phrase_files import PatternSettings
 from stridewise.methods.registry import MethodSettings, RetrySettings, TeachingSettings, VerifySettings
 from stridewise.tasks.data.problems import ReadingSettings
+from stridewise.tasks.envs.settings import EnvSettings
 from stridewise.trainer.play import Sampling
 from stridewise.utils.errors import InputError
 
@@ -36,6 +37,10 @@ class TaskConfig(Config):
 
     task: Part[parts.TaskSettings]
     patterns: Part[PatternSettings]
+
+    @classmethod
+    def implied(cls, stated: Mapping[str, Any]) -> dict[str, Any]:
+        return EnvSettings.implied(stated)
 
 
 class EvalConfig(TaskConfig):
@@ -62,8 +67,8 @@ class RunConfig(TaskConfig):
         if all(str(stated.get(name)).lower() != "none" for name in LENGTHS):
             raise InputError("Both steps and epochs are given. Leave one out.")
         if str(stated.get("lora", 0)) == "0":
-            return {}
-        return {"lr": 10 * places_of(cls)["lr"].field.default}
+            return super().implied(stated)
+        return super().implied(stated) | {"lr": 10 * places_of(cls)["lr"].field.default}
 
     @model_validator(mode="after")
     def _best_by_a_score(self) -> Self:

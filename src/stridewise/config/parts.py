@@ -6,6 +6,7 @@ from pydantic import Field, field_validator, model_validator
 
 from stridewise.core.settings import ONE_OR_MANY, Hashed, Part, RequiredSpec, Role, Settings, SpecSetting, StepSettings
 from stridewise.engine.settings import LearnerSettings
+from stridewise.tasks.agents.settings import AgentSettings
 from stridewise.tasks.data.problems import DataSettings
 from stridewise.tasks.envs.settings import EnvSettings
 from stridewise.tasks.graders.settings import GradingSettings
@@ -19,6 +20,7 @@ class TaskSettings(Settings):
     grading: Part[GradingSettings]
     environment: Part[EnvSettings]
     tools: Part[ToolSettings]
+    agent: Part[AgentSettings]
     system_prompt: str | None = None
     """The system message of every problem that has none of its own."""
 
@@ -57,7 +59,7 @@ class BatchSettings(Settings):
 
 
 class ReplaySettings(Settings):
-    size: int = Field(0, ge=0)
+    size: Annotated[int, Role.UNSAMPLED] = Field(0, ge=0)
     """The number of recent groups with a signal that are kept, to be learned from again. 0 replays none."""
     share: float = Field(0.5, gt=0, lt=1)
     """The share of a step's `prompts` that are replayed groups, and so are not sampled."""
@@ -66,7 +68,7 @@ class ReplaySettings(Settings):
 class TrainBatchSettings(BatchSettings):
     curriculum: bool = False
     """Whether problems are drawn by their pass rates so far, so that fewer groups are all right or all wrong."""
-    prefix_column: str | None = None
+    prefix_column: Annotated[str | None, Role.UNSAMPLED] = None
     """The column of worked solutions, whose start is revealed to the policy as far as it needs to solve the rest."""
     replay: ReplaySettings = ReplaySettings()
 
@@ -95,10 +97,13 @@ class TrainBatchSettings(BatchSettings):
 class LengthSettings(StepSettings):
     epochs: Annotated[float | None, Role.FREE] = Field(None, gt=0)
     """The number of passes over the data, in place of `steps`."""
+    max_flops: Annotated[float | None, Role.FREE] = Field(None, gt=0, allow_inf_nan=False)
+    """The compute, as the sum of the metric `flops`, after which the run ends before `steps`."""
 
     @property
-    def token_budget(self) -> int | None:
-        return None
+    def budgets(self) -> dict[str, float | None]:
+        """The sum of each metric at which the run ends, if it has such a limit."""
+        return {"flops": self.max_flops}
 
 
 class SampledLengthSettings(LengthSettings):
@@ -106,8 +111,8 @@ class SampledLengthSettings(LengthSettings):
     """The sampled tokens, with those of refills, probes and critiques, after which the run ends before `steps`."""
 
     @property
-    def token_budget(self) -> int | None:
-        return self.max_sampled_tokens
+    def budgets(self) -> dict[str, float | None]:
+        return super().budgets | {"sampled_tokens": self.max_sampled_tokens}
 
 
 class HeldOutSettings(Settings):

@@ -26,7 +26,7 @@ from stridewise.utils.user_code import ScriptObject
 
 S = TypeVar("S", bound=Settings)
 
-_USERS_KEYS = ("chat_template_kwargs", "credit_args", "models", "vllm_args")
+_USERS_KEYS = ("chat_template_kwargs", "credit_args", "environment_factory", "models", "vllm_args")
 """The settings whose keys are the user's own names, in which case and hyphens matter."""
 _PATH_IN_VALUE = re.compile(r"(?P<name>[\w-]+=)?(?P<path>.+?)(?P<function>(?<=\.py):\w+(=.*)?)?")
 
@@ -41,7 +41,7 @@ def resolve(kind: type[S], *layers: Mapping[str, Any], origin: PathLike | None =
         given = {key: value for key, value in given.items() if key in later or key not in LENGTHS}
     if withheld := [key for key, value in given.items() if REDACTED in str(value)]:
         raise InputError(f"The setting {withheld[0]} held a password or a key, which is never stored. Give it again.")
-    given |= {key: as_functions(given[key]) for key in given if key in fields and Role.FUNCTION in fields[key].metadata}
+    given |= {key: as_functions(value) for key, value in given.items() if _holds_functions(key, fields)}
     values = {
         key: _typed(key, value, _field(key, fields, f"{origin}: " if origin and key in layers[0] else ""))
         for key, value in (kind.implied(given) | given).items()
@@ -98,6 +98,11 @@ def flatten(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, 
             yield from lora_settings(value).items()
         else:
             yield key, value
+
+
+def _holds_functions(key: str, fields: Mapping[str, FieldInfo]) -> bool:
+    field = fields.get(key) or fields.get(key.partition(".")[0])  # A key in a dict has the dict's roles.
+    return bool(field and Role.FUNCTION in field.metadata)
 
 
 def _field(key: str, fields: Mapping[str, FieldInfo], where: str) -> FieldInfo:

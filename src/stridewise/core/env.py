@@ -8,7 +8,7 @@ from typing import Protocol
 from stridewise.core.arrays import Tokens
 from stridewise.core.problems import Problem
 from stridewise.core.rollouts import Rollout
-from stridewise.core.verdicts import UNTRAINED, TrainerState, Verdict
+from stridewise.core.verdicts import UNTRAINED, Reason, TrainerState, Verdict
 
 
 @dataclass(frozen=True, eq=False)
@@ -90,6 +90,10 @@ class Env(Protocol):
 
     def respond(self, attempts: Sequence[Attempt]) -> Sequence[Reply | Future[Reply]]:
         """Answer each attempt's latest turn."""
+
+    def cut_off(self, attempts: Sequence[Attempt]) -> Sequence[Verdict]:
+        """Judge episodes that end because the reply to their latest turn leaves no room in the context."""
+        return [Verdict.of(Reason.CUT_OFF)] * len(attempts)
 
     def end(self, episodes: Sequence[Episode]) -> None:
         """Release what the episodes hold, whether or not they are over, or have begun."""

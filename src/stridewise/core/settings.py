@@ -20,6 +20,8 @@ class Role(Enum):
     """The value may change when a run resumes."""
     FLAG = auto()
     """The setting is in a table, and can also be given by its last name alone."""
+    UNSAMPLED = auto()
+    """When set, it brings work or knowledge that sampled tokens do not count, so arms are compared at equal compute."""
     PART = auto()
     """The field holds a part of a config. Users name the part's settings as if they were the config's own."""
 

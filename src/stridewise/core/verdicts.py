@@ -56,6 +56,8 @@ class Verdict:
 
 NO_REWARD = ""
 """The key in `Verdict.failures` if no function failed, but none applied to the response."""
+AGENT = "agent"
+"""The key in `Verdict.failures` if the user's agent failed."""
 
 
 @dataclass(frozen=True)

@@ -48,7 +48,7 @@ class Loop:
         """The latest responses to the training problems."""
 
         lines = self._ranks.lead(lambda: files.read_lines(self._folder.metrics))
-        self._sampled_tokens = sum(line["sampled_tokens"] for line in lines)
+        self._spent = {metric: sum(line.get(metric) or 0 for line in lines) for metric in length.budgets}
         self._idle_method = IdleWatch(trainer.idle_checks, lines)
         self._idle_steps = IdleSteps()
         self._warnings = console.Warnings()
@@ -80,8 +80,8 @@ class Loop:
 
     @property
     def _is_over(self) -> bool:
-        budget = self._length.token_budget
-        return self._done >= self._length.steps or bool(budget and self._sampled_tokens >= budget)
+        is_spent = any(budget and self._spent[metric] >= budget for metric, budget in self._length.budgets.items())
+        return self._done >= self._length.steps or is_spent
 
     def _step(self) -> Metrics:
         """Run, record and save the next step. From its update on, a signal waits until it is released."""
@@ -95,7 +95,8 @@ class Loop:
 
         self._done = step
         self._scored = collected.scored or self._scored
-        self._sampled_tokens += int(result.metrics["sampled_tokens"] or 0)
+        for metric in self._spent:
+            self._spent[metric] += int(result.metrics[metric] or 0)
         self._warn_if_idle(result)
         if self._checkpoints.is_due(step) or self._is_over:
             self._save()

@@ -5,6 +5,7 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
+from stridewise.analysis.earlier_training import record_earlier_runs
 from stridewise.analysis.overlap import record_training
 from stridewise.config.configs import RunConfig, TrainConfig
 from stridewise.config.places import nested, values_of, with_values
@@ -86,6 +87,7 @@ def write_descriptions(config: RunConfig, inputs: Inputs, start: Start) -> None:
         if isinstance(config, TrainConfig) and not is_written:  # Only `train` stores rollouts.
             folder.write_vocabulary(name, source.tokenizer.token_bytes)
     record_training(folder, inputs.problems, inputs.held_out_problems)
+    record_earlier_runs(folder)
 
 
 def _prepare_folder(manifest: Manifest, inputs: Inputs, start: Start) -> None:
@@ -134,7 +136,7 @@ def _hashes(config: RunConfig, inputs: Inputs) -> dict[str, str | None]:
     hashes["chat_template_hash"] = inputs.sources[POLICY].template_hash
     if inputs.held_out:
         hashes["eval_data_hash"] = inputs.held_out.digest
-        if config.task.grading.reward:
+        if config.task.grading.reward or config.task.agent.agent:
             hashes["eval_data_columns_hash"] = columns_hash(inputs.held_out.problems)
     return hashes
 

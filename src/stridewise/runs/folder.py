@@ -50,11 +50,12 @@ class RunFolder:
         return Manifest.read(self.path / self.MANIFEST)
 
     def last_step(self, manifest: Manifest) -> int:
-        """Return the step at which the run ends: `steps`, unless it has already sampled `max_sampled_tokens`."""
-        if budget := manifest.settings.get("max_sampled_tokens"):
-            lines = files.read_lines(self.metrics)
-            if sum(line["sampled_tokens"] for line in lines) >= budget:
-                return len(lines)
+        """Return the step at which the run ends: `steps`, unless it has already spent a budget."""
+        for metric in ("sampled_tokens", "flops"):
+            if budget := manifest.settings.get(f"max_{metric}"):
+                lines = files.read_lines(self.metrics)
+                if sum(line.get(metric) or 0 for line in lines) >= budget:
+                    return len(lines)
         return manifest.settings["steps"]
 
     def withdraw(self) -> None:

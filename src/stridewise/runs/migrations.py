@@ -47,6 +47,7 @@ ADDED_SETTINGS: list[tuple[str, Any, tuple[str, ...]]] = [
     ("lora_targets", ("all-linear",), RUNS),
     ("target_kl", None, RUNS),
     ("max_sampled_tokens", None, TRAIN),
+    ("max_flops", None, RUNS),
     ("ctrl_r.exponent", 1.0, GUIDED),
     ("ctrl_r.deadline", 1.0, GUIDED),
     ("ctrl_r.sentence_start", False, GUIDED),

@@ -14,7 +14,7 @@ from stridewise.core.rollouts import Rollout
 from stridewise.core.samples import Request
 from stridewise.core.seeds import derive
 from stridewise.core.token_text import StopStrings
-from stridewise.core.verdicts import UNTRAINED, Reason, TrainerState, Verdict
+from stridewise.core.verdicts import UNTRAINED, TrainerState, Verdict
 
 GRACE_SECONDS = 1.0
 """How long episodes that can go on wait for replies that are not ready, so that they are sampled together."""
@@ -127,6 +127,7 @@ def play(
                 wait([reply for reply in replies if isinstance(reply, Future)], GRACE_SECONDS)
 
             next_turns = []
+            out_of_room = []
             for attempt, reply in _pop_arrived(waiting):
                 if isinstance(reply, Verdict):
                     ended[attempt.episode] = replace(attempt.rollout, verdict=reply)
@@ -135,7 +136,9 @@ def play(
                 if len(turn.so_far.context_at(turn.prompt)) < tokenizer.context:
                     next_turns.append(turn)
                 else:
-                    ended[attempt.episode] = replace(attempt.rollout, cut_off=True, verdict=Verdict.of(Reason.CUT_OFF))
+                    out_of_room.append(attempt)
+            for attempt, verdict in zip(out_of_room, env.cut_off(out_of_room) if out_of_room else (), strict=True):
+                ended[attempt.episode] = replace(attempt.rollout, cut_off=True, verdict=verdict)
             turns = next_turns
     finally:
         for reply_to_come in waiting.values():

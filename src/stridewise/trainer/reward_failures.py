@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from stridewise.core.rollouts import Group
-from stridewise.core.verdicts import NO_REWARD, TrainerState, Verdict
+from stridewise.core.verdicts import AGENT, NO_REWARD, TrainerState, Verdict
 from stridewise.utils.errors import InputError, RunError
 
 MAX_FAILED_PROBLEMS = 4
@@ -42,4 +42,7 @@ class RewardFailures:
                     raise InputError(f"No response to {where} got a reward: {cause}. Return a number for them.")
             elif never_worked or problems >= MAX_FAILED_PROBLEMS:
                 kind = InputError if never_worked else RunError
-                raise kind(f"A reward failed on every response to {where}: {cause}. Fix that function.")
+                failing = (
+                    "The agent failed in every episode of" if name == AGENT else "A reward failed on every response to"
+                )
+                raise kind(f"{failing} {where}: {cause}. Fix that function.")
