@@ -37,7 +37,7 @@ def from_file(completion_ids, **_):
 
 @pytest.mark.parametrize(
     ("old", "new", "named"),
-    [("(1 if", "(2 if", "the reward was"), ("0.5", "0.25", "World [789]"), ("now so", "now and", "after 1 turns")],
+    [("(1 if", "(2 if", "the reward was"), ("0.5", "0.25", "World [789]"), ("now so", "now and", "after turn 1")],
 )
 def test_an_edited_environment_is_refused_and_a_comment_is_no_edit(options, old, new, named):
     options |= {"data": "world.py:World", "eval_data": "world.py:World"}

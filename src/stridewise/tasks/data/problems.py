@@ -106,13 +106,15 @@ class ProblemSet:
     """The digest covers what the model and the grader see, so it is the same in any file, format or encoding."""
 
 
-def load_problems(source: Spec, settings: DataSettings, held_out: bool, need_answers: bool = True) -> ProblemSet:
+def load_problems(
+    source: Spec, settings: DataSettings, held_out: bool, need_answers: bool = True, need_questions: bool = True
+) -> ProblemSet:
     """Read a file, a folder, a hub id, a benchmark's name, `NAME=PATH`, or the name of generated problems."""
     problems: list[Problem] = []
     first, bad = None, 0
     digest = hashlib.sha256()
     copies: dict[bytes, bytes] = {}
-    for found in _scan_as_written(source, settings, held_out, need_answers):
+    for found in _scan_as_written(source, settings, held_out, need_answers, need_questions):
         if isinstance(found, RowError):
             first, bad = first or found, bad + 1
             continue
@@ -167,10 +169,10 @@ def name_of(source: Spec, settings: DataSettings) -> str:
 
 
 def scan_problems(
-    source: Spec, settings: DataSettings, held_out: bool, need_answers: bool = True
+    source: Spec, settings: DataSettings, held_out: bool, need_answers: bool = True, need_questions: bool = True
 ) -> Iterator[Problem | RowError]:
     """Yield the problems one by one, with an error in the place of each row that makes none."""
-    for found in _scan_as_written(source, settings, held_out, need_answers):
+    for found in _scan_as_written(source, settings, held_out, need_answers, need_questions):
         yield found if isinstance(found, RowError) else _with_latex(found)
 
 
@@ -191,7 +193,7 @@ def _with_turns(rows: Iterator[Row | RowError], settings: DataSettings) -> Itera
 
 
 def _scan_as_written(
-    source: Spec, settings: DataSettings, held_out: bool, need_answers: bool
+    source: Spec, settings: DataSettings, held_out: bool, need_answers: bool, need_questions: bool
 ) -> Iterator[Problem | RowError]:
     template = PromptTemplate(settings.prompt_template) if settings.prompt_template else None
     if _is_generated(source):
@@ -213,7 +215,10 @@ def _scan_as_written(
     sound = [row for row in head if isinstance(row, Row)]
     if benchmark is None and not (settings.question_column or settings.answer_column):
         benchmark = benchmarks.benchmark_of(first)
-    make = _maker(source, benchmark, sound, settings, need_answers)
+    if need_questions or benchmark or template or settings.question_column or _has_questions(sound):
+        make = _maker(source, benchmark, sound, settings, need_answers)
+    else:
+        make = _maker_without_questions(source, sound, settings, need_answers)
     left_out: Counter[str] = Counter()
     for row in chain(head, rows):
         if isinstance(row, RowError):
@@ -294,3 +299,20 @@ def _maker(
     fields = PromptTemplate(settings.prompt_template).fields if settings.prompt_template else None
     overrides = Overrides(question, answer, options, benchmark.grader if benchmark else None, need_answers, fields)
     return ColumnLayout(str(source), head, overrides).problem
+
+
+def _has_questions(head: Sequence[Row]) -> bool:
+    return any(find_column(row.columns, *chain(*QUESTIONS)) for row in head)
+
+
+def _maker_without_questions(
+    source: Spec, head: Sequence[Row], settings: DataSettings, need_answers: bool
+) -> Callable[[Row], Problem]:
+    """An agent or an environment poses such a record itself. Its JSON stands for it in hashes and reports."""
+
+    def posed(row: Row) -> Row:
+        record = json.dumps(row.columns, default=lambda value: type(value).__name__, ensure_ascii=False)
+        return replace(row, columns={**row.columns, "question": f"Record {record}"})
+
+    make = _maker(source, None, [posed(row) for row in head], settings, need_answers)
+    return lambda row: replace(make(posed(row)), columns=row.columns)

@@ -40,8 +40,8 @@ def solutions_in(problems: Sequence[Problem], column: str) -> list[Solution]:
 def before_answer(solution: str, problem: Problem) -> str:
     """Return the lines before the first that marks an answer or states the gold one. The last line is never among them.
 
-    A gold answer of one character, or one that the question has too, also turns up by chance. It then counts only in
-    the lines that lead straight up to the answer's.
+    A gold answer of one character, or one that the question has too, also turns up by chance. It then counts only as
+    the last number of the lines that lead straight up to the answer's.
     """
     lines = solution.splitlines(keepends=True)
     gold = _gold_pattern(problem.answer)
@@ -49,10 +49,13 @@ def before_answer(solution: str, problem: Problem) -> str:
     def has_gold(text: str) -> bool:
         return bool(gold and gold.search(_THOUSANDS_MARK.sub("", text)))
 
+    def ends_in_gold(line: str) -> bool:
+        return bool(gold and re.search(gold.pattern + r"[\D0]*$", _THOUSANDS_MARK.sub("", line), gold.flags))
+
     is_telling = len(problem.answer.strip()) > 1 and not has_gold(problem.question)
     telling = (n for n, line in enumerate(lines) if _MARKS_ANSWER.search(line) or (is_telling and has_gold(line)))
     end = next(telling, max(len(lines) - 1, 0))
-    while end and (has_gold(lines[end - 1]) or not any(map(str.isalnum, lines[end - 1]))):
+    while end and (ends_in_gold(lines[end - 1]) or not any(map(str.isalnum, lines[end - 1]))):
         end -= 1
     return "".join(lines[:end])
 
