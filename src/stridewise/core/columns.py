@@ -23,6 +23,8 @@ class Column(Generic[T]):
     read: Callable[[Any, Rollout], T]
     """The function that converts a stored value, given the columns before it. A ValueError says what is wrong."""
     if_missing: str = "Add that column."
+    optional: bool = False
+    """Whether its credit can do without it."""
 
     def get(self, rollout: Rollout) -> T | None:
         return rollout.extras.get(self.name)

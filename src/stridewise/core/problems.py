@@ -50,6 +50,8 @@ class Problem:
     """The contents of image files, such as PNGs or JPEGs."""
     subject: str | None = None
     """Evaluations give a score for each subject."""
+    hint: str = ""
+    """A hint at the end of the question. An Env with a state writes its own prompt, so the trainer adds it there."""
     revealable: str = ""
     """The start of a worked solution, which training may reveal. It never holds the answer's line."""
 

@@ -19,7 +19,6 @@ from stridewise.engine.settings import ModelSettings
 from stridewise.jobs.code import columns_hash, user_functions
 from stridewise.jobs.data import (
     answer_probe_for,
-    check_method_supports_task,
     fitting_problems,
     gradable_problems,
     held_out_problems,
@@ -30,6 +29,7 @@ from stridewise.jobs.models import Sources, fitted_to_policy, source_at, sources
 from stridewise.jobs.samplers import SamplerChoice, guided_apart, refuse_short_context, services_for
 from stridewise.jobs.solutions import with_revealable
 from stridewise.jobs.start import Start
+from stridewise.jobs.writers import refuse_unreadable_images
 from stridewise.methods.built_in_phrases import FOR_IMAGES, FOR_TEXT
 from stridewise.methods.losses import build_loss
 from stridewise.methods.phrase_files import fitting, read_library
@@ -64,7 +64,6 @@ def read_inputs(config: TrainConfig, start: Start, stack: ExitStack) -> Inputs:
         console.warn(warning)
     data = gradable_problems(config.batches.data, task, reward_manager, held_out=False)
     held_out = held_out_problems(config.evaluation, task, reward_manager)
-    check_method_supports_task(config.method, config.batches.data, data.problems)
     if repeats := count_duplicates(data.problems):
         console.warn(f"{repeats:,} of the {len(data.problems):,} problems of {data.name} repeat an earlier one.")
     library = library_for(config, data.problems)
@@ -108,6 +107,7 @@ def method_inputs(
     if column := config.batches.prefix_column:
         problems = with_revealable(problems, column, env, config.sampling.max_new_tokens)
     sources = sources_for(source, config.model, needs.models, pinned_revision)
+    refuse_unreadable_images(needs.models, sources, problems)
     return Inputs(sources, env, library, problems, models=needs.models)
 
 

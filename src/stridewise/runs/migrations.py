@@ -98,6 +98,7 @@ RETIRED = (
 HAD_RETIRED = "had_retired"
 """The key, never stored, under which a migrated manifest names the settings in which it had a retired value."""
 
+_WITHOUT_POTENTIALS = ("grpo", "het", "stride-ngram", "raft", "maxrl", "vineppo")
 _CRITIQUES = ("critiques", "both")
 _FIRST_PROMPTS = {
     "verifier_prompt": "Check this solution step by step.",
@@ -125,6 +126,7 @@ def migrate(manifest: dict[str, Any], command: str) -> dict[str, Any]:
     ):
         manifest["settings"]["gradient_checkpointing"] = None  # That was the default, which a fork must not inherit.
     _drop_unread_defaults(manifest)
+    _unset_default_potential(manifest)
     _drop_retired(manifest, command)
     if command in RUNS and manifest.get("created") and not manifest["settings"].get("template_date"):
         manifest["settings"]["template_date"] = manifest["created"].partition("T")[0]
@@ -154,6 +156,18 @@ def _drop_retired(manifest: dict[str, Any], command: str) -> None:
         if had_it or not retired.setting_remains:
             values.pop(key, None)
             manifest["given"] = [name for name in manifest["given"] if name != retired.setting]
+
+
+def _unset_default_potential(manifest: dict[str, Any]) -> None:
+    """The default potential was `sampled`, which today's default also is on every task that allowed it.
+
+    Format 1 does not say whether the user gave the value, so it stays wherever the credit may have read it.
+    """
+    settings = manifest["settings"]
+    table = settings.get("shape", {})
+    was_default = table.get("potential") == "sampled" and "shape.potential" not in manifest["given"]
+    if was_default and (manifest["format"] > 1 or settings.get("credit") in _WITHOUT_POTENTIALS):
+        table["potential"] = None
 
 
 def _drop_unread_defaults(manifest: dict[str, Any]) -> None:

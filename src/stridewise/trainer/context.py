@@ -114,6 +114,12 @@ class StepContext:
         """
         return self.collect(problems, lambda: self.roll_out_share(problems, purpose, group_size, reveal))
 
+    def measure(self, problems: Sequence[Problem], purpose: str, group_size: int) -> list[Group]:
+        """Roll out groups that cost tokens and are no part of the step, so that a curriculum does not see them."""
+        groups = collect_groups(self._ranks, problems, lambda: self.roll_out_share(problems, purpose, group_size))
+        self._count_sampling(POLICY, Work.of(groups))
+        return groups
+
     def roll_out_share(
         self, problems: Sequence[Problem], purpose: str, group_size: int | None, reveal: bool = False
     ) -> list[Group]:

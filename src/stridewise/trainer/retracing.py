@@ -13,6 +13,7 @@ from stridewise.core.env import Attempt, Env, Episode, Observation, Reply
 from stridewise.core.protocols import Tokenizer
 from stridewise.core.rollouts import Rollout
 from stridewise.core.verdicts import Verdict
+from stridewise.trainer.notes import with_hint
 from stridewise.trainer.play import awaited
 
 QUOTED_CHARACTERS = 80
@@ -72,6 +73,9 @@ def retrace(
     """
     done = {episode: recording.turns if episode.snapshot else 0 for episode, recording in recordings.items()}
     replies = dict(zip(recordings, awaited(env.begin(list(recordings))), strict=True))
+    for episode in recordings:
+        if not done[episode]:
+            replies[episode] = with_hint(replies[episode], episode.problem.hint, tokenizer)
     reached: dict[Episode, Reply | Departure] = {}
     while replies:
         attempts = []

@@ -11,6 +11,7 @@ from stridewise.core.ranks import Ranks
 from stridewise.core.rollouts import Group, RevealedPart, Rollout
 from stridewise.core.seeds import derive
 from stridewise.core.verdicts import Verdict
+from stridewise.trainer.notes import with_hint
 from stridewise.trainer.play import Member, PendingTurn, Sampling, awaited, batches_at_once, play, under_way
 
 
@@ -63,6 +64,9 @@ def _play_groups(
     episodes = [member.episode for group in groups for member in group.members]
     with under_way(env, episodes):
         openings = dict(zip(episodes, awaited(env.begin(episodes)), strict=True))
+        for episode in episodes:
+            if env.has_state(episode.problem):
+                openings[episode] = with_hint(openings[episode], episode.problem.hint, tokenizer)
         prompts = [_shared_start([openings[member.episode] for member in group.members]) for group in groups]
         turns: list[PendingTurn] = []
         for group, prompt in zip(groups, prompts, strict=True):
