@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Protocol, runtime_checkable
 
 from stridewise.core.arrays import Floats, Metrics, Tokens
+from stridewise.core.chat_format import ChatFormat
 from stridewise.core.cost import Cost
 from stridewise.core.guidance import LogitsGuide
 from stridewise.core.loss import Loss
@@ -38,6 +39,9 @@ class Tokenizer(Protocol):
     @property
     def token_bytes(self) -> Sequence[bytes]:
         """The bytes that each token id stands for inside a text."""
+
+    @property
+    def chat_format(self) -> ChatFormat: ...
 
     @property
     def tool_format(self) -> ToolFormat: ...

@@ -6,7 +6,7 @@ from stridewise.config.parts import CheckpointSettings
 from stridewise.core.protocols import Summarised
 from stridewise.jobs.export import stamp_of
 from stridewise.jobs.scores import HeldOutScores
-from stridewise.jobs.scoring_changes import scored_by_user
+from stridewise.jobs.scoring_changes import scored_by_user, user_scorers
 from stridewise.runs.checksums import write_checksums
 from stridewise.runs.folder import STAMP, RunFolder, load_part
 from stridewise.runs.manifest import Manifest
@@ -25,7 +25,7 @@ class Checkpoints:
         self._ranks = trainer.rollouts.ranks
         self._scores = HeldOutScores(folder)
         self._stamps = {name: stamp_of(manifest, name) for name in trainer.learners}
-        self._keeps_scored = scored_by_user(manifest.settings["reward"], trainer.rollouts.order.records)
+        self._keeps_scored = scored_by_user(user_scorers(manifest.settings), trainer.rollouts.order.records)
 
     def is_due(self, step: int) -> bool:
         return step % self._settings.save_every == 0

@@ -8,12 +8,13 @@ from filelock import FileLock
 
 from stridewise.analysis.evaluation import Answered, Evaluation, Evaluator
 from stridewise.config.configs import RunConfig
+from stridewise.config.places import record_of
 from stridewise.core.arrays import Metrics
 from stridewise.core.protocols import POLICY
 from stridewise.core.seeds import derive
 from stridewise.jobs.inputs import Inputs
 from stridewise.jobs.scores import scoring_of, stored_evaluation
-from stridewise.jobs.scoring_changes import scored_by_user
+from stridewise.jobs.scoring_changes import scored_by_user, user_scorers
 from stridewise.methods.phrase_files import finder_for
 from stridewise.runs.folder import RunFolder
 from stridewise.tasks.data.problems import ProblemSet
@@ -54,7 +55,7 @@ class HeldOutCurve:
             finder_for(inputs.library, env.tokenizer),
             trainer.rollouts.ranks,
         )
-        if scored_by_user(config.task.grading.reward, held_out.problems):
+        if scored_by_user(user_scorers(record_of(config)), held_out.problems):
             file = folder.scored(HELD_OUT)
             evaluator = replace(evaluator, on_first_batch=lambda batch: batch.save(file, held_out.problems))
         return cls(folder, held_out, evaluator, trainer.rollouts, config.evaluation.eval_every, shared_starts)

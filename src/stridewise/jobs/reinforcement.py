@@ -80,7 +80,7 @@ def read_inputs(config: TrainConfig, start: Start, stack: ExitStack) -> Inputs:
     hashes = {"data_hash": data.digest}
     if config.method.needs.phrases:
         hashes["patterns_hash"] = f"{derive(json.dumps(inputs.library)):016x}"
-    if user_functions(config) or config.batches.prefix_column:
+    if user_functions(config) or config.batches.prefix_column or config.method.needs.reads_columns:
         hashes["data_columns_hash"] = columns_hash(data.problems)
     return replace(inputs, held_out=held_out, hashes=hashes)
 
