@@ -34,6 +34,7 @@ def metrics(run):
 def test_every_method_trains_in_bfloat16():
     runs = {name: golden_runs.RUNS.get(name, {"method": name}) for name in PRESETS}
     runs["ctrl-r"] = runs["ctrl-r"] | {"ctrl_r": {"states": 2, "fit_tokens": 10}}
+    runs["distill"] = {"method": "distill", "teacher": "self", "distill": {"hint": "answer"}}
     runs["environment"] = {"data": f"{Path(__file__).parent}/tasks/envs/worlds.py:Say", "max_turns": 2}
     for name, method in runs.items():
         # The second step trains the verifier, which has no gradient if all its critiques are cut off.

@@ -88,7 +88,7 @@ def assert_replays(run, rows):
         np.testing.assert_allclose(credited.advantage, row["advantage"], atol=1e-5)
 
 
-@pytest.mark.parametrize("name", ["distill", "potentials", "monte_carlo", "loss", "length_penalty", "verl_estimator"])
+@pytest.mark.parametrize("name", ["potentials", "monte_carlo", "loss", "length_penalty", "verl_estimator"])
 def test_an_example_is_short_and_imports_only_public_names(name):
     source = (EXAMPLES / f"{name}.py").read_text()
     imports = [n for n in ast.walk(ast.parse(source)) if isinstance(n, ast.ImportFrom) and "stridewise" in n.module]

@@ -281,3 +281,19 @@ def test_a_killed_run_resumes_exactly(options, tmp_path, of_self):
     assert_same_run(stridewise.train(out=killed, settings=settings).folder, whole)
     assert any(line["distill/kl"] for line in metrics(whole)[2:])
     assert not list(whole.glob("checkpoints/*/teacher"))
+
+
+def test_the_student_moves_toward_the_teacher(train, student, teacher):
+    run = train(steps=10, prompts=4, group_size=8, lr=3e-3)
+    contexts = [(as_tokens(r["prompt"]), as_tokens(r["tokens"])) for r in records_of(run) if r["step"] == 1]
+
+    @torch.no_grad()
+    def reverse_kl(folder):
+        """The exact KL of each next token's distribution, averaged over the first step's tokens."""
+        ours, theirs = (
+            torch.cat([tiny.plain_logprobs(model, *context, TEMPERATURE) for context in contexts])
+            for model in map(tiny.plain_model, (folder, teacher))
+        )
+        return (ours.exp() * (ours - theirs)).sum(-1).mean().item()
+
+    assert reverse_kl(run / "model") < 0.6 * reverse_kl(student)

@@ -1,4 +1,4 @@
-"""A credit function scores responses under any model and after any prompt, and distillation is built on that."""
+"""A credit function scores responses under any model and after any prompt."""
 
 import ast
 import pickle
@@ -9,7 +9,6 @@ import pyarrow.parquet as pq
 import pytest
 import tiny
 import torch
-from runs_helpers import metrics
 from scale import launch
 from transformers import AutoTokenizer
 
@@ -104,9 +103,13 @@ def test_one_call_is_one_forward_pass(small, tmp_path):
     assert len(passes) == small["prompts"]
 
 
+def by_teacher(group, context):
+    return [theirs - r.logprobs for r, theirs in zip(group, context.logprobs(group, "teacher"), strict=True)]
+
+
 def test_logprobs_in_an_environment_with_a_state(small, teacher, tmp_path):
     [world] = [n.name for n in ast.parse((EXAMPLES / "world.py").read_text()).body if isinstance(n, ast.ClassDef)]
-    settings = {"method": f"{EXAMPLES}/distill.py:distill", "data": f"{EXAMPLES}/world.py:{world}", "max_turns": 3}
+    settings = {"method": by_teacher, "data": f"{EXAMPLES}/world.py:{world}", "max_turns": 3}
     model = tiny.plain_model(teacher)
     for record in records_of(stridewise.train(out=tmp_path, settings=small | settings).folder):
         assert not all(record["mask"])
@@ -134,7 +137,7 @@ def test_logprobs_in_an_audit(small, tmp_path):
         settings=settings,
     )
     assert scored
-    distill = f"{EXAMPLES}/distill.py:distill,models.teacher="
+    distill = f"{EXAMPLES}/credit.py:credit,models.teacher="
     with pytest.raises(InputError, match=r"Two methods set models\.teacher"):
         stridewise.audit(model=tmp_path / "policy", data=small["data"], methods=[f"{distill}a", f"{distill}b"])
     for response, logprobs in scored:
@@ -167,23 +170,3 @@ def test_a_replay_and_plain_arrays_have_the_prompt(small, tmp_path):
     for credited, record in zip(stridewise.credit(run, method=credit), records_of(run), strict=True):
         assert credited.advantage[0] == record["advantage"][0] == sum(record["prompt"])
     assert stridewise.advantages(credit, rewards=[1], groups=[0], mask=[[1]], prompt=[[3, 4]])[0].tolist() == [7]
-
-
-def test_distillation_moves_the_student_toward_the_teacher(small, student, teacher, tmp_path):
-    assert len((EXAMPLES / "distill.py").read_text().splitlines()) <= 25
-    settings = {"method": f"{EXAMPLES}/distill.py:distill", "steps": 10, "prompts": 4, "group_size": 8, "lr": 3e-3}
-    run = stridewise.train(out=tmp_path, settings=small | settings).folder
-    contexts = [(as_tokens(r["prompt"]), as_tokens(r["tokens"])) for r in records_of(run) if r["step"] == 1]
-
-    @torch.no_grad()
-    def reverse_kl(folder):
-        """The exact KL of each next token's distribution, averaged over the first step's tokens."""
-        ours, theirs = (
-            torch.cat([tiny.plain_logprobs(model, *context) for context in contexts])
-            for model in map(tiny.plain_model, (folder, teacher))
-        )
-        return (ours.exp() * (ours - theirs)).sum(-1).mean().item()
-
-    assert reverse_kl(run / "model") < 0.6 * reverse_kl(student)
-    assert all(line["trained_tokens"] == line["sampled_tokens"] for line in metrics(run))
-    assert not list(run.glob("checkpoints/*/teacher"))

@@ -29,6 +29,7 @@ OWN = {
     },
     "stride-feedback": {"feedback": CYCLE, "steps": 3, "prompts": 12, "group_size": 4},
     "tango": {"feedback": CYCLE},
+    "distill": {"teacher": "self", "distill": {"hint": "answer"}},
 }
 
 

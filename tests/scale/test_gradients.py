@@ -21,6 +21,7 @@ CASES = {
     "ctrl-r-learned": {"method": "ctrl-r-learned", **GUIDED, "seed": 1},
     "stride-feedback": {"method": "stride-feedback", **CRITIQUED},
     "tango": {"method": "tango", **CRITIQUED},
+    "distill": {"method": "distill", "teacher": "{tied}", **ONE_STEP},
     "two-adapters": {"method": "stride-feedback", "lora": 2, **CRITIQUED},
     "an-idle-rank": {"prompts": 1, "group_size": 32, "eval_data": "{data}"},
     "nothing-to-learn": {"group_size": 1},

@@ -152,7 +152,7 @@ def actor_for(
     model = _placed(model, shard)
 
     decoded = (whole_copy or model) if samples_here else None
-    samplers = ModelSamplers(model, decoded, cache_gb, service, receiver)
+    samplers = ModelSamplers(model, decoded, cache_gb, service, receiver, bool(settings.keep_graphs))
     memory = memory or SamplerMemory()
     memory.add(samplers)
     learner = TorchLearner(
@@ -165,6 +165,7 @@ def actor_for(
         correction,
         before_update=memory.release,
         one_sampler=not service,
+        give_up_graphs=memory.give_up_graphs,
     )
     scorer = TorchScorer(model, settings, ranks)
     return TorchActor(sampler=samplers, scorer=scorer, learner=learner, cost=cost_of(model), model=model)
