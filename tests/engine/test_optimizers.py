@@ -134,5 +134,5 @@ def test_a_faulty_8_bit_optimizer_gives_way_to_adamw(base, monkeypatch, capsys, 
     update(exact_learner, 1)
     update(learner, 1)
     torch.testing.assert_close(flat(model), flat(exact), atol=1e-4, rtol=0)
-    [line] = [line for line in capsys.readouterr().err.splitlines() if "moments are in float32" in line]
+    [line] = [line for line in capsys.readouterr().err.splitlines() if "falls back to AdamW" in line]
     assert ("other steps" if fault == "idle" else "no kernel image") in line

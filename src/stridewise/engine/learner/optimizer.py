@@ -121,8 +121,8 @@ def _works_in_8_bits(weights: list[torch.nn.Parameter], ranks: Ranks) -> bool:
     if faults:
         size = 2 * sum(weight.nbytes for weight in weights) / 2**30
         console.warn(
-            f"The optimizer's moments are in float32, and take {size:.1f} GiB, which is more than was planned: on "
-            f"{device.type}, {faults[0]}. Run `python -m bitsandbytes` to check its installation."
+            f"The optimizer falls back to AdamW, whose moments take {size:.1f} GiB, which is more than was planned: "
+            f"on {device.type}, {faults[0]}. Run `python -m bitsandbytes` to check its installation."
         )
     return not faults
 

@@ -49,6 +49,8 @@ class Estimator:
         models: dict[str, PlannedModel] = {}
         for name, model_config in self.model_configs.items():
             declared = self._needs.models.get(name)
+            if declared and declared.server:  # Its weights are not loaded here.
+                continue
             trains = declared is None or declared.trains
             learner = config.learner if trains else None
             shape = self._shape(name, learner)
