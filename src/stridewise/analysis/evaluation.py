@@ -34,10 +34,14 @@ def judged_by_grader(settings: Mapping[str, Any]) -> bool:
     """Say whether the grader decides right and wrong under these stored settings."""
     rewards = settings["reward"]
     has_grader = not rewards or any(spec.partition("=")[0].strip() == "grader" for spec in rewards)
-    return has_grader and settings["reward_threshold"] is None
+    has_own_rewards = settings.get("agent") or (settings.get("environment_factory") and not rewards)
+    return has_grader and not has_own_rewards and settings["reward_threshold"] is None
 
 
 def may_have_accuracy(settings: Mapping[str, Any]) -> bool:
+    """Without reward functions, the grader, an environment or an agent says what is right."""
+    if not settings["reward"] or settings.get("environment_factory"):
+        return True
     return judged_by_grader(settings) or settings["reward_threshold"] is not None or bool(settings["reward_acc_key"])
 
 
@@ -135,7 +139,7 @@ class Evaluation:
     problems: int
     samples: int
     accuracy: float | None
-    """None under reward functions alone, unless they return `acc` or `reward_threshold` is set."""
+    """None if only scores are known: nothing says which responses are right, and `reward_threshold` is unset."""
     accuracy_interval: Interval | None
     pass_at_k: Mapping[int, float]
     pass_at_k_intervals: Mapping[int, Interval]

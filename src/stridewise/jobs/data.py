@@ -5,7 +5,6 @@ import json
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import replace
-from functools import cache
 from typing import TypeVar
 
 from stridewise.config.configs import TrainConfig
@@ -17,15 +16,17 @@ from stridewise.core.protocols import AnswerProbe, Tokenizer
 from stridewise.methods.registry import PRESETS, MethodSettings
 from stridewise.tasks.data.conversations import hashed_extras
 from stridewise.tasks.data.problems import ProblemSet, load_problems, skips_bad_rows
+from stridewise.tasks.envs.factory_records import FactoryRecord, factory_problems
 from stridewise.tasks.envs.sources import is_environment, list_env_problems, maker_of
 from stridewise.tasks.envs.task import TaskEnv
 from stridewise.tasks.graders.manager import RewardManager
-from stridewise.tasks.graders.probes import GraderProbe, refuse_unprobeable
+from stridewise.tasks.graders.probes import GraderProbe, why_unprobeable
+from stridewise.tasks.graders.settings import UNGRADED
 from stridewise.tasks.tools.env import ToolEnv
 from stridewise.tasks.tools.toolbox import Toolbox
 from stridewise.utils import console
 from stridewise.utils.errors import InputError
-from stridewise.utils.user_code import Spec
+from stridewise.utils.user_code import Spec, split_weight
 
 T = TypeVar("T")
 
@@ -67,40 +68,80 @@ def has_environment(source: Spec, task: TaskSettings) -> bool:
     return bool(task.environment.environment_factory) or is_environment(source)
 
 
-def environment_problems(source: str, task: TaskSettings, held_out: bool, needs_expert: bool = False) -> ProblemSet:
-    if task.grading.reward:
+def environment_problems(source: Spec, task: TaskSettings, held_out: bool, needs_expert: bool = False) -> ProblemSet:
+    """List the problems of an environment, or read the records of an `environment_factory`."""
+    factories = task.environment.environment_factory
+    uses_grader = any(split_weight(term)[0] == "grader" for term in task.grading.reward)
+    if not is_environment(source):
+        return factory_problems(source, factories, task.reading, held_out, need_answers=uses_grader)
+    if factories:
+        raise InputError(f"{source} is an environment itself. Give it or environment_factory, and not both.")
+    if uses_grader:
         raise InputError(
-            f"--reward does not apply to {source}: an environment gives its own rewards. Leave it out, or write one "
-            "whose step returns yours."
+            f"{source} has no gold answers for the grader. Leave `grader` out of --reward: an environment's own "
+            "rewards always count."
         )
-    if task.tools.tools:
-        raise InputError(f"--tool does not apply to {source}: an environment answers each turn itself. Leave it out.")
     if task.reading.prompt_template:
         console.warn(f"prompt_template does not apply to {source}, which writes its own observations.")
     return list_env_problems(source, task.reading.reading(held_out), task.environment.world_seconds, needs_expert)
 
 
 def gradable_problems(
-    source: Spec, task: TaskSettings, reward_manager: RewardManager, held_out: bool, limit: int | None = None
+    source: Spec,
+    task: TaskSettings,
+    reward_manager: RewardManager,
+    held_out: bool,
+    limit: int | None = None,
+    optional: bool = False,
 ) -> ProblemSet:
-    if is_environment(source):
+    """With `optional`, the method learns without rewards, so questions that cannot be graded are left ungraded."""
+    if has_environment(source, task):
         found = environment_problems(source, task, held_out)
-        return replace(found, problems=found.problems[:limit])
+        found = replace(found, problems=found.problems[:limit])
+        if not (reward_manager.uses_grader and reward_manager.has_functions):
+            return found
+        faults = reward_manager.gold_faults([_as_read(problem) for problem in found.problems])
+        return _without_ungradable(found, faults, skips_bad_rows(source, task.reading))
+    try:
+        return _graded_questions(source, task, reward_manager, held_out, limit)
+    except InputError as error:
+        if not optional or reward_manager.has_functions or reward_manager.has_threshold:
+            raise
+        found = load_problems(source, task.reading, held_out, need_answers=False)  # Any other fault is raised again.
+        console.warn(
+            f"The responses to {found.name} are not graded, which this method does not need. Grading would fail: {error}"
+        )
+        ungraded = [replace(problem, grader=UNGRADED) for problem in found.problems[:limit]]
+        return replace(_hashed_with_tools(found, task), problems=ungraded)
+
+
+def _graded_questions(
+    source: Spec, task: TaskSettings, reward_manager: RewardManager, held_out: bool, limit: int | None
+) -> ProblemSet:
     found = load_problems(source, task.reading, held_out, need_answers=reward_manager.uses_grader)
     found = replace(_hashed_with_tools(found, task), problems=found.problems[:limit])
     reward_manager.try_functions(found.problems)
-    faults = zip(found.problems, reward_manager.gold_faults(found.problems), strict=True)
-    ungradable = [(problem, f"its gold answer cannot be graded: {fault}") for problem, fault in faults if fault]
-    return _without(found, ungradable, skips_bad_rows(source, task.reading))
+    return _without_ungradable(found, reward_manager.gold_faults(found.problems), skips_bad_rows(source, task.reading))
+
+
+def _without_ungradable(found: ProblemSet, faults: Sequence[str | None], skip: bool) -> ProblemSet:
+    pairs = zip(found.problems, faults, strict=True)
+    ungradable = [(problem, f"its gold answer cannot be graded: {fault}") for problem, fault in pairs if fault]
+    return _without(found, ungradable, skip)
+
+
+def _as_read(problem: Problem) -> Problem:
+    maker = maker_of(problem)
+    return maker.problem if isinstance(maker, FactoryRecord) else problem
 
 
 def fitting_problems(found: ProblemSet, task: TaskSettings, max_new_tokens: int, env: TaskEnv) -> ProblemSet:
-    if env.has_state(found.problems[0]):
-        env.questions.prompt_faults([])  # Prompts come with the episodes, so this checks only the system prompt.
-        return found
-    found = _without(found, env.questions.prompt_faults(found.problems), task.reading.skip_bad_rows)
+    """Asking the Env about each problem opens its environment, so a broken one shows before any weights load."""
+    questions = [problem for problem in found.problems if not env.has_state(problem)]
+    found = _without(found, env.questions.prompt_faults(questions), task.reading.skip_bad_rows)
+    questions = [problem for problem in found.problems if not env.has_state(problem)]
     context = env.tokenizer.context
-    tight = env.questions.longer_than(found.problems, context - max_new_tokens)
+    tight = env.questions.longer_than(questions, context - max_new_tokens)
     over = [
         (p, f"its prompt has {n:,} tokens, and the model's context is {context:,}") for p, n in tight if n >= context
     ]
@@ -127,23 +168,21 @@ def unsplit(task: TaskSettings) -> TaskSettings:
 
 
 def answer_probe_for(config: TrainConfig, env: TaskEnv, problems: Sequence[Problem]) -> AnswerProbe | None:
-    """Return what forces answers, if the method needs that. Problems that cannot be probed are refused."""
+    """Return what forces answers, if the method has a use for that and every problem allows it."""
     needs = config.method.needs
-
-    @cache
-    def check() -> None:
-        if problems and maker_of(problems[0]):
-            raise InputError(
-                f"The credit {config.method.credit} reads potentials, which force an answer in the middle of an "
-                f"episode, and the environment {config.batches.data} has none to grade. Choose another credit."
-            )
-        refuse_unprobeable(problems, env.reward_manager, config.task.grading.grader)
-
-    if needs.forced_answers:
-        check()
-    elif not needs.forced_answers_if_read:
+    if not (needs.forced_answers or needs.forced_answers_if_read):
         return None
-    return GraderProbe(env.tokenizer, env.reward_manager, config.task.grading.grader, check)
+    grader = config.task.grading.grader
+    if played := next(filter(env.has_state, problems), None):
+        obstacle: str | None = f"{played.id} is played in an environment or by an agent"
+    else:
+        obstacle = why_unprobeable(problems, env.reward_manager, grader)
+    if obstacle and needs.forced_answers:
+        raise InputError(
+            f"{obstacle}, so no answer can be forced in the middle of a response. "
+            "Leave out shape.potential, or make it rollout."
+        )
+    return None if obstacle else GraderProbe(env.tokenizer, env.reward_manager, grader)
 
 
 def without(records: Sequence[T], faults: Sequence[tuple[T, str, str]], skip: bool) -> list[T]:

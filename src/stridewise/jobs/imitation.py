@@ -104,7 +104,7 @@ def build_trainer(config: SftConfig, inputs: Inputs, ranks: Ranks) -> SftTrainer
 
 
 def _expert_batches(config: SftConfig, inputs: Inputs, ranks: Ranks) -> Callable[[int], list[Group]]:
-    """Return a function from a step to the episodes that the environment's expert wins, played when they are needed."""
+    """Return a function from a step to the expert's episodes that are not lost, played when they are needed."""
     live = inputs.env.env_of(inputs.problems[0])
     assert isinstance(live, MultiTurnEnv)
     context = inputs.env.tokenizer.context
@@ -125,7 +125,7 @@ def _expert_batches(config: SftConfig, inputs: Inputs, ranks: Ranks) -> Callable
                 leave_out(f"were not won within max_turns={config.task.environment.max_turns}")
             elif len(group.prompt) + len(episode.tokens) > context:
                 leave_out(f"do not fit the model's context of {context:,} tokens")
-            elif episode.correct:
+            elif episode.reward is not None:
                 examples.append(group)
         return examples
 

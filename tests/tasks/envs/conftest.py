@@ -1,16 +1,13 @@
-from contextlib import closing
 from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
+from tooling import tool_env
 
 from stridewise.core.samples import Sample
 from stridewise.tasks.data.readers.cells import Reading
-from stridewise.tasks.envs.question import QuestionEnv
-from stridewise.tasks.envs.settings import EnvSettings
 from stridewise.tasks.envs.sources import list_env_problems
-from stridewise.tasks.envs.task import TaskEnv
 from stridewise.trainer.play import Sampling
 from stridewise.trainer.rollout import roll_out
 
@@ -53,7 +50,7 @@ def play(byte_codec):
     """Rolls out an environment's problems with a policy that says these things, one a turn."""
 
     def run(source, turns, count=1, tokenizer=None, first=None, **settings):
-        tokenizer, settings = tokenizer or byte_codec(), EnvSettings(**settings)
+        tokenizer = tokenizer or byte_codec()
 
         def sample(requests):
             said = [tokenizer.complete(turns[tokenizer.decode(r.prompt).count("assistant\n") - 1])[0] for r in requests]
@@ -61,7 +58,7 @@ def play(byte_codec):
             return [[sample] * request.count for sample, request in zip(samples, requests, strict=True)]
 
         problems = list_env_problems(str(source), Reading(), 60).problems[:first]
-        with closing(TaskEnv(QuestionEnv(tokenizer, None), settings)) as env:
+        with tool_env(tokenizer, **settings) as env:
             sampler = SimpleNamespace(sample=sample)
             return roll_out(problems, range(len(problems)), sampler, env, tokenizer, Sampling(count, 50, 1.0))
 

@@ -1,6 +1,5 @@
 import json
 import time
-from contextlib import closing
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -9,6 +8,7 @@ import psutil
 import pyarrow.parquet as pq
 import pytest
 import tiny
+from tooling import tool_env
 
 import stridewise
 from stridewise.core.rollouts import rollouts_of
@@ -19,10 +19,7 @@ from stridewise.methods.feedback.settings import FeedbackPrompts
 from stridewise.methods.feedback.verifying import critique_rollouts
 from stridewise.methods.ngram.credit import NgramSettings, find_patterns
 from stridewise.tasks.data.readers.cells import Reading
-from stridewise.tasks.envs.question import QuestionEnv
-from stridewise.tasks.envs.settings import EnvSettings
 from stridewise.tasks.envs.sources import list_env_problems
-from stridewise.tasks.envs.task import TaskEnv
 from stridewise.trainer.play import Sampling
 from stridewise.trainer.rollout import roll_out
 from stridewise.utils.errors import RunError
@@ -52,7 +49,7 @@ def sampled(folder, source, spy=lambda requests, samples: None):
             spy(requests, samples)
             return samples
 
-    with closing(TaskEnv(QuestionEnv(tokenizer, None), EnvSettings(max_turns=3))) as env:
+    with tool_env(tokenizer, max_turns=3) as env:
         problems = list_env_problems(source, Reading(), 60).problems
         return roll_out(problems, [0, 1], Spied(), env, tokenizer, Sampling(6, 3, 1.0))
 
@@ -208,7 +205,8 @@ def test_rewards_add_up_and_the_seed_decides_an_environments_dice(play, worlds):
     turns = ["<think>a secret</think> north", "<think>never closed", "south"]
     groups = play(f"{worlds}:Echo", turns, 2, max_turns=3)
     for r in rollouts_of(groups):
-        assert (r.reward, r.correct, r.turns) == (0.75, False, 3)
+        assert (r.reward, r.correct, r.turns) == (0.75, None, 3)
+        assert r.verdict.turn_rewards == (0.25, 0.25, 0.25)
         assert "heard 'north'" in r.text
         assert "heard ''" in r.text
         assert r.mask[0], "a group's episodes begin alike"
@@ -217,10 +215,10 @@ def test_rewards_add_up_and_the_seed_decides_an_environments_dice(play, worlds):
     assert [g.prompt.tolist() for g in play(f"{worlds}:Echo", turns, max_turns=1, world_episodes=1)] == prompts
 
 
-def test_a_full_context_ends_the_episode(play, byte_codec, worlds):
+def test_a_full_context_ends_the_episode_with_what_it_has_earned(play, byte_codec, worlds):
     [group] = play(f"{worlds}:Echo", ["a"] * 9, tokenizer=byte_codec(context=150), first=1)
     [r] = group.rollouts
-    assert (r.verdict.reason, r.reward) == (Reason.CUT_OFF, 0)
+    assert (r.cut_off, r.verdict.reason, r.reward) == (True, Reason.SCORED, 0.25 * r.turns)
     assert 100 < len(group.prompt) + len(r.tokens) <= 150
 
 
@@ -259,10 +257,10 @@ def test_sft_imitates_an_expert_and_then_a_runs_wins(tiny_model, worlds, tmp_pat
 @pytest.mark.parametrize(
     ("command", "data", "flags", "message"),
     [
-        ("train", "{}:Say", ["--method", "shape"], "has none to grade"),
-        ("train", "{}:Say", ["--method", "vineppo"], "cannot be copied"),
-        ("train", "{}:Say", ["--method", "stride-feedback"], "cannot be copied"),
-        ("train", "{}:Say", ["--reward", "grader=2"], "an environment gives its own rewards"),
+        ("train", "{}:Say", ["--reward", "grader=2"], "no gold answers"),
+        ("train", "{}:Say", ["--set", "environment_factory=a.py:B"], "and not both"),
+        ("train", "openenv=localhost#0-9", [], "openenv=ws://HOST:PORT"),
+        ("train", "openenv=ws://127.0.0.1:1", [], "first and last"),
         ("train", "{}", [], "worlds.py:Class"),
         ("train", "{}:Absent", [], "Absent"),
         ("train", "{}:Stepless", [], "no method 'step'"),
@@ -276,10 +274,3 @@ def test_bad_input_is_refused_before_a_model_loads(cli, worlds, tmp_path, comman
     code, _, error = cli(command, "--model", "./absent", "--data", data.format(worlds), *flags, "--out", tmp_path / "r")
     assert code == 2
     assert message in error
-
-
-def test_what_needs_one_response_refuses_an_environment(tiny_model, worlds):
-    with pytest.raises(stridewise.InputError, match="cannot be copied"):
-        stridewise.audit(model=tiny_model, data=f"{worlds}:Say")
-    with pytest.raises(stridewise.InputError, match="Leave out --verifier"):
-        stridewise.evaluate(model=tiny_model, verifier=tiny_model, data=f"{worlds}:Say")

@@ -53,6 +53,7 @@ class AgentGym:
             self._instance = {dialect.handle: created[dialect.handle] if isinstance(created, dict) else created}
         reply = self._call("reset", {**self._instance, dialect.number: number, **dialect.reset})
         self._score = 0.0
+        self.won = False
         observation = _observation(reply)
         if observation == "TimeoutError":  # WebArena reports every error in this way
             raise AgentGymError("/reset failed on the server")
@@ -63,6 +64,7 @@ class AgentGym:
         """The rewards add up to the last score, which is what AgentGym reports."""
         reply = self._call("step", {**self._instance, "action": self._dialect.action(turn)})
         before, self._score = self._score, reply[self._dialect.score] / self._dialect.full_marks
+        self.won = self._score >= 1 - 1e-9
         return _observation(reply), self._score - before, reply["terminated" if "terminated" in reply else "done"]
 
     def close(self) -> None:

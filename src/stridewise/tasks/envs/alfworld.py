@@ -25,11 +25,13 @@ class ALFWorld:
             for raw, name in plain_names(things).items():
                 things[raw].name = name
         state = self._game.reset()
+        self.won = False
         scene = state.feedback.partition("=-")[2] or state.feedback
         return f"{RULES}\n\n{_observation(scene, state.admissible_commands)}"
 
     def step(self, turn: str) -> tuple[str, float, bool]:
         state, score, done = self._game.step(command_in(turn))
+        self.won = bool(score >= 1)
         return _observation(state.feedback, state.admissible_commands), score, done
 
 

@@ -36,6 +36,7 @@ class BabyAI:
             self._level = gymnasium.make(LEVELS[level], disable_env_checker=True).unwrapped
             self._level.reset(seed=seed)
         self._bot: Any = None
+        self.won = False
         self._view = view(self._level.gen_obs()["image"])
         return f"{RULES}\nYour mission: {self._level.mission}.\n{self._view}"
 
@@ -44,7 +45,14 @@ class BabyAI:
             return f"{INVALID} {self._view}", 0.0, False
         seen, reward, ended, out_of_steps, _ = self._level.step(ACTIONS.index(action))
         self._view = view(seen["image"])
-        return self._view, float(reward > 0), ended or out_of_steps
+        self.won = bool(reward > 0)
+        return self._view, float(self.won), ended or out_of_steps
+
+    def snapshot(self) -> tuple[Any, str]:
+        return self._level, self._view
+
+    def restore(self, state: tuple[Any, str]) -> None:
+        self._level, self._view = state
 
     def expert(self) -> str:
         self._bot = self._bot or bots.BabyAIBot(self._level)

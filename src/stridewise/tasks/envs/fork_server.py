@@ -3,29 +3,28 @@
 A worker keeps one instance of the class, and answers `[method, *arguments]` with `{"value": ...}` or `{"error": ...}`.
 """
 
+import base64
 import contextlib
 import gc
-import math
 import os
+import pickle
 import pkgutil
-import random
 import socket
 import sys
-import traceback
 from collections.abc import Callable
 from functools import partial
 from multiprocessing.connection import wait
-from pathlib import Path
 from typing import Any
 
-import numpy as np
-
-from stridewise.utils.errors import InputError, brief
+from stridewise.tasks.envs.failures import UnusableEnvironment, describe
+from stridewise.tasks.envs.instances import as_reward, as_text, global_state, seed_globals, set_global_state, stated_win
+from stridewise.utils.errors import InputError
 from stridewise.utils.processes import Channel, kill_group, parent_channel
 from stridewise.utils.user_code import load_function
 
 GRACE_SECONDS = 5.0
 """The environments have this long to close, once the job is over."""
+_METHODS = ("problems", "reset", "step", "expert", "snapshot", "restore")
 
 
 class Worker:
@@ -35,42 +34,38 @@ class Worker:
         self._env = construct()
 
     def methods(self) -> list[str]:
-        return [name for name in ("problems", "reset", "step", "expert") if callable(getattr(self._env, name, None))]
+        return [name for name in _METHODS if callable(getattr(self._env, name, None))]
 
     def problems(self, held_out: bool) -> list[Any]:
-        _seed(int(held_out))
+        seed_globals(int(held_out))
         return list(self._env.problems(held_out))
 
     def reset(self, problem: Any, seed: int) -> str:
-        _seed(seed)
-        return _text(self._env.reset(problem), "what reset returns")
+        seed_globals(seed)
+        return as_text(self._env.reset(problem), "what reset returns")
 
-    def step(self, action: str) -> tuple[str, float, bool]:
+    def step(self, action: str) -> tuple[str, float, bool, bool | None]:
         result = self._env.step(action)
         if not isinstance(result, tuple | list) or len(result) != 3:
             raise TypeError(f"step must return (observation, reward, done), not {result!r:.80}")
         observation, reward, done = result
-        if not hasattr(reward, "__float__") or not math.isfinite(reward):
-            raise TypeError(f"the reward must be a finite number, not {reward!r:.80}")
-        return _text(observation, "the observation"), float(reward), bool(done)
+        return as_text(observation, "the observation"), as_reward(reward), bool(done), stated_win(self._env)
 
     def expert(self) -> str:
-        return _text(self._env.expert(), "what expert returns")
+        return as_text(self._env.expert(), "what expert returns")
+
+    def snapshot(self) -> str:
+        """Only workers read a snapshot. To the trainer it is text."""
+        return base64.b64encode(pickle.dumps((self._env.snapshot(), global_state()))).decode()
+
+    def restore(self, snapshot: str) -> None:
+        state, random_state = pickle.loads(base64.b64decode(snapshot))
+        self._env.restore(state)
+        set_global_state(random_state)
 
     def close(self) -> None:
         if hasattr(self._env, "close"):
             self._env.close()
-
-
-def _seed(seed: int) -> None:
-    random.seed(seed)
-    np.random.seed(seed % 2**32)
-
-
-def _text(value: object, what: str) -> str:
-    if not isinstance(value, str):
-        raise TypeError(f"{what} must be a string, not {value!r:.80}")
-    return value.encode(errors="replace").decode()  # no tokenizer takes a lone surrogate
 
 
 def _serve(channel: Channel, construct: Callable[[], Any]) -> None:
@@ -81,28 +76,35 @@ def _serve(channel: Channel, construct: Callable[[], Any]) -> None:
             try:
                 worker = worker or Worker(construct)
                 channel.send({"value": getattr(worker, method)(*arguments)})
+            except UnusableEnvironment as error:
+                channel.send({"error": str(error), "ends_job": True})
             except InputError as error:
                 channel.send({"error": str(error), "for_user": True})
             except BaseException as error:  # No signal reaches this session, so even an interrupt is the environment's.
-                channel.send({"error": _describe(error)})
+                channel.send({"error": describe(error)})
     if worker:
         worker.close()
 
 
-def _describe(error: BaseException) -> str:
-    """Name an error and the line of the environment's code that led to it."""
-    frames = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.filename != __file__]
-    place = f" at line {frames[0].lineno} of {Path(frames[0].filename).name}" if frames else ""
-    return f"{type(error).__name__}{place}: {brief(error)}"
-
-
-def _constructor(name: str, arguments: tuple[str, ...]) -> Callable[[], Any]:
+def _constructor(name: str, arguments: list[str], pickled: str, path: list[str]) -> Callable[[], Any]:
     """Load the class. If that fails, return a function that raises the error, so that each worker reports it."""
     try:
+        if pickled:
+            return _unpickled(name, pickled, path)
         loaded = load_function(name) if name.rpartition(":")[0].endswith(".py") else pkgutil.resolve_name(name)
     except InputError as error:
         return partial(_raise, error)
     return partial(loaded, *arguments)
+
+
+def _unpickled(name: str, pickled: str, path: list[str]) -> Callable[[], Any]:
+    sys.path[:] = path  # the script's, from which its class may import
+    try:
+        return pickle.loads(base64.b64decode(pickled))
+    except Exception as error:
+        raise InputError(
+            f"{name} cannot be loaded in another process: {describe(error)}. Give it as file.py:Class."
+        ) from None
 
 
 def _raise(error: InputError) -> None:
@@ -131,10 +133,13 @@ def _kill(pid: int) -> None:
     os.waitpid(pid, 0)
 
 
-def main(name: str, *arguments: str) -> None:
-    """Serve `["fork", id]`, which brings the worker's socket, and `["kill", id]`, until the job ends in any way."""
-    parent, sys.stdout = parent_channel(), sys.stderr
-    construct = _constructor(name, arguments)
+def main() -> None:
+    """Load the class that the first message gives. Then serve `["fork", id]`, which brings the worker's socket, and
+    `["kill", id]`, until the job ends in any way.
+    """
+    parent = parent_channel()
+    sys.stdout = sys.stderr
+    construct = _constructor(*parent.receive())
     gc.freeze()  # or each worker's first collection would copy all the pages that it shares
     pids: dict[int, int] = {}
     all_exited, held_by_workers = os.pipe()
@@ -154,4 +159,4 @@ def main(name: str, *arguments: str) -> None:
 
 if __name__ == "__main__":
     with contextlib.suppress(ConnectionError):
-        main(*sys.argv[1:])
+        main()

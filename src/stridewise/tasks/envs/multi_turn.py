@@ -1,83 +1,51 @@
-"""A multi-turn environment passes the policy's turns to the episodes' processes, and their observations back."""
+"""An environment with `reset` and `step`. Each episode's instance lives in a process of its own."""
 
-import re
-from collections.abc import Sequence
-from dataclasses import dataclass, field
-
-import numpy as np
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
 
 from stridewise.core.arrays import Tokens, as_tokens
-from stridewise.core.env import Attempt, Env, Episode, Observation, Reply
-from stridewise.core.problems import Problem
+from stridewise.core.env import Attempt, Episode, Observation, Reply
+from stridewise.core.problems import Message, Problem
 from stridewise.core.rollouts import Group, Rollout
-from stridewise.core.verdicts import Reason, Verdict
-from stridewise.tasks.envs.question import QuestionEnv, opens_reasoning
+from stridewise.core.tool_format import ToolCall
+from stridewise.core.verdicts import Verdict
+from stridewise.tasks.envs.failures import Failure
 from stridewise.tasks.envs.settings import EnvSettings
+from stridewise.tasks.envs.stateful import Outcome, StatefulEnv
 from stridewise.tasks.envs.turns import Turns
-from stridewise.tasks.envs.workers import EnvSpec, EnvWorkers, Failure
+from stridewise.tasks.envs.workers import EnvSpec, EnvWorkers
+from stridewise.tasks.graders.manager import Completion
 from stridewise.tasks.graders.markers import without_thinking
+from stridewise.tasks.graders.reward_arguments import Earned
+from stridewise.tasks.tools.env import ToolEnv
 from stridewise.utils import console
-from stridewise.utils.errors import RunError
 
-WON = 1 - 1e-9
-"""An episode is won if its rewards add up to 1."""
-MAX_FAILED_PROBLEMS = 16
-"""After this many problems in a row with no graded episode, the environment is broken and not just unlucky."""
-
-
-@dataclass
-class _EpisodeState:
-    worker: int
-    rewards: list[float] = field(default_factory=list)
+_NO_ACCURACY = (
+    "The environment pays other rewards than a final 0 or 1, and does not say which episodes are won, so it has no "
+    "accuracy. For one, let it set `self.won`, or set reward_threshold."
+)
 
 
-class MultiTurnEnv(Env):
-    def __init__(self, spec: EnvSpec, questions: QuestionEnv, settings: EnvSettings) -> None:
-        self._questions = questions
-        self._tokenizer = questions.tokenizer
-        self._turns = Turns(questions.tokenizer, questions.system_prompt)
-        self._settings = settings
+class MultiTurnEnv(StatefulEnv):
+    """A turn that calls a tool gets the tool's result. Any other turn is an action."""
+
+    def __init__(self, spec: EnvSpec, questions: ToolEnv, settings: EnvSettings) -> None:
+        super().__init__(questions, settings)
+        self._toolbox = questions.toolbox
+        self._turns = Turns(questions.tokenizer, questions.system_prompt, self._toolbox.schemas)
         self._workers = EnvWorkers(spec, settings.world_seconds)
-        self._states: dict[Episode, _EpisodeState] = {}
+        self._worker_of: dict[Episode, int] = {}
+        self._offers_snapshots = spec.offers_snapshots
         self._warnings = console.Warnings()
-        self._failed_episodes = 0
-        """The number of failures among the episodes of the latest `begin`."""
-        self._failed_problems = 0
 
     def close(self) -> None:
         self._workers.close()
 
-    def prompt(self, problem: Problem) -> Tokens:
-        return self._questions.prompt(problem)
-
-    def has_turns(self, problem: Problem) -> bool:
-        return True
-
-    def has_state(self, problem: Problem) -> bool:
-        return True
-
-    def at_once(self, problem: Problem) -> int:
-        return self._settings.world_episodes
-
-    def begin(self, episodes: Sequence[Episode]) -> list[Reply]:
-        workers = self._workers.take(len(episodes))
-        self._states = {episode: _EpisodeState(worker) for episode, worker in zip(episodes, workers, strict=True)}
-        self._failed_episodes = 0
-        resets = [(s.worker, ["reset", e.problem.grading["task"], e.seed]) for e, s in self._states.items()]
-        return list(map(self._opening, episodes, self._workers.ask(resets)))
-
-    def respond(self, attempts: Sequence[Attempt]) -> list[Reply]:
-        moves = []
-        for attempt in attempts:
-            start, _ = attempt.rollout.turn_spans[-1]
-            thinking = opens_reasoning(self._tokenizer, attempt.rollout.context_at(attempt.prompt, start))
-            action = without_thinking(self._tokenizer.decode(attempt.turn), thinking).strip()
-            moves.append((attempt.episode, attempt.turn, action))
-        return self._step(moves)
-
     def end(self, episodes: Sequence[Episode]) -> None:
+        super().end(episodes)
         for episode in episodes:
-            self._states.pop(episode, None)
+            self._worker_of.pop(episode, None)
 
     def demonstrate(self, problems: Sequence[Problem], seeds: Sequence[int]) -> list[Group]:
         """Return an episode of the environment's expert for each problem, tokenized as the policy's would be."""
@@ -85,72 +53,128 @@ class MultiTurnEnv(Env):
         at_once = self._settings.world_episodes
         groups: list[Group] = []
         for start in range(0, len(episodes), at_once):
-            groups += self._demonstrate(episodes[start : start + at_once])
+            batch = episodes[start : start + at_once]
+            try:
+                groups += self._demonstrate(batch)
+            finally:
+                self.end(batch)
         return groups
 
-    def _demonstrate(self, episodes: Sequence[Episode]) -> list[Group]:
-        latest = dict(zip(episodes, self.begin(episodes), strict=True))
-        parts: dict[Episode, list[Tokens]] = {episode: [] for episode in episodes}  # a prompt, a turn, a reply...
-        while going := {episode: reply for episode, reply in latest.items() if isinstance(reply, Observation)}:
-            moves = []
-            actions = self._workers.ask([(self._states[episode].worker, ["expert"]) for episode in going])
-            for (episode, observation), action in zip(going.items(), actions, strict=True):
-                if isinstance(action, Failure):
-                    latest[episode] = self._failed(episode.problem, f"the environment's expert failed: {action.cause}")
-                else:
-                    turn, _ = self._tokenizer.complete(action)
-                    parts[episode] += [observation.tokens, turn]
-                    moves.append((episode, turn, action))
-            for (episode, _, _), reply in zip(moves, self._step(moves), strict=True):
-                latest[episode] = reply
-        return [_demonstrated(episode.problem, parts[episode], latest[episode]) for episode in episodes]
+    def _ask(self, calls: Mapping[Episode, Sequence[Any]]) -> list[Any]:
+        return self._workers.ask([(self._worker_of[episode], call) for episode, call in calls.items()])
 
-    def _step(self, moves: Sequence[tuple[Episode, Tokens, str]]) -> list[Reply]:
-        results = self._workers.ask([(self._states[episode].worker, ["step", action]) for episode, _, action in moves])
-        replies: list[Reply] = []
-        for (episode, turn, _), result in zip(moves, results, strict=True):
-            if isinstance(result, Failure):
-                replies.append(self._failed(episode.problem, f"the environment failed in a step: {result.cause}"))
-                continue
-            observation, reward, done = result
-            rewards = self._states[episode].rewards
-            rewards.append(reward)
-            if done or len(rewards) >= self._settings.max_turns:
-                reason = Reason.RIGHT if sum(rewards) >= WON else Reason.WRONG
-                detail = "" if done else "out of turns"
-                replies.append(Verdict(reason, round(sum(rewards), 9), detail=detail, turn_rewards=tuple(rewards)))
-                self._failed_problems = 0
+    def _reset(self, episodes: Sequence[Episode]) -> list[tuple[Problem, Tokens] | Failure]:
+        workers = self._workers.take(len(episodes), busy=set(self._worker_of.values()))
+        self._worker_of.update(zip(episodes, workers, strict=True))
+        observations = self._ask({e: ["reset", e.problem.grading["task"], e.seed] for e in episodes})
+        return [
+            seen.during("a reset")
+            if isinstance(seen, Failure)
+            else (_posed(e.problem, seen), self._turns.opening(seen))
+            for e, seen in zip(episodes, observations, strict=True)
+        ]
+
+    def _states(self, episodes: Sequence[Episode]) -> list[Any]:
+        return self._ask({episode: ["snapshot"] for episode in episodes})
+
+    def _restore(self, states: Mapping[Episode, Any]) -> list[Failure | None]:
+        return self._ask({episode: ["restore", state] for episode, state in states.items()})
+
+    def _act(self, attempts: Sequence[Attempt]) -> list[Outcome | Failure]:
+        actions = {}
+        calling = {}
+        for attempt in attempts:
+            thinking = self._is_thinking(attempt)
+            content, calls = self._calls_in(attempt.turn, thinking)
+            if calls:
+                calls_so_far = len(self._progress[attempt.episode].transcript.called)
+                running = self._toolbox.start(calls, calls_so_far, self._tokenizer.tool_format.example)
+                calling[attempt] = content, calls, running
             else:
-                replies.append(Observation(self._turns.reply(turn, observation)))
-        return replies
+                actions[attempt] = without_thinking(self._tokenizer.decode(attempt.turn), thinking).strip()
 
-    def _opening(self, episode: Episode, observation: str | Failure) -> Reply:
-        if isinstance(observation, Failure):
-            return self._failed(episode.problem, f"the environment failed in a reset: {observation.cause}")
-        prompt, context = self._turns.opening(observation), self._tokenizer.context
-        if len(prompt) >= context:
-            cause = f"its first observation makes {len(prompt):,} tokens, and the model's context is {context:,}"
-            return self._failed(episode.problem, cause)
-        return Observation(prompt)
+        outcomes = dict(zip(actions, self._step(actions), strict=True))
+        for attempt, (content, calls, running) in calling.items():
+            results = list(map(self._toolbox.finished, calls, running))
+            self._progress[attempt.episode].transcript.add_calls(content, calls, results)
+            names = [call.name if call.name in self._tool_names else "unknown" for call in calls]
+            texts = [result.text for result in results]
+            outcomes[attempt] = Outcome(self._tokenizer.tool_format.encode_results(attempt.turn, names, texts))
+        return [outcomes[attempt] for attempt in attempts]
 
-    def _failed(self, problem: Problem, cause: str) -> Verdict:
-        cause, kind = cause.rstrip("."), re.sub(r"\d+", "", cause)
-        self._warnings.once(kind, f"{problem.id}: {cause}. Such episodes are counted and left out.")
-        self._failed_episodes += 1
-        if self._failed_episodes == len(self._states):
-            self._failed_problems += len({(episode.problem.id, episode.seed) for episode in self._states})
-            if self._failed_problems >= MAX_FAILED_PROBLEMS:
-                raise RunError(
-                    f"No episode of the last {self._failed_problems} problems could be run. In {problem.id}, {cause}. "
-                    "Fix that, and run the same command."
-                )
-        return Verdict.of(Reason.GRADER_ERROR, detail=cause)
+    def _calls_in(self, turn: Tokens, thinking: bool) -> tuple[str, Sequence[ToolCall]]:
+        if not self._tool_names:
+            return "", ()
+        return self._tokenizer.tool_format.parse(turn, thinking, self._toolbox.schemas)
+
+    def _step(self, actions: Mapping[Attempt, str]) -> list[Outcome | Failure]:
+        results = self._ask({attempt.episode: ["step", action] for attempt, action in actions.items()})
+        outcomes: list[Outcome | Failure] = []
+        for attempt, result in zip(actions, results, strict=True):
+            if isinstance(result, Failure):
+                outcomes.append(result.during("a step"))
+                continue
+            observation, reward, done, won = result
+            turn = attempt.turn
+            progress = self._progress[attempt.episode]
+            progress.won = won
+            progress.transcript.add("assistant", self._tokenizer.decode(turn))
+            progress.transcript.add("user", observation)
+            outcomes.append(Outcome(None if done else self._turns.reply(turn, observation), reward))
+        return outcomes
+
+    def _scored(self, completions: Mapping[Episode, Completion], done: bool) -> list[Completion | Failure]:
+        """Beside reward functions, earning nothing need not mean that an episode is lost."""
+        rewards = self._questions.reward_manager
+        scored: list[Completion | Failure] = []
+        for episode, completion in completions.items():
+            progress = self._progress[episode]
+            won = progress.won
+            if won is None and not (rewards.has_functions or rewards.has_threshold):
+                won = _won_by_rewards(progress.rewards, done)
+                if won is None:
+                    self._warnings.once("no accuracy", _NO_ACCURACY)
+            scored.append(replace(completion, earned=Earned(Earned.OF_STEPS, round(sum(progress.rewards), 9), won)))
+        return scored
+
+    def _demonstrate(self, episodes: Sequence[Episode]) -> list[Group]:
+        latest: dict[Episode, Reply] = dict(zip(episodes, self.begin(episodes), strict=True))
+        nothing = as_tokens([])
+        played = {episode: Attempt(episode, nothing, Rollout.unsampled(nothing)) for episode in episodes}
+        while going := {episode: reply for episode, reply in latest.items() if isinstance(reply, Observation)}:
+            actions = {}
+            advice = self._ask({episode: ["expert"] for episode in going})
+            for (episode, observation), action in zip(going.items(), advice, strict=True):
+                if isinstance(action, Failure):
+                    latest[episode] = self._failures.failed(episode.problem, action.during("its expert"))
+                else:
+                    played[episode] = self._extended(played[episode], observation.tokens, action)
+                    actions[played[episode]] = action
+            for attempt, reply in zip(actions, self._answer(list(actions), self._step(actions)), strict=True):
+                latest[attempt.episode] = reply
+
+        groups = []
+        for episode, attempt in played.items():
+            verdict = latest[episode]
+            assert isinstance(verdict, Verdict)
+            groups.append(Group(episode.problem, attempt.prompt, (replace(attempt.rollout, verdict=verdict),)))
+        return groups
+
+    def _extended(self, attempt: Attempt, observation: Tokens, action: str) -> Attempt:
+        turn, _ = self._tokenizer.complete(action)
+        said = Rollout.unsampled(turn)
+        said = replace(said, mask=~said.mask)
+        if not len(attempt.prompt):
+            return Attempt(attempt.episode, observation, said)
+        return replace(attempt, rollout=attempt.rollout.followed_by(Rollout.unsampled(observation)).followed_by(said))
 
 
-def _demonstrated(problem: Problem, parts: Sequence[Tokens], verdict: Reply) -> Group:
-    assert isinstance(verdict, Verdict)
-    prompt, *rest = parts or [as_tokens([])]
-    tokens = np.concatenate([as_tokens([]), *rest])
-    mask = np.repeat(np.arange(len(rest)) % 2 == 0, as_tokens([len(part) for part in rest]))
-    zeros = np.zeros(len(tokens), np.float32)
-    return Group(problem, prompt, (Rollout(tokens, mask, zeros, zeros, verdict=verdict),))
+def _posed(problem: Problem, observation: str) -> Problem:
+    return replace(problem, messages=(Message("user", observation),), columns={"problem": problem.grading["task"]})
+
+
+def _won_by_rewards(rewards: Sequence[float], done: bool) -> bool | None:
+    """An episode that earns nothing is lost, and one that earns only a 1 with its end is won. Others say neither."""
+    if not any(rewards):
+        return False
+    return True if done and rewards[-1] == 1 and not any(rewards[:-1]) else None

@@ -20,7 +20,7 @@ class EnvSettings(Settings):
     environment_factory: Annotated[dict[str, SpecSetting], _ONE_OR_NAMED, Role.FUNCTION] = Field(default_factory=dict)
     """TRL's environment class as file.py:Class, or several by the names in the data's `environment` column."""
     max_turns: int = Field(20, ge=1)
-    """The most turns of an episode in an environment. One that is not over then ends with the reward that it has."""
+    """The most turns of an episode, or calls of an agent. An episode that is not over then keeps what it has earned."""
     world_seconds: float = Field(120.0, gt=0, le=86_400)
     """An environment's seconds for one reset or one turn. After that, its episode is counted and left out."""
     world_episodes: int = Field(64, ge=1)

@@ -7,13 +7,18 @@ from typing import TypeVar
 from stridewise.core.arrays import Tokens
 from stridewise.core.env import Attempt, Env, Episode, Reply
 from stridewise.core.problems import Problem
+from stridewise.core.verdicts import Verdict
+from stridewise.tasks.envs.factory import FactoryEnv
+from stridewise.tasks.envs.factory_records import FactoryRecord
 from stridewise.tasks.envs.multi_turn import MultiTurnEnv
 from stridewise.tasks.envs.settings import EnvSettings
 from stridewise.tasks.envs.sources import maker_of
+from stridewise.tasks.envs.stateful import StatefulEnv
 from stridewise.tasks.envs.workers import EnvSpec
 from stridewise.tasks.tools.env import ToolEnv
 
 Item = TypeVar("Item", Episode, Attempt)
+Answer = TypeVar("Answer")
 Replies = Sequence[Reply | Future[Reply]]
 
 
@@ -27,21 +32,26 @@ class TaskEnv(Env):
         self.reward_manager = questions.reward_manager
         self._settings = settings
         self._agent = agent
-        self._environments: dict[EnvSpec, MultiTurnEnv] = {}
+        self._environments: dict[EnvSpec | str, StatefulEnv] = {}
+        """Each environment by its spec, or by the name of its factory."""
 
     def env_of(self, problem: Problem) -> Env:
-        spec = maker_of(problem)
-        if spec is None:
+        maker = maker_of(problem)
+        if maker is None:
             return self._agent or self.questions
-        if spec not in self._environments:
-            self._environments[spec] = MultiTurnEnv(spec, self.questions, self._settings)
-        return self._environments[spec]
+        key = maker.factory if isinstance(maker, FactoryRecord) else maker
+        if key not in self._environments:
+            self._environments[key] = self._opened(key)
+        return self._environments[key]
 
     def begin(self, episodes: Sequence[Episode]) -> Replies:
         return self._ask(episodes, lambda env, share: env.begin(share))
 
     def respond(self, attempts: Sequence[Attempt]) -> Replies:
         return self._ask(attempts, lambda env, share: env.respond(share))
+
+    def cut_off(self, attempts: Sequence[Attempt]) -> Sequence[Verdict]:
+        return self._ask(attempts, lambda env, share: env.cut_off(share))
 
     def end(self, episodes: Sequence[Episode]) -> None:
         for env, share in self._shares(episodes):
@@ -60,6 +70,8 @@ class TaskEnv(Env):
         return self.env_of(problem).at_once(problem)
 
     def call_start(self, turn: Tokens) -> int:
+        if self._settings.environment_factory:
+            return self.tokenizer.tool_format.call_start(turn)
         return (self._agent or self.questions).call_start(turn)
 
     def close(self) -> None:
@@ -67,8 +79,13 @@ class TaskEnv(Env):
             _, environment = self._environments.popitem()
             environment.close()
 
-    def _ask(self, items: Sequence[Item], call: Callable[[Env, Sequence[Item]], Replies]) -> Replies:
-        replies: dict[Item, Reply | Future[Reply]] = {}
+    def _opened(self, key: EnvSpec | str) -> StatefulEnv:
+        if isinstance(key, EnvSpec):
+            return MultiTurnEnv(key, self.questions, self._settings)
+        return FactoryEnv(self._settings.environment_factory[key], self.questions, self._settings)
+
+    def _ask(self, items: Sequence[Item], call: Callable[[Env, Sequence[Item]], Sequence[Answer]]) -> list[Answer]:
+        replies: dict[Item, Answer] = {}
         for env, share in self._shares(items):
             replies.update(zip(share, call(env, share), strict=True))
         return [replies[item] for item in items]

@@ -1,16 +1,19 @@
 """The processes that run an environment's episodes, as the trainer sees them. Every call to one has a time limit."""
 
+import base64
 import contextlib
 import itertools
 import os
 import socket
-from collections.abc import Sequence
+import sys
+from collections.abc import Collection, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from threading import Event
 from typing import Any
 
 from stridewise.tasks.envs import fork_server
+from stridewise.tasks.envs.failures import Failure
 from stridewise.utils.errors import InputError, RunError
 from stridewise.utils.machine import cores
 from stridewise.utils.processes import REPRODUCIBLE, START_SECONDS, Channel, Child, module_command
@@ -22,13 +25,9 @@ class EnvSpec:
 
     name: str
     arguments: tuple[str, ...] = ()
-
-
-@dataclass(frozen=True)
-class Failure:
-    cause: str
-    for_user: bool = False
-    """The cause is a complete message for the user."""
+    pickled: bytes = field(default=b"", repr=False)
+    """The class itself, if a script gave it as an object. `name` is then only for messages."""
+    offers_snapshots: bool = False
 
 
 class EnvWorkers:
@@ -39,9 +38,13 @@ class EnvWorkers:
         self._channels: dict[int, Channel] = {}
         self._failed: list[int] = []
         self._ids = itertools.count()
-        command, limit = module_command(fork_server.__name__, spec.name, *spec.arguments), max(seconds, START_SECONDS)
+        limit = max(seconds, START_SECONDS)
+        self._server = Child(module_command(fork_server.__name__, spec.name), os.environ | REPRODUCIBLE, capture=False)
+        with contextlib.suppress(ConnectionError):  # `ready` reports it
+            path = list(map(str, sys.path))
+            self._server.send([spec.name, spec.arguments, base64.b64encode(spec.pickled).decode(), path])
         try:
-            self._server = Child(command, os.environ | REPRODUCIBLE, capture=False).ready(limit)
+            self._server.ready(limit)
         except TimeoutError:
             raise InputError(
                 f"{spec.name} was not loaded after {limit:g} s. Fix its file, or raise world_seconds."
@@ -49,13 +52,15 @@ class EnvWorkers:
         except ConnectionError:
             raise InputError(f"{spec.name} ended its process while it was loaded. Fix its file.") from None
 
-    def take(self, count: int) -> list[int]:
-        """Return the ids of `count` workers. Workers are reused, since an environment may be slow to construct."""
-        died = [worker for worker, channel in self._channels.items() if channel.readable]
+    def take(self, count: int, busy: Collection[int] = ()) -> list[int]:
+        """Return the ids of `count` free workers. They are reused, since an environment may be slow to construct."""
+        died = [worker for worker, channel in self._channels.items() if worker not in busy and channel.readable]
         self._kill(*died, *self._failed)
         self._failed.clear()
-        while len(self._channels) < count:
+        free = [worker for worker in self._channels if worker not in busy]
+        while len(free) < count:
             worker = next(self._ids)
+            free.append(worker)
             try:
                 ours, theirs = socket.socketpair()
                 self._channels[worker] = Channel(ours)
@@ -66,7 +71,7 @@ class EnvWorkers:
                     f"No process could be started for an episode: {error.strerror}. "
                     "Lower world_episodes or --group-size, or raise the limits on open files and processes."
                 ) from None
-        return list(self._channels)[:count]
+        return free[:count]
 
     def ask(self, calls: Sequence[tuple[int, Sequence[Any]]]) -> list[Any]:
         """Return each worker's value, or a Failure. A few run at a time, and time in the queue does not count."""
@@ -98,6 +103,8 @@ class EnvWorkers:
                 self._kill(worker)
         if "error" not in reply:
             return reply["value"]
+        if "ends_job" in reply:
+            raise InputError(reply["error"])
         self._channels.pop(worker).close()  # it may still close its environment, until the next `take` kills it
         self._failed.append(worker)
         return Failure(reply["error"], "for_user" in reply)

@@ -12,7 +12,7 @@ from stridewise.tasks.graders.markers import AnswerText, without_thinking
 from stridewise.tasks.graders.pool import Pool
 from stridewise.tasks.graders.reward_arguments import Completion
 from stridewise.tasks.graders.rewards import Rewards
-from stridewise.tasks.graders.settings import GradingSettings
+from stridewise.tasks.graders.settings import UNGRADED, GradingSettings
 from stridewise.tasks.graders.work import Work
 from stridewise.utils.console import Warnings
 from stridewise.utils.errors import InputError
@@ -46,10 +46,21 @@ class RewardManager:
         """False if users' functions alone give the reward, so that problems need no gold answers."""
         return self._rewards.grader_weight is not None
 
+    @property
+    def has_functions(self) -> bool:
+        """Whether `reward` is given."""
+        return bool(self._settings.reward)
+
+    @property
+    def has_threshold(self) -> bool:
+        return self._settings.reward_threshold is not None
+
     def judge(self, responses: Sequence[Completion]) -> list[Verdict]:
+        """In an environment, the grader is a term of the reward only if `reward` names it."""
         if not responses:
             return []
-        verdicts = self.grade(responses) if self.uses_grader else None
+        is_graded = self.uses_grader and (self.has_functions or responses[0].earned is None)
+        verdicts = self.grade(responses) if is_graded else None
         if verdicts is None or self._settings.reward:
             verdicts = self._rewards.verdicts(responses, verdicts)
         for response, verdict in zip(responses, verdicts, strict=True):
@@ -65,6 +76,10 @@ class RewardManager:
 
     def gold_faults(self, problems: Sequence[Problem]) -> list[str | None]:
         """Say why each problem's gold answer fails its own grader, or give None. Reward functions need no gold."""
+        if self.has_threshold and not self.has_functions:
+            raise InputError(
+                "reward_threshold applies to reward functions and environments. Give --reward, or leave it out."
+            )
         return self.grader_faults(problems) if self.uses_grader else [None] * len(problems)
 
     def grader_faults(self, problems: Sequence[Problem]) -> list[str | None]:
@@ -107,6 +122,8 @@ class RewardManager:
         return GRADERS[name_for(problem, self._settings.grader)]
 
     def _fault(self, problem: Problem) -> str | None:
+        if problem.grader == UNGRADED:
+            return None
         grader = self._grader(problem)
         return "it is empty" if grader.needs_gold and not problem.answer.strip() else grader.fault(problem)
 
@@ -116,6 +133,10 @@ class RewardManager:
         answers: list[str | None] = []
         outcomes: list[Verdict | bool | Work] = []
         for response in responses:
+            if response.problem.grader == UNGRADED:
+                answers.append(None)
+                outcomes.append(Verdict(Reason.SCORED, 0.0))
+                continue
             problem, grader = response.problem, self._grader(response.problem)
             if id(problem) not in faults:
                 faults[id(problem)] = self._fault(problem)

@@ -13,7 +13,6 @@ from stridewise.tasks.envs.question import opens_reasoning
 from stridewise.tasks.graders.catalogue import name_for
 from stridewise.tasks.graders.manager import Completion, RewardManager
 from stridewise.tasks.graders.markers import closing_brace
-from stridewise.utils.errors import InputError
 
 _NOW = "\n\nTime is up. The final answer is "
 
@@ -41,19 +40,13 @@ def cue_for(problem: Problem, grader_override: str | None) -> Cue | None:
 
 
 class GraderProbe:
-    def __init__(
-        self,
-        tokenizer: Tokenizer,
-        reward_manager: RewardManager,
-        grader: str | None,
-        check: Callable[[], None] = lambda: None,
-    ) -> None:
-        """`check` runs before each prompt, and refuses a task on which no answer can be forced."""
-        self._tokenizer, self._reward_manager, self._grader, self._check = tokenizer, reward_manager, grader, check
+    def __init__(self, tokenizer: Tokenizer, reward_manager: RewardManager, grader: str | None) -> None:
+        self._tokenizer = tokenizer
+        self._reward_manager = reward_manager
+        self._grader = grader
         self._encode = lru_cache(maxsize=1024)(tokenizer.encode)
 
     def prompt(self, problem: Problem, prompt: Tokens, prefix: Tokens, turn_start: int = 0) -> ProbePrompt:
-        self._check()
         cue, tokenizer = self._cue(problem), self._tokenizer
         before, prefill = (prefix[:turn_start], "") if turn_start else (prompt, problem.prefill)
         so_far = "<think>" * opens_reasoning(tokenizer, before, prefill) + tokenizer.decode(prefix[turn_start:])
@@ -77,16 +70,17 @@ class GraderProbe:
 
     def _cue(self, problem: Problem) -> Cue:
         cue = cue_for(problem, self._grader)
-        assert cue, "refuse_unprobeable has seen every problem"
+        assert cue, "why_unprobeable has seen every problem"
         return cue
 
 
-def refuse_unprobeable(problems: Sequence[Problem], reward_manager: RewardManager, grader: str | None) -> None:
-    advice = "so no answer can be forced in the middle of a response. Choose a method that forces none."
+def why_unprobeable(problems: Sequence[Problem], reward_manager: RewardManager, grader: str | None) -> str | None:
+    """Name the first problem on which no answer can be forced, and say why. Return None if there is none."""
     for problem in problems:
         if cue_for(problem, grader) is None:
-            raise InputError(f"{problem.id} is answered by a program or has no gold answer, {advice}")
+            return f"{problem.id} is answered by a program or has no gold answer"
     if not reward_manager.uses_grader:  # Otherwise the golds were checked when they were read.
         for problem, fault in zip(problems, reward_manager.grader_faults(problems), strict=True):
             if fault:
-                raise InputError(f"{problem.id} has no gold answer that a grader can check ({fault}), {advice}")
+                return f"{problem.id} has no gold answer that a grader can check ({fault})"
+    return None

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import chain
 from statistics import fmean
-from typing import Any
+from typing import Any, ClassVar
 
 from stridewise.core.arrays import Tokens
 from stridewise.core.problems import Message, Problem
@@ -17,6 +17,19 @@ _PLAIN = frozenset({str, int, bool, type(None)})
 _IMMUTABLE = _PLAIN | {float, bytes}
 _LISTS = list, tuple
 _ROLE_AND_TEXT = ("role", "content", "from", "value")
+
+
+@dataclass(frozen=True)
+class Earned:
+    """What an environment itself makes of an episode."""
+
+    OF_STEPS: ClassVar[str] = "environment"
+    """The name of the sum of what `step` returned."""
+
+    name: str
+    """The name of this term of the reward in the metrics."""
+    reward: float | None
+    won: bool | None
 
 
 @dataclass(frozen=True)
@@ -34,6 +47,9 @@ class Completion:
     """With tools, these are the turns and results, in transformers' layout."""
     trl_messages: Sequence[Mapping[str, Any]] = ()
     """The same, with each result as TRL gives it, and not as the text that the model read."""
+    earned: Earned | None = None
+    environment: Any = None
+    """The instance of an `environment_factory`, as the episode left it."""
 
 
 def verl_arguments(response: Completion) -> dict[str, Any]:
@@ -57,6 +73,8 @@ def trl_arguments(responses: Sequence[Completion], log: "RewardLog", wanted: Cal
             arguments[name] = _copied([problem.columns.get(name) for problem in problems])
     if wanted("completion_messages"):
         arguments.setdefault("completion_messages", [_as_messages(r, r.messages) for r in responses])
+    if any(response.environment is not None for response in responses):
+        arguments["environments"] = [response.environment for response in responses]
     prompts: list[Any] = []
     completions: list[Any] = []
     for response in responses:

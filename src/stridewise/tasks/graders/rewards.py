@@ -14,7 +14,14 @@ from typing import Any
 from stridewise.core.arrays import as_tokens
 from stridewise.core.problems import Problem
 from stridewise.core.verdicts import NO_REWARD, Reason, Verdict
-from stridewise.tasks.graders.reward_arguments import Completion, RewardLog, plain, trl_arguments, verl_arguments
+from stridewise.tasks.graders.reward_arguments import (
+    Completion,
+    Earned,
+    RewardLog,
+    plain,
+    trl_arguments,
+    verl_arguments,
+)
 from stridewise.tasks.graders.settings import GradingSettings
 from stridewise.utils import user_calls
 from stridewise.utils.console import Warnings
@@ -179,9 +186,13 @@ class Rewards:
         """`graded` holds the grader's verdicts, if it is one of the terms."""
         scores = [function.scores(responses) for function in self._functions.values()]
         by_response = zip(*scores, strict=True) if scores else [()] * len(responses)
-        return [self._sum(own, graded[place] if graded else None) for place, own in enumerate(by_response)]
+        return [
+            self._sum(of_response, graded[place] if graded else None, responses[place].earned)
+            for place, of_response in enumerate(by_response)
+        ]
 
-    def _sum(self, scores: Sequence[Score], graded: Verdict | None) -> Verdict:
+    def _sum(self, scores: Sequence[Score], graded: Verdict | None, earned: Earned | None) -> Verdict:
+        """An environment's own reward is a term with a weight of 1."""
         terms, causes, failures = [], [], {}
         metrics: dict[str, float] = {}
         logged: dict[str, Any] = {}
@@ -198,6 +209,12 @@ class Rewards:
                 metrics |= _beside(metrics, score.metrics, name)
             if score.logged:
                 logged |= _beside(logged, score.logged, name)
+        if earned and earned.reward is not None:
+            terms.append(earned.reward)
+            if scores or graded or earned.name != Earned.OF_STEPS:
+                metrics[f"reward/{earned.name}"] = earned.reward
+        elif earned and not (scores or graded):
+            causes.append(f"the environment {earned.name} gave no reward")
         logged = without_secrets(logged)  # A function may log the error of a service, which quotes its address.
         extracted, detail = (graded.extracted, graded.detail) if graded else (None, "")
         if graded and graded.reward is None:
@@ -212,15 +229,19 @@ class Rewards:
         if not terms:
             return Verdict(Reason.GRADER_ERROR, None, None, detail, False, metrics, logged, {NO_REWARD: detail})
         total = sum(terms)
-        stated = self._stated(total, scores, graded)
-        inferred = None if stated or len(scores) > 1 else _REASONS.get(scores[0].value)
+        stated = self._stated(total, scores, graded, earned)
+        inferred = None if stated else _inferred(scores, earned)
         reason = stated or inferred or Reason.SCORED
         return Verdict(reason, total, extracted, detail, bool(inferred), metrics, logged, failures)
 
-    def _stated(self, total: float, scores: Sequence[Score], graded: Verdict | None) -> Reason | None:
-        """The threshold says whether a response is right, or else the grader, or else the first function with `acc`."""
+    def _stated(
+        self, total: float, scores: Sequence[Score], graded: Verdict | None, earned: Earned | None
+    ) -> Reason | None:
+        """The threshold says whether a response is right, or else the grader, the environment or the first `acc`."""
         if self._threshold is None and graded:
             return graded.reason
+        if self._threshold is None and earned and earned.won is not None:
+            return _REASONS[earned.won]
         if self._threshold is None:
             for score in scores:
                 if score.stated:
@@ -229,6 +250,16 @@ class Rewards:
         if round(total, 9) >= round(self._threshold, 9):  # 0.7 + 0.2 + 0.1 must reach 1.
             return Reason.RIGHT
         return graded.reason if graded and not graded.correct else Reason.WRONG
+
+
+def _inferred(scores: Sequence[Score], earned: Earned | None) -> Reason | None:
+    """A lone score of 1 or 0 is taken for right or wrong. A sum of the rewards of steps never is."""
+    if earned and earned.name == Earned.OF_STEPS:
+        return None
+    values = [score.value for score in scores]
+    if earned and earned.reward is not None:
+        values.append(earned.reward)
+    return _REASONS.get(values[0]) if len(values) == 1 else None
 
 
 def _beside(taken: Mapping[str, Any], values: dict[str, Any], function: str) -> dict[str, Any]:

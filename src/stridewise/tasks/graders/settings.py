@@ -1,13 +1,15 @@
 """The settings that say how responses are graded."""
 
-from typing import Annotated, Literal, Self
+from typing import Annotated, Literal
 
-from pydantic import Field, field_validator, model_validator
+from pydantic import Field, field_validator
 
 from stridewise.core.settings import ONE_OR_MANY, Role, Settings, SpecSetting
 from stridewise.utils.errors import InputError, suggest
 
 GRADER_NAMES = ("math", "choice", "text", "table", "code", "code-output", "code-input", "reasoning-gym")
+UNGRADED = "ungraded"
+"""The grader of a problem that has no gold answer. Every response to it earns 0."""
 
 
 def grader_name(name: str) -> str:
@@ -26,7 +28,7 @@ class GradingSettings(Settings):
     reward: Annotated[tuple[SpecSetting, ...], ONE_OR_MANY, Role.FUNCTION] = ()
     """The functions that score in the grader's place, each file.py:function[=WEIGHT]. grader[=WEIGHT] adds it back."""
     reward_threshold: float | None = None
-    """The least weighted sum of `reward` at which a response is right. With it, the reward has an accuracy."""
+    """The least reward, from functions or an environment, at which a response is right. It gives an accuracy."""
     reward_acc_key: str = "acc"
     """The key under which a reward function's dict says, with 1 or 0, whether the response is right."""
     reward_seconds: Annotated[float | None, Role.FREE] = Field(default=None, gt=0, le=86_400)
@@ -44,9 +46,3 @@ class GradingSettings(Settings):
     @classmethod
     def _known_grader(cls, name: str | None) -> str | None:
         return None if name is None else grader_name(name)
-
-    @model_validator(mode="after")
-    def _threshold_needs_reward(self) -> Self:
-        if self.reward_threshold is not None and not self.reward:
-            raise InputError("reward_threshold applies to reward functions. Give --reward, or leave it out.")
-        return self

@@ -15,7 +15,7 @@ from stridewise.core.verdicts import Verdict
 from stridewise.tasks.data.conversations import prompt_extras, with_tools
 from stridewise.tasks.envs.question import QuestionEnv, opens_reasoning
 from stridewise.tasks.graders.manager import Completion
-from stridewise.tasks.tools.results import Content, Fault, fault_counts
+from stridewise.tasks.tools.results import Content, call_metrics, fault_counts
 from stridewise.tasks.tools.toolbox import Toolbox
 from stridewise.utils.console import Warnings
 
@@ -86,12 +86,8 @@ class ToolEnv(QuestionEnv):
 
     def _reply(self, turns: Sequence[Turn]) -> Reply | Future[Reply]:
         last = turns[-1]
-        most = self.toolbox.settings.max_tool_calls
-        refusal = f"{Fault.OVER_LIMIT.value}no calls are left. Give your answer."
-        results = [
-            self.toolbox.run(call, last.form.example) if number < most else refusal
-            for number, call in enumerate(last.calls, sum(len(turn.calls) for turn in turns[:-1]))
-        ]
+        calls_so_far = sum(len(turn.calls) for turn in turns[:-1])
+        results = self.toolbox.start(last.calls, calls_so_far, last.form.example)
         return _when_done(results, lambda texts: last.form.encode_results(last.tokens, self._names(last), texts))
 
     def _names(self, turn: Turn) -> list[str]:
@@ -135,11 +131,9 @@ class ToolEnv(QuestionEnv):
                     yield {"role": "tool", "name": call.name, "content": content_of(call, result)}
 
     def _metrics(self, turns: Sequence[Turn], results: Sequence[str]) -> dict[str, float]:
-        names, counts = [call.name for turn in turns for call in turn.calls], fault_counts(results)
-        counts["over_limit"] += len(turns[-1].calls)
-        by_tool = {f"calls/{name}": names.count(name) for name in self.toolbox.names}
-        counted = {"used": bool(names), "calls": len(names), **by_tool, **counts}
-        return {f"tools/{name}": float(count) for name, count in counted.items()}
+        faults = fault_counts(results)
+        faults["over_limit"] += len(turns[-1].calls)
+        return call_metrics(self.toolbox.names, [call.name for turn in turns for call in turn.calls], faults)
 
 
 def _when_done(results: Sequence[str | Future[str]], encode: Callable[[list[str]], Tokens]) -> Reply | Future[Reply]:

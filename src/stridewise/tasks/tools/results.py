@@ -3,7 +3,7 @@
 import copy
 import json
 import threading
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from enum import Enum
@@ -33,10 +33,19 @@ def fault_counts(results: Sequence[str]) -> dict[str, int]:
     return {fault.name.lower(): sum(result.startswith(fault.value) for result in results) for fault in Fault}
 
 
+def call_metrics(tools: Sequence[str], called: Sequence[str], faults: Mapping[str, int]) -> dict[str, float]:
+    """Count an episode's calls, those of each tool, and each kind of fault."""
+    by_tool = {f"calls/{name}": called.count(name) for name in tools}
+    by_fault = {name: faults.get(name, 0) for name in fault_counts([])}
+    counts = {"used": bool(called), "calls": len(called), **by_tool, **by_fault}
+    return {f"tools/{name}": float(count) for name, count in counts.items()}
+
+
 @dataclass(frozen=True)
 class Result:
     text: str
     content: Content
+    fault: Fault | None = None
 
     @classmethod
     def of_value(cls, value: Any) -> Self:
@@ -51,7 +60,12 @@ class Result:
 
     @classmethod
     def of_fault(cls, fault: Fault, explanation: str, error: BaseException | None = None) -> Self:
-        return cls(fault.value + explanation, _error_content(explanation if error is None else str(error)))
+        return cls(fault.value + explanation, _error_content(explanation if error is None else str(error)), fault)
+
+    @classmethod
+    def of_error(cls, fault: Fault, message: str) -> Self:
+        """Make an error that the model reads in TRL's words."""
+        return cls(_error_content(message), _error_content(message), fault)
 
 
 class Contents:

@@ -3,7 +3,7 @@
 import copy
 import inspect
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
@@ -41,6 +41,7 @@ class Toolbox:
         self, settings: ToolSettings, grading: GradingSettings, describe: Callable[[Callable[..., Any]], Schema]
     ) -> None:
         self.settings = settings
+        self.describe = describe
         self.contents = Contents()
         self._warnings = Warnings()
         self._interpreter = Interpreter(Sandbox.of(grading, settings.tool_seconds))
@@ -57,6 +58,20 @@ class Toolbox:
         for tool in self._tools.values():
             if tool.pool:
                 tool.pool.shutdown(wait=not tool.is_users, cancel_futures=True)
+
+    def start(self, calls: Sequence[ToolCall], calls_so_far: int, example: str) -> list[str | Future[str]]:
+        """Run the calls of a turn, but for those beyond the episode's limit."""
+        refusal = f"{Fault.OVER_LIMIT.value}no calls are left. Give your answer."
+        return [
+            self.run(call, example) if number < self.settings.max_tool_calls else refusal
+            for number, call in enumerate(calls, calls_so_far)
+        ]
+
+    def finished(self, call: ToolCall, running: str | Future[str]) -> Result:
+        """Wait for a call that was started."""
+        text = running if isinstance(running, str) else running.result()
+        fault = next((fault for fault in Fault if text.startswith(fault.value)), None)
+        return Result(text, self.contents.of(call, text), fault)
 
     def run(self, call: ToolCall, example: str) -> str | Future[str]:
         """Return the result, or start the call. `example` shows how a call is written."""
