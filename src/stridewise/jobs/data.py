@@ -109,7 +109,7 @@ def gradable_problems(
             raise
         found = load_problems(source, task.reading, held_out, need_answers=False)  # Any other fault is raised again.
         console.warn(
-            f"The responses to {found.name} are not graded, which this method does not need. Grading would fail: {error}"
+            f"The responses to {found.name} are not graded, which this method does not need. Grading fails: {error}"
         )
         ungraded = [replace(problem, grader=UNGRADED) for problem in found.problems[:limit]]
         return replace(_hashed_with_tools(found, task), problems=ungraded)
