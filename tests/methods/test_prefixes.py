@@ -56,7 +56,7 @@ def test_no_prefix_of_gsm8k_holds_its_last_line_or_a_telling_answer(shared):
     assert sum(bool(solution.revealable) for solution in solutions) > 0.85 * len(problems)
     for found, solution in zip(problems, solutions, strict=True):
         assert solution.text.startswith(solution.revealable) and not re.search("####|<<", solution.revealable)
-        numbers = re.findall(r"\d+(?:\.\d+)?", solution.revealable.replace(",", ""))
+        numbers = re.findall(r"\d*\.?\d+", solution.revealable.replace(",", ""))
         assert len(found.answer) == 1 or found.answer in found.question.replace(",", "") or found.answer not in numbers
 
 
@@ -142,7 +142,10 @@ def test_a_column_that_gives_no_prefix_is_refused_before_anything_is_written(set
 
 
 def test_a_run_with_prefixes_and_replay_resumes_exactly_after_a_kill(settings, tmp_path):
-    both = settings | {"steps": 5, "save_every": 2, "keep_checkpoints": 3, "replay.size": 3}
+    def parity(completion_ids, **_):
+        return [float(sum(ids) % 2) for ids in completion_ids]
+
+    both = settings | {"steps": 5, "save_every": 2, "keep_checkpoints": 3, "replay.size": 3, "reward": [parity]}
     run = stridewise.train(out=tmp_path / "run", settings=both).folder
     rows = pq.read_table(run / "rollouts").to_pylist()
     weights = tiny.stored_weights(run / "model")

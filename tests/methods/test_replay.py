@@ -58,7 +58,7 @@ def test_replayed_groups_are_the_latest_with_a_signal_and_cost_no_sampling(run):
 
 
 def test_the_gradient_weights_each_replayed_token_by_its_truncated_ratio(run, tmp_path):
-    stridewise.export(run / "checkpoints" / "step-000004", out=tmp_path / "before")
+    stridewise.export(run, step=4, out=tmp_path / "before")
     model = tiny.plain_model(tmp_path / "before")
     rows = [row for group in groups_of(run, 5) for row in group]
     losses = []
