@@ -137,7 +137,7 @@ def test_logprobs_in_an_audit(small, tmp_path):
         settings=settings,
     )
     assert scored
-    distill = f"{EXAMPLES}/credit.py:credit,models.teacher="
+    distill = f"{EXAMPLES}/credit.py:by_entropy,models.teacher="
     with pytest.raises(InputError, match=r"Two methods set models\.teacher"):
         stridewise.audit(model=tmp_path / "policy", data=small["data"], methods=[f"{distill}a", f"{distill}b"])
     for response, logprobs in scored:

@@ -30,8 +30,9 @@ def train(tiny_model, tiny_data):
 @pytest.mark.parametrize("credit", [*CREDITS, by_entropy])
 def test_a_credit_gets_entropies_or_does_not_depend_on_them(train, tmp_path, credit):
     small = {"shape": {"probes": 1, "segments": 2}, "vineppo": {"max_steps": 2}}
+    small |= {"distill": {"teacher": "self", "hint": "answer"}} if credit == "distill" else {}
     rows = train(tmp_path / "run", credit=credit, **small)
-    unread = credit in ("grpo", "raft", "maxrl", "vineppo")
+    unread = credit in ("grpo", "raft", "maxrl", "vineppo", "distill")
     assert all((row["entropy"] is None) == unread for row in rows)
     if unread:
         scored = train(tmp_path / "scored", credit=credit, store_entropy=True, **small)
