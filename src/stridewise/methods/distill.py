@@ -45,7 +45,7 @@ STUDENT_LOGPROBS = _logprobs_column("student_logprobs")
 
 
 class DistillSettings(Settings):
-    teacher: Annotated[str | None, Role.PATH, Role.FLAG, Hashed("teacher_revision")] = Field(None, min_length=1)
+    teacher: Annotated[str | None, Role.PATH, Role.FLAG, Role.UNSAMPLED, Hashed("teacher_revision")] = None
     """The teacher of distill: a model with the policy's tokenizer, or `self` for the policy with a hint."""
     server: Annotated[str | None, Role.FREE] = Field(None, min_length=1)
     """The address of a vLLM server that holds the teacher. Unset, the teacher is loaded beside the policy."""
@@ -87,7 +87,7 @@ class Distill(CreditMethod):
     @property
     def needs(self) -> Needs:
         settings = self.distill
-        has_model = settings.teacher not in (None, SELF)
+        has_model = bool(settings.teacher) and settings.teacher != SELF
         teacher = NamedModel(settings.teacher, scores_policy=True, server=settings.server)
         return Needs(
             text_only="a teacher on a server is sent only tokens" if settings.server else None,

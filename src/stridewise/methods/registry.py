@@ -81,7 +81,7 @@ class _Choice(Settings):
     """How rewards become advantages. The method sets it; it can be another method's, a function, or `shape-ngram`."""
     credit_args: dict[str, JsonValue] = Field(default={})
     """Keyword arguments for your credit function, each given as `credit_args.NAME`."""
-    models: Annotated[dict[str, str], Role.PATH, Hashed("{}_revision")] = Field(default={})
+    models: Annotated[dict[str, str], Role.PATH, Role.UNSAMPLED, Hashed("{}_revision")] = Field(default={})
     """Frozen models for your credit function: `models.NAME` is a Hugging Face id, folder, checkpoint or adapter."""
     loss: LossSettings = LossSettings()
     max_new_tokens: int = Field(512, ge=1)
