@@ -3,17 +3,17 @@
 import hashlib
 import json
 from collections.abc import Iterator, Sequence
-from contextlib import closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import replace
 from typing import TypeVar
 
 from stridewise.config.configs import TrainConfig
 from stridewise.config.parts import HeldOutSettings, TaskSettings
 from stridewise.config.places import with_values
-from stridewise.config.resolve import resolve
 from stridewise.core.problems import Problem
 from stridewise.core.protocols import AnswerProbe, Tokenizer
-from stridewise.methods.registry import PRESETS, MethodSettings
+from stridewise.tasks.agents.env import AgentEnv
+from stridewise.tasks.agents.problems import agent_problems
 from stridewise.tasks.data.conversations import hashed_extras
 from stridewise.tasks.data.problems import ProblemSet, load_problems, skips_bad_rows
 from stridewise.tasks.envs.factory_records import FactoryRecord, factory_problems
@@ -37,30 +37,17 @@ def task_for(task: TaskSettings, tokenizer: Tokenizer, reward_manager: RewardMan
     questions = ToolEnv(
         tokenizer, reward_manager, task.system_prompt, toolbox=toolbox_for(task), tools_column=task.reading.tools_column
     )
-    with closing(questions), closing(TaskEnv(questions, task.environment)) as env:
-        yield env
+    with closing(questions), ExitStack() as stack:
+        agent = None
+        if task.agent.agent:
+            agent = stack.enter_context(closing(AgentEnv(task.agent, questions, task.environment.max_turns)))
+        yield stack.enter_context(closing(TaskEnv(questions, task.environment, agent)))
 
 
 def toolbox_for(task: TaskSettings) -> Toolbox:
     from stridewise.engine.model.tool_format import schema_of
 
     return Toolbox(task.tools, task.grading, schema_of)
-
-
-def check_method_supports_task(method: MethodSettings, data: Spec, problems: Sequence[Problem]) -> None:
-    """A method that cannot work on these problems says so before any weights load."""
-    needs = method.needs
-    if needs.stateless_env and problems and maker_of(problems[0]):
-        able = [name for name in PRESETS if not resolve(MethodSettings, {"method": name}).needs.stateless_env]
-        raise InputError(
-            f"{method.method} cannot train in a multi-turn environment such as {data}: {needs.stateless_env}. "
-            f"Choose from: {', '.join(able)}."
-        )
-    if needs.text_only and (pictured := next((p for p in problems if p.images), None)):
-        raise InputError(
-            f"{method.method} cannot train on images, as in {pictured.id}: {needs.text_only}. "
-            "Choose another method, or problems without images."
-        )
 
 
 def has_environment(source: Spec, task: TaskSettings) -> bool:
@@ -71,6 +58,8 @@ def has_environment(source: Spec, task: TaskSettings) -> bool:
 def environment_problems(source: Spec, task: TaskSettings, held_out: bool, needs_expert: bool = False) -> ProblemSet:
     """List the problems of an environment, or read the records of an `environment_factory`."""
     factories = task.environment.environment_factory
+    if task.agent.agent:
+        raise InputError("An agent runs its own environment. Give it records as --data, and no environment_factory.")
     uses_grader = any(split_weight(term)[0] == "grader" for term in task.grading.reward)
     if not is_environment(source):
         return factory_problems(source, factories, task.reading, held_out, need_answers=uses_grader)
@@ -102,6 +91,11 @@ def gradable_problems(
             return found
         faults = reward_manager.gold_faults([_as_read(problem) for problem in found.problems])
         return _without_ungradable(found, faults, skips_bad_rows(source, task.reading))
+    if task.agent.agent:
+        found = agent_problems(source, task.agent, task.reading, held_out, has_tools=bool(task.tools.tools))
+        found = replace(found, problems=found.problems[:limit])
+        reward_manager.try_functions(found.problems)
+        return found
     try:
         return _graded_questions(source, task, reward_manager, held_out, limit)
     except InputError as error:

@@ -190,10 +190,10 @@ def test_a_slow_call_holds_up_no_other():
         turns = [env.tokenizer.complete(text)[0] for text in (call("wait", slow=True), call("wait", slow=False), SUM)]
         rollouts = [Rollout(turn, np.ones(len(turn), bool), turn * 0.0, turn * 0.0) for turn in turns]
         slow, quick, at_once = env.respond([Attempt(Episode(PROBLEM, 0), env.prompt(PROBLEM), r) for r in rollouts])
-        assert "False" in env.tokenizer.decode(quick.result(60)) and not isinstance(at_once, Future)
+        assert "False" in env.tokenizer.decode(quick.result(60).tokens) and not isinstance(at_once, Future)
         assert not slow.done()
         released.set()
-        assert "True" in env.tokenizer.decode(slow.result(60))
+        assert "True" in env.tokenizer.decode(slow.result(60).tokens)
 
 
 def test_python_runs_in_the_sandbox(tmp_path):

@@ -59,7 +59,7 @@ def factory_problems(
     if source == NO_RECORDS:
         return _numbered(factories, held_out, need_answers)
     if need_answers or not _is_in_trl_layout(source, settings, held_out):
-        found = load_problems(source, settings, held_out, need_answers)
+        found = load_problems(source, settings, held_out, need_answers, need_questions=False)
         name = found.name
         read = found.problems
     else:

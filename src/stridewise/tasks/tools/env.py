@@ -72,13 +72,15 @@ class ToolEnv(QuestionEnv):
         rollout = attempt.rollout
         extras = self._extras(attempt.problem)
         form = self.tokenizer.tool_format.with_kwargs(extras.template_kwargs)
-        before, prefill = attempt.prompt, attempt.problem.prefill
+        before = rollout.context_at(attempt.prompt, rollout.revealed)
+        prefill = attempt.problem.prefill + self.tokenizer.decode(rollout.tokens[: rollout.revealed])
         for (start, stop), (following, _) in pairwise([*rollout.turn_spans, (len(rollout.tokens), 0)]):
             tokens, reply = rollout.tokens[start:stop], rollout.tokens[stop:following]
             thinking = opens_reasoning(self.tokenizer, before, prefill)
             content, calls = form.parse(tokens, thinking, extras.tools)
             yield Turn(tokens, thinking, content, [] if rollout.cut_off and not len(reply) else calls, reply, form)
-            before, prefill = reply, ""
+            before = reply
+            prefill = ""
 
     def _goes_on(self, turns: Sequence[Turn]) -> bool:
         earlier = sum(len(turn.calls) for turn in turns[:-1])
