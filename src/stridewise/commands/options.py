@@ -42,7 +42,7 @@ class AgentOptions(TypedDict, total=False):
     agent: Function
 
 
-class EvalOptions(TaskOptions, RetryOptions, total=False):
+class EvalOptions(TaskOptions, AgentOptions, RetryOptions, total=False):
     data: Data
     samples: int
     limit: int
@@ -67,7 +67,7 @@ class SftOptions(RunOptions, TeachingOptions, total=False):
     pass
 
 
-class TrainOptions(RunOptions, MethodOptions, total=False):
+class TrainOptions(RunOptions, AgentOptions, MethodOptions, total=False):
     method: Function
     group_size: int
     curriculum: bool
@@ -75,7 +75,7 @@ class TrainOptions(RunOptions, MethodOptions, total=False):
     sampler: str | Sequence[str]
 
 
-class AuditOptions(TaskOptions, total=False):
+class AuditOptions(TaskOptions, AgentOptions, total=False):
     data: Data
     limit: int
     continuations: int

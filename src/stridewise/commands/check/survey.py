@@ -80,7 +80,7 @@ class Survey:
         )
 
     def _usable(self, source: Spec, held_out: bool, limit: int | None = None) -> Iterator[Problem]:
-        if has_environment(source, self._config.task):
+        if self._config.task.agent.agent or has_environment(source, self._config.task):
             if self._env:
                 self._env.prompt_faults([])  # It raises a fault that every prompt would have.
             yield from gradable_problems(source, self._task(held_out), self._reward_manager, held_out, limit).problems

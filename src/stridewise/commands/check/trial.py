@@ -82,6 +82,9 @@ def try_step(
         report = replace(report, tool_format=env.tokenizer.tool_format.name, tool_metrics=used)
         if not used.get("tools/used"):
             warnings.append("No response called a tool. Ask for calls with --system-prompt, or teach them with sft.")
+    if config.task.agent.agent:
+        counts = {name: float(value or 0) for name, value in metrics.items() if name.startswith("agent/")}
+        report = replace(report, tool_format=env.tokenizer.tool_format.name, tool_metrics=counts)
     tokenizer = source.tokenizer.hf
     # An environment or an agent has a prompt only in an episode.
     prompt = groups[0].prompt if env.has_state(first) else env.prompt(first)

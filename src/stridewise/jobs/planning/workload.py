@@ -55,7 +55,7 @@ class Workload:
 
 def has_episodes(config: RunConfig) -> bool:
     """Say whether an environment or an agent makes the prompts, and answers the turns."""
-    return has_environment(config.batches.data, config.task)
+    return bool(config.task.agent.agent) or has_environment(config.batches.data, config.task)
 
 
 def with_most_text(problems: Iterable[Problem]) -> list[Problem]:
