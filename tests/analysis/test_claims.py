@@ -23,7 +23,7 @@ def simulated(rng, seeds, gain=0.0, saved=0.0, spread=0.04):
 
 def judged(tables, **claim):
     stored = RecordedClaim(Claim(arm="own", against="base", **claim), named_first=True)
-    [found] = findings({"a claim": stored}, {"tokens": tables}, [])
+    [found] = findings({"a claim": stored}, lambda at, subject: tables, [])
     return found
 
 
@@ -53,5 +53,5 @@ def test_a_claim_without_its_view_or_with_one_seed_gets_a_note_and_no_verdict():
     claim, notes = RecordedClaim(Claim(arm="own", against="base"), named_first=True), []
     rng = np.random.default_rng(3)
     for views in ({"steps": simulated(rng, 5)}, {"tokens": simulated(rng, 1)}):
-        assert findings({"x": claim}, views, notes) == []
+        assert findings({"x": claim}, lambda at, subject, views=views: views.get(at, {}), notes) == []
     assert notes == ["The claim 'x' needs two finished seeds of each arm, evaluated at equal tokens."] * 2

@@ -1,16 +1,19 @@
 """Read studies, runs and evaluations from their folders, as arms to compare."""
 
 import json
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 from functools import cache
 from pathlib import Path
 from typing import Any
 
-from stridewise.analysis.comparison import Comparison, Point, Trace, compare_arms, held_out_sampling
+from stridewise.analysis.comparison import Comparison, compare_arms, held_out_sampling
+from stridewise.analysis.compute import Spending, shared_training
+from stridewise.analysis.earlier_training import EarlierRun, earlier_runs
 from stridewise.analysis.evaluation import Answered, judged_by_grader
 from stridewise.analysis.overlap import keys_in_training
 from stridewise.analysis.study_changes import change_notes, has_finished
+from stridewise.analysis.views import Point, Trace
 from stridewise.methods.registry import idle_parts
 from stridewise.runs.folder import EvalFolder, RunFolder, StudyFolder
 from stridewise.runs.manifest import Manifest
@@ -19,14 +22,21 @@ from stridewise.utils import files
 from stridewise.utils.errors import InputError, suggest
 from stridewise.utils.secrets import without_secrets
 
+Seeds = Sequence[RunFolder | EvalFolder]
+
 
 def compare_folders(folders: Sequence[Path], baseline: str | None = None) -> Comparison:
-    arms: dict[str, Sequence[Trace]] = {}
+    folders_by_arm: dict[str, Seeds] = {}
     notes: list[str] = []
     for folder in folders:
-        for name, traces in _arms(folder, notes).items():
+        for name, seeds in _arms(folder, notes).items():
             label = str(folder) if not name else name if len(folders) == 1 else str(folder / name)
-            arms[f"{label} (again)" if label in arms else label] = traces
+            folders_by_arm[f"{label} (again)" if label in folders_by_arm else label] = seeds
+    shared = shared_training([run for seeds in folders_by_arm.values() for run in seeds if isinstance(run, RunFolder)])
+    arms = {
+        arm: [_run(seed, shared) if isinstance(seed, RunFolder) else _evaluation(seed) for seed in seeds]
+        for arm, seeds in folders_by_arm.items()
+    }
     if len(arms) < 2:
         raise InputError(" ".join([*notes, "There is nothing to compare: give a study, or two runs or evaluations."]))
     if baseline is not None:
@@ -80,51 +90,60 @@ def _scoring_notes(manifests: Sequence[Manifest]) -> list[str]:
     ]
 
 
-def _arms(folder: Path, notes: list[str]) -> dict[str, Sequence[Trace]]:
+def _arms(folder: Path, notes: list[str]) -> dict[str, Seeds]:
     """Return the folder's arms by name. The name is empty if the folder is a single arm."""
     if (folder / StudyFolder.MANIFEST).is_file():
         notes += change_notes(StudyFolder(folder))
-        return {arm: traces for arm, runs in study_runs(folder).items() if (traces := _finished(runs, notes))}
+        return {arm: seeds for arm, runs in study_runs(folder).items() if (seeds := _finished(runs, notes))}
     if RunFolder(folder).begun:
         notes += idle_notes([RunFolder(folder)]).values()
-        return {"": [_run(RunFolder(folder))]}
+        return {"": [RunFolder(folder)]}
     if (folder / EvalFolder.MANIFEST).is_file():
-        return {"": [_evaluation(EvalFolder(folder))]}
+        return {"": [EvalFolder(folder)]}
     if runs := [RunFolder(file.parent) for file in sorted(folder.glob(f"*/{RunFolder.MANIFEST}"))]:
-        _check_seeds(folder, [run.manifest().settings for run in runs], may_differ="steps")
-        return {"": traces} if (traces := _finished(runs, notes)) else {}
+        left_by_stages = ("model", "max_flops") if all(map(earlier_runs, runs)) else ()
+        _check_seeds(folder, [run.manifest().settings for run in runs], may_differ=("steps", *left_by_stages))
+        return {"": seeds} if (seeds := _finished(runs, notes)) else {}
     if manifests := sorted(folder.glob(f"*/{EvalFolder.MANIFEST}")):
-        _check_seeds(folder, [Manifest.read(file).settings for file in manifests], may_differ="model")
-        return {"": [_evaluation(EvalFolder(file.parent)) for file in manifests]}
+        _check_seeds(folder, [Manifest.read(file).settings for file in manifests], may_differ=("model",))
+        return {"": [EvalFolder(file.parent) for file in manifests]}
     raise InputError(f"{folder} is not a study, a run, an evaluation or a folder of seeds. Check the path.")
 
 
-def _check_seeds(folder: Path, settings: Sequence[Mapping[str, Any]], may_differ: str) -> None:
+def _check_seeds(folder: Path, settings: Sequence[Mapping[str, Any]], may_differ: Sequence[str]) -> None:
     settings = without_secrets(settings)
     unlike = {key for other in settings for key in other if other[key] != settings[0].get(key)}
-    unlike -= {"seed", "template_date", may_differ}
+    unlike -= {"seed", "template_date", *may_differ}
     if unlike or len({other["seed"] for other in settings}) < len(settings):
         cause = f"differ in {min(unlike)}" if unlike else "repeat a seed"
         raise InputError(f"The folders in {folder} are not seeds of one arm: they {cause}. Name each.")
 
 
-def _finished(runs: Sequence[RunFolder], notes: list[str]) -> list[Trace]:
+def _finished(runs: Sequence[RunFolder], notes: list[str]) -> list[RunFolder]:
     notes += [f"{run.path} has not finished, and is left out." for run in runs if not has_finished(run)]
     finished = list(filter(has_finished, runs))
     notes += idle_notes(finished).values()
-    return [_run(run) for run in finished]
+    return finished
 
 
-def _run(run: RunFolder) -> Trace:
-    settings = run.manifest().settings
-    metrics = files.read_lines(run.metrics)
+def _run(run: RunFolder, shared: Collection[EarlierRun]) -> Trace:
+    manifest = run.manifest()
+    settings = manifest.settings
     if not run.steps("evals"):
         raise InputError(f"{run.path} has no evaluation. Train with --eval-data, or compare outputs of `eval --out`.")
-    points = []
-    for step in run.steps("evals"):
-        tokens, seconds = (sum(line[key] for line in metrics[:step]) for key in ("sampled_tokens", "seconds"))
-        points.append(Point(step, tokens, seconds, _reader([run.evaluation(step)], settings)))
-    return Trace(str(run.path), held_out_sampling(settings), points, keys_in_training(run), run.manifest())
+    spending = Spending.of(run, shared)
+    points = [
+        Point(
+            step=step,
+            sampled_tokens=spending.sampled_tokens(step),
+            seconds=spending.seconds(step),
+            flops=spending.flops(step),
+            answered=_reader([run.evaluation(step)], settings),
+        )
+        for step in run.steps("evals")
+    ]
+    by_compute = bool(spending.earlier or settings.get("max_flops"))
+    return Trace(str(run.path), held_out_sampling(settings), points, keys_in_training(run), manifest, by_compute)
 
 
 def _evaluation(folder: EvalFolder) -> Trace:

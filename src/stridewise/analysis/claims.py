@@ -1,14 +1,15 @@
 """Judge a study's claims. Each is one comparison that was named before the runs, so its interval is not widened."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from stridewise.analysis.differences import difference, seeds_for
 from stridewise.analysis.estimates import Interval
+from stridewise.analysis.standings import SCORE, TOKENS
 from stridewise.core.arrays import Floats
-from stridewise.runs.study_manifest import Claim, RecordedClaim
+from stridewise.runs.study_manifest import At, Claim, RecordedClaim
 
 
 @dataclass(frozen=True)
@@ -34,27 +35,33 @@ class Finding:
     """
     named_first: bool
     """False if the claim was added to the study after one of its arms had results."""
+    subject: str | None = None
+    """The held-out set or the subject to which the claim is confined."""
 
 
 def findings(
-    claims: Mapping[str, RecordedClaim], views: Mapping[str, Mapping[str, Floats]], notes: list[str]
+    claims: Mapping[str, RecordedClaim], tables_at: Callable[[At, str | None], Mapping[str, Floats]], notes: list[str]
 ) -> list[Finding]:
-    """`views` has each arm's scores by seed, problem and measure, at equal `steps` and `tokens`, if known."""
+    """`tables_at` gives each arm's scores by seed, problem and measure, in a view and on a subject, if it has any."""
     found = []
     for name, recorded in claims.items():
         claim = recorded.claim
-        tables = [views.get(claim.at, {}).get(arm, np.empty(0)) for arm in (claim.against, claim.arm)]
+        by_arm = tables_at(claim.at, claim.subject)
+        tables = [by_arm.get(arm, np.empty(0)) for arm in (claim.against, claim.arm)]
         if min(map(len, tables)) < 2:
             notes.append(f"The claim '{name}' needs two finished seeds of each arm, evaluated at equal {claim.at}.")
+            continue
+        pair = [table[:, :, TOKENS if claim.measure == "tokens" else SCORE] for table in tables]
+        judged = ~np.isnan(np.concatenate(pair)).any(axis=0)
+        if judged.sum() < 2:
+            notes.append(f"The claim '{name}' needs two problems that are held out, and judged in every run.")
         else:
-            found.append(_judged(name, claim, tables, recorded.named_first))
+            found.append(_judged(name, claim, [table[:, judged] for table in pair], recorded.named_first))
     return found
 
 
-def _judged(name: str, claim: Claim, tables: Sequence[Floats], named_first: bool) -> Finding:
-    pair = [table[:, :, int(claim.measure == "tokens")] for table in tables]
-    judged = ~np.isnan(np.concatenate(pair)).any(axis=0)
-    base, arm = (100 * table[:, judged] for table in pair)
+def _judged(name: str, claim: Claim, pair: Sequence[Floats], named_first: bool) -> Finding:
+    base, arm = (100 * table for table in pair)
     if claim.measure == "tokens":  # By the delta method, the ratio r of two means varies as (arm - r · base) / base.
         ratio = arm.mean() / base.mean()
         unit = base.mean() / 100

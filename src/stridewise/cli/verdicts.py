@@ -9,23 +9,17 @@ from stridewise.utils.console import printable
 
 if TYPE_CHECKING:
     from stridewise.analysis.claims import Finding
-    from stridewise.analysis.comparison import Comparison, Standing
+    from stridewise.analysis.comparison import Comparison
     from stridewise.analysis.differences import Difference
+    from stridewise.analysis.standings import Standing
 
 
 def print_comparison(comparison: "Comparison", markdown: bool) -> None:
-    basis = f"against {comparison.baseline}, on {comparison.problems:,} problems"
-    if not comparison.held_out:
-        basis += " that are not held out"
     tables = {}
     if comparison.claims:
         tables["Claims"] = _claim_rows(comparison.claims, comparison.measure)
-    if comparison.equal_steps:
-        title = f"At {comparison.step:,} steps, {basis}" if comparison.step else f"Compared {basis}"
-        tables[title] = _rows(comparison.equal_steps, comparison.k)
-    if comparison.equal_tokens:
-        title = f"At {comparison.sampled_tokens:,} sampled tokens" + ("" if comparison.equal_steps else f", {basis}")
-        tables[title] = _rows(comparison.equal_tokens, comparison.k)
+    for title, standings in _titled_standings(comparison).items():
+        tables[title] = _rows(standings, comparison)
     for title, rows in tables.items():
         if markdown:
             lines = [" | ".join(["", *map(_escaped, row), ""]).strip() for row in rows]
@@ -39,12 +33,29 @@ def print_comparison(comparison: "Comparison", markdown: bool) -> None:
         print(_escaped(note) if markdown else printable(note))
 
 
+def _titled_standings(comparison: "Comparison") -> dict[str, Sequence["Standing"]]:
+    """Return the default view, then each named set in that view, and then the other views."""
+    views = {
+        "steps": (f"At {comparison.step:,} steps", comparison.equal_steps),
+        "tokens": (f"At {comparison.sampled_tokens or 0:,} sampled tokens", comparison.equal_tokens),
+        "compute": (f"At equal compute, {comparison.flops or 0:.3g} FLOPs", comparison.equal_compute),
+    }
+    where, standings = views.pop(comparison.default_view)
+    is_trained = comparison.step or comparison.default_view != "steps"
+    opening = f"{where}, against {comparison.baseline}" if is_trained else f"Compared against {comparison.baseline}"
+    caveat = "" if comparison.held_out else " that are not held out"
+    titled = {f"{opening}, on {comparison.problems:,} problems{caveat}": standings}
+    for name, subject in comparison.subjects.items():
+        titled[f"{opening}, on the {subject.problems:,} problems of {name}"] = subject.standings
+    return titled | {title: standings for title, standings in views.values() if standings}
+
+
 def _claim_rows(claims: Sequence["Finding"], score: str) -> list[list[str]]:
     units = {"accuracy": "accuracy" if score == "accuracy" else "100 × mean reward", "tokens": "% of tokens saved"}
     return [["claim", "comparison", "measure", "seeds", "gain", "verdict", "seeds needed"]] + [
         [
             c.claim + ("" if c.named_first else " (named afterwards)"),
-            f"{c.arm} against {c.against}, at equal {c.at}",
+            f"{c.arm} against {c.against}, at equal {c.at}" + (f", on {c.subject}" if c.subject else ""),
             units[c.measure],
             str(c.seeds),
             estimate(c.gain, c.interval, "+.1f"),
@@ -55,8 +66,10 @@ def _claim_rows(claims: Sequence["Finding"], score: str) -> list[list[str]]:
     ]
 
 
-def _rows(standings: Sequence["Standing"], k: int) -> list[list[str]]:
-    used = dict.fromkeys(name for s in standings for name, share in s.pattern_use.items() if share >= 0.001)
+def _rows(standings: Sequence["Standing"], comparison: "Comparison") -> list[list[str]]:
+    k = comparison.k
+    shares = [share for s in standings for share in s.pattern_use.items()] if comparison.patterns_named else []
+    used = dict.fromkeys(name for name, share in shares if share >= 0.001)
     rows = []
     for s in standings:
         title, scale, form = ("accuracy %", 100, ".1f") if s.reward is None else ("mean reward", 1, ".3f")
@@ -78,7 +91,10 @@ def _rows(standings: Sequence["Standing"], k: int) -> list[list[str]]:
             row[f"pass@{k} %"] = f"{100 * s.pass_at_k:.1f}"
         row |= {f"{name} %": f"{100 * s.pattern_use[name]:.1f}" if name in s.pattern_use else "-" for name in used}
         if any(other.seconds for other in standings):
-            row |= {"sampled": f"{s.sampled_tokens:,.0f}", "seconds": f"{s.seconds:,.0f}"}
+            row["sampled"] = f"{s.sampled_tokens:,.0f}"
+            if any(other.flops for other in standings):
+                row["FLOPs"] = "-" if s.flops is None else f"{s.flops:.3g}"
+            row["seconds"] = f"{s.seconds:,.0f}"
         rows.append(row)
     return [list(rows[0]), *(list(row.values()) for row in rows)]
 

@@ -1,16 +1,13 @@
 """The `study` command trains every arm with every seed, and then compares the arms."""
 
-import math
 from collections.abc import Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from statistics import fmean
 from typing import Any, Unpack
 
 from stridewise.analysis.comparison import Comparison
 from stridewise.analysis.duplicates import count_overlap
-from stridewise.analysis.evaluation import Evaluation
 from stridewise.analysis.overlap import overlap_note
 from stridewise.commands.compare import compare
 from stridewise.commands.options import Function, MoreSettings, TrainOptions
@@ -18,24 +15,23 @@ from stridewise.config.configs import TrainConfig
 from stridewise.config.places import with_values
 from stridewise.config.resolve import resolve
 from stridewise.jobs.data import gradable_problems, held_out_problems
+from stridewise.jobs.lessons import read_lessons
 from stridewise.jobs.samplers import check_sampler, servers_for
-from stridewise.jobs.scores import stored_evaluation
 from stridewise.jobs.start import run_config
 from stridewise.jobs.study_plan import StudyPlan, read_plan
 from stridewise.jobs.study_record import updated_manifest
 from stridewise.jobs.study_runner import StudyRunner
-from stridewise.jobs.study_workers import StudyRun, Workers, as_workers_get
+from stridewise.jobs.study_stage import STAGE, has_stage, stage_config, stage_folder, train_settings, without_stage
+from stridewise.jobs.study_tuning import tune
+from stridewise.jobs.study_workers import Workers, as_workers_get
 from stridewise.run import run
 from stridewise.runs.folder import RunFolder, StudyFolder
 from stridewise.runs.interrupts import Interrupts
 from stridewise.runs.locking import claim
 from stridewise.tasks.graders.manager import RewardManager
 from stridewise.utils import console
-from stridewise.utils.errors import InputError, RunError
+from stridewise.utils.errors import InputError, RunError, suggest
 from stridewise.utils.paths import PathLike
-
-TUNING_SEED = 1_000_003
-"""The first seed of the tuning runs. Were it a study's own, the luck that chose a step size would inflate its score."""
 
 
 @dataclass(frozen=True)
@@ -48,6 +44,8 @@ class Study:
     """The reason why each failed run failed. The same call tries them again."""
     target_kls: Mapping[str, float] = field(default_factory=dict)
     """The `target_kl` that was chosen for each tuned arm, if that was tuned in place of the rate."""
+    sft_learning_rates: Mapping[str, float] = field(default_factory=dict)
+    """The learning rate that was chosen for each tuned stage of `sft`."""
 
 
 def study(
@@ -68,9 +66,9 @@ def study(
     plan = read_plan(file, arms, {**(settings or {}), **options}, {"out": out, "seeds": seeds}, claims=claims)
     plan = as_workers_get(plan)  # so that functions have the fingerprints that the workers will record
     folder = StudyFolder(Path(plan.settings.out).expanduser())
-    first = resolve(TrainConfig, next(iter(plan.arms.values())))
-    _check_inputs(plan, first)
-    configs = [resolve(TrainConfig, settings) for settings in plan.arms.values()]
+    configs = [resolve(TrainConfig, without_stage(settings)) for settings in plan.arms.values()]
+    first = configs[0]
+    _check_inputs(plan, configs)
     for arm in configs:
         check_sampler(arm)
     if any(servers_for(arm) and not arm.learner.lora for arm in configs) and plan.settings.workers != 1:
@@ -79,19 +77,21 @@ def study(
     workers = Workers(f"{__name__}:train_arm", plan.settings.workers, count, first.model.device)
     with claim(folder.path, StudyFolder.MANIFEST), Interrupts(), closing(workers):
         runner = StudyRunner(folder, workers, updated_manifest(plan, folder))
-        sizes = _tune(plan, folder, runner)
-        setting = plan.settings.grid[0]
-        rates = sizes if setting == "lr" else {}
-        kls = {} if setting == "lr" else sizes
-        runner.manifest = replace(runner.manifest, learning_rates=rates, target_kls=kls)
+        chosen = tune(plan, folder, runner)
+        rates = _chosen_values(chosen, "lr")
+        kls = _chosen_values(chosen, "target_kl")
+        stage_rates = _chosen_values(chosen, f"{STAGE}lr")
+        runner.manifest = replace(
+            runner.manifest, learning_rates=rates, target_kls=kls, sft_learning_rates=stage_rates or None
+        )
         ready = {
-            arm: runner.as_begun(arm, {**changes, **({setting: sizes[arm]} if arm in sizes else {})})
+            arm: runner.as_begun(arm, {**changes, **chosen.get(arm, {})})
             for arm, changes in plan.arms.items()
-            if arm in sizes or arm not in plan.tuned
+            if arm in chosen or arm not in plan.grids
         }
         runner.run_arms(ready)
     try:
-        return Study(folder.path, compare(folder.path), rates, runner.failures, kls)
+        return Study(folder.path, compare(folder.path), rates, runner.failures, kls, stage_rates)
     except InputError:
         if not runner.failures:
             raise
@@ -101,16 +101,25 @@ def study(
 
 
 def train_arm(out: str, settings: Mapping[str, Any]) -> None:
-    """A worker calls this for each run."""
-    folder = next(parent for parent in Path(out).parents if (parent / StudyFolder.MANIFEST).is_file())
-    config, run_folder = run_config(TrainConfig, None, out, settings)
+    """Train one run, after its stage of `sft` if it has one. A worker calls this."""
+    path = Path(out)
+    folder = next(parent for parent in path.parents if (parent / StudyFolder.MANIFEST).is_file())
+    stage = stage_folder(path)
+    if has_stage(settings) and (stage.begun or not RunFolder(path).has_steps):  # RL holds the model that it began from.
+        run(stage_config(settings), stage)
+    config, run_folder = run_config(TrainConfig, None, out, train_settings(path, settings))
     run(config, run_folder, shared_starts=StudyFolder(folder).starts)
 
 
-def _check_inputs(plan: StudyPlan, first: TrainConfig) -> None:
+def _chosen_values(chosen: Mapping[str, Mapping[str, float]], setting: str) -> dict[str, float]:
+    return {arm: values[setting] for arm, values in chosen.items() if setting in values}
+
+
+def _check_inputs(plan: StudyPlan, configs: Sequence[TrainConfig]) -> None:
     """Find the errors that would fail every run, before any starts."""
     from stridewise.engine.model.source import ModelSource
 
+    first = configs[0]
     with RewardManager(first.task.grading) as reward_manager:
         training = gradable_problems(first.batches.data, first.task, reward_manager, held_out=False)
         final = held_out_problems(first.evaluation, first.task, reward_manager)
@@ -123,45 +132,19 @@ def _check_inputs(plan: StudyPlan, first: TrainConfig) -> None:
             assert validation
             if shared := count_overlap(final.problems, validation.problems):
                 raise InputError(f"{shared:,} problems of validation_data are in eval_data too. Tune on others.")
-    for arm in plan.arms.values():
-        resolve(TrainConfig, arm).method.plan()  # This loads a user's credit, and checks its arguments.
+    _check_subjects(plan, {problem.subject for problem in final.problems if problem.subject})
+    for config in configs:
+        config.method.plan()  # This loads a user's credit, and checks its arguments.
+    for arm in filter(has_stage, plan.arms.values()):
+        read_lessons(stage_config(arm))
     source = ModelSource(first.model)
     if not (Path(plan.settings.out).expanduser() / StudyFolder.MANIFEST).exists():
         source.tokenizer.template.refuse_unread_kwargs()
 
 
-def _tune(plan: StudyPlan, folder: StudyFolder, runner: StudyRunner) -> dict[str, float]:
-    """Return each arm's best step size, or the first of a tie. One with a failed run is not chosen."""
-    held_out = {"eval_data": plan.settings.validation_data, "eval_every": 0}
-    setting, grid = plan.settings.grid
-    trials = {
-        (arm, size): [
-            StudyRun(
-                folder.tuning(arm, setting, size, n).path,
-                {**plan.arms[arm], **held_out, setting: size, "seed": TUNING_SEED + n},
-            )
-            for n in range(runner.manifest.tuning_seeds)
-        ]
-        for arm in plan.tuned
-        for size in grid
-    }
-    finished = {trial.out for trial in runner.run([trial for tries in trials.values() for trial in tries])}
-    results = {key: list(map(_result, tries)) for key, tries in trials.items() if {t.out for t in tries} <= finished}
-    evaluations = [result for tries in results.values() for result in tries]
-    if affected := next((result for result in evaluations if result.in_training), None):
-        console.warn(f"validation_data: {overlap_note(affected.in_training, affected.held_out)}")
-    measure = "reward" if any(result.accuracy is None for result in evaluations) else "accuracy"
-    scores: dict[str, dict[float, float]] = {}
-    for (arm, size), tries in results.items():
-        values = [getattr(result, measure) for result in tries]
-        scores.setdefault(arm, {})[size] = -math.inf if None in values else fmean(values)
-    chosen = {arm: max(tried, key=tried.__getitem__) for arm, tried in scores.items()}
-    for arm, tried in scores.items():
-        listed = ", ".join(f"{size:g} ({score:.3f})" for size, score in tried.items())
-        console.note(f"{arm}: {setting} {chosen[arm]:g}, of {listed}")
-    return chosen
-
-
-def _result(trial: StudyRun) -> Evaluation:
-    folder = RunFolder(trial.out)
-    return stored_evaluation(folder, folder.last_step(folder.manifest()))
+def _check_subjects(plan: StudyPlan, subjects: set[str]) -> None:
+    for name, stated in plan.claims.items():
+        subject = stated.subject
+        if subject is not None and subject not in subjects:
+            fix = suggest(subject, sorted(subjects)) if subjects else "Name the sets, as in eval_data.NAME = FILE."
+            raise InputError(f"The claim '{name}' is on '{subject}', which is no set or subject of eval_data. {fix}")

@@ -5,7 +5,8 @@ from fractions import Fraction
 from typing import TypeVar
 
 from stridewise.config.configs import RunConfig
-from stridewise.config.places import with_values
+from stridewise.config.places import fields_of, objects_of, with_values
+from stridewise.core.settings import Role
 from stridewise.runs.folder import RunFolder
 from stridewise.runs.manifest import Manifest
 from stridewise.utils.errors import InputError
@@ -19,6 +20,12 @@ def in_steps(config: R, records: int, offset: int = 0) -> R:
         return config
     draws = Fraction(str(config.length.epochs)) * records - offset
     return with_values(config, {"steps": max(math.ceil(draws / config.batches.prompts), 1)})
+
+
+def unsampled_settings(config: RunConfig) -> tuple[str, ...]:
+    """Name the settings through which a run spends more than its sampled tokens show, so that only compute tells."""
+    values = objects_of(config)
+    return tuple(name for name, field in fields_of(type(config)) if Role.UNSAMPLED in field.metadata and values[name])
 
 
 def refuse_other_length(folder: RunFolder, config: RunConfig, previous: Manifest) -> None:

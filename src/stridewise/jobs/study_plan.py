@@ -1,7 +1,7 @@
 """Read a study's file, and check its arms, seeds, step sizes and claims before anything runs."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any
@@ -12,8 +12,10 @@ from stridewise.analysis.comparison import held_out_sampling
 from stridewise.config.configs import TrainConfig
 from stridewise.config.objects import as_functions
 from stridewise.config.places import fields_of, record_of
-from stridewise.config.resolve import beside, flatten, recipe_values, resolve
+from stridewise.config.resolve import flatten, recipe_values, resolve
 from stridewise.core.settings import ONE_OR_MANY, Role, Settings, SpecSetting
+from stridewise.jobs.length import unsampled_settings
+from stridewise.jobs.study_stage import STAGE, arm_beside, has_stage, stage_config, without_stage
 from stridewise.methods.registry import PRESETS
 from stridewise.runs.study_manifest import Claim
 from stridewise.utils.errors import InputError, suggest
@@ -35,6 +37,8 @@ class StudySettings(Settings):
     """The learning rates to try. Each arm that sets no `lr` takes the one that does best on `validation_data`."""
     target_kls: Annotated[tuple[PositiveFloat, ...], ONE_OR_MANY, _COMMAS] = ()
     """The values of `target_kl` to try in the same way, in place of the learning rates."""
+    sft_learning_rates: Annotated[tuple[PositiveFloat, ...], ONE_OR_MANY, _COMMAS] = ()
+    """The rates to try for each stage of `sft` that sets no `sft.lr`, each with every step size of the arm's RL."""
     tuning_seeds: PositiveInt = 3
     """The number of seeds with which each value is tried. Their mean score decides."""
     validation_data: Annotated[SpecSetting | None, Role.PATH] = None
@@ -42,10 +46,11 @@ class StudySettings(Settings):
     workers: PositiveInt | None = None
     """The number of runs that train at a time. Unset, it is one for each GPU, or else for each core."""
 
-    @property
-    def grid(self) -> tuple[str, tuple[float, ...]]:
-        """Return the setting that is tuned, and its values."""
-        return ("target_kl", self.target_kls) if self.target_kls else ("lr", self.learning_rates)
+    def grids(self, arm: Mapping[str, Any], stated: Collection[str]) -> dict[str, tuple[float, ...]]:
+        """Return the values to try for each step size that the arm has, and that is not `stated` in its own table."""
+        stage_rates = self.sft_learning_rates if has_stage(arm) else ()
+        grids = {f"{STAGE}lr": stage_rates, "lr": self.learning_rates, "target_kl": self.target_kls}
+        return {setting: values for setting, values in grids.items() if values and setting not in stated}
 
 
 @dataclass(frozen=True)
@@ -53,9 +58,9 @@ class StudyPlan:
     settings: StudySettings
     seeds: tuple[int, ...]
     arms: Mapping[str, Mapping[str, Any]]
-    """Each arm's settings for `train`, with the baseline first."""
-    tuned: tuple[str, ...]
-    """The arms whose step size is chosen on the validation data."""
+    """Each arm's settings for `train` and for its stage of `sft`, with the baseline first."""
+    grids: Mapping[str, Mapping[str, tuple[float, ...]]]
+    """For each arm that is tuned on the validation data, the values to try for each setting."""
     claims: Mapping[str, Claim]
     fewer_seeds: Mapping[str, int]
     """The number of seeds of each arm that runs only the first few."""
@@ -71,9 +76,11 @@ def read_plan(file: PathLike | None, arms: Any = None, *overrides: Mapping[str, 
     named = document.pop("claims", {})
     listed = in_file if arms is None else arms
     file = file or "The study"
-    values = beside(folder, dict(flatten(document)), StudySettings)
+    values = arm_beside(folder, dict(flatten(document)), StudySettings)
     values |= {key: value for layer in overrides for key, value in flatten(layer) if value is not None}
-    for key in values.keys() - {name for kind in (StudySettings, TrainConfig) for name, _ in fields_of(kind)}:
+    for key in without_stage(values).keys() - {
+        name for kind in (StudySettings, TrainConfig) for name, _ in fields_of(kind)
+    }:
         if (hint := suggest(key, [*StudySettings.model_fields, "arms", "claims"])).startswith("Did"):
             raise InputError(f"{file}: There is no setting '{key}'. {hint}")
     study_values = {key: values.pop(key) for key in StudySettings.model_fields if key in values}
@@ -82,12 +89,12 @@ def read_plan(file: PathLike | None, arms: Any = None, *overrides: Mapping[str, 
     base = {key: value for key, value in recipe.items() if key not in ("out", "seed")} | values
     tables = _arms(file, listed)
     fewer = {name: arm.pop("seeds") for name, arm in tables.items() if "seeds" in arm}
-    changes = {name: beside(folder, arm) for name, arm in tables.items()}
-    if "seed" in values or any("seed" in arm for arm in changes.values()):
+    changes = {name: arm_beside(folder, arm) for name, arm in tables.items()}
+    if any(table.keys() & {"seed", f"{STAGE}seed"} for table in (values, *changes.values())):
         raise InputError(f"{file} sets 'seed'. A study gives its arms their seeds: set 'seeds'.")
     seeds = tuple(range(settings.seeds)) if isinstance(settings.seeds, int) else tuple(dict.fromkeys(settings.seeds))
-    setting, grid = settings.grid
-    if not seeds or (grid and not settings.validation_data):
+    is_tuned = settings.learning_rates or settings.target_kls or settings.sft_learning_rates
+    if not seeds or (is_tuned and not settings.validation_data):
         raise InputError(f"{file} needs {'validation_data to choose a step size' if seeds else 'a seed'}. Add it.")
     for name, count in fewer.items():
         if type(count) is not int or not 0 < count <= len(seeds):
@@ -104,12 +111,16 @@ def read_plan(file: PathLike | None, arms: Any = None, *overrides: Mapping[str, 
     # An arm may train at another temperature or length, and is still evaluated as the baseline is.
     sampling = held_out_sampling(record_of(first))
     base |= {"eval_temperature": sampling["temperature"], "eval_max_new_tokens": sampling["max_new_tokens"]}
+    by_compute = set()
     for name, arm in changes.items():
-        if unlike := _unlike_evaluation(_resolved(file, name, arm, base), first):
+        config = _resolved(file, name, arm, base)
+        if unlike := _unlike_evaluation(config, first):
             raise InputError(f"{file}: the arm '{name}' would be evaluated with another {unlike}. Make them equal.")
-    tuned = tuple(name for name, arm in changes.items() if grid and setting not in arm)
-    checked = _claims(file, named if claims is None else claims, list(changes))
-    return StudyPlan(settings, seeds, {name: base | arm for name, arm in changes.items()}, tuned, checked, fewer)
+        if has_stage(base | arm) or config.length.max_flops or unsampled_settings(config):
+            by_compute.add(name)
+    grids = {name: found for name, arm in changes.items() if (found := settings.grids(base | arm, stated=arm))}
+    checked = _claims(file, named if claims is None else claims, list(changes), by_compute)
+    return StudyPlan(settings, seeds, {name: base | arm for name, arm in changes.items()}, grids, checked, fewer)
 
 
 def _unlike_evaluation(arm: TrainConfig, baseline: TrainConfig) -> str | None:
@@ -124,18 +135,21 @@ def _unlike_evaluation(arm: TrainConfig, baseline: TrainConfig) -> str | None:
     return "eval_limit" if arm.evaluation.eval_limit != baseline.evaluation.eval_limit else None
 
 
-def _claims(file: PathLike, listed: Any, arms: list[str]) -> dict[str, Claim]:
-    """A claim that is named after an arm is about that arm."""
+def _claims(file: PathLike, listed: Any, arms: list[str], by_compute: set[str]) -> dict[str, Claim]:
+    """A claim that is named after an arm is about that arm. One on an arm of `by_compute` is at equal compute."""
     if not isinstance(listed, dict) or not all(isinstance(claim, dict) for claim in listed.values()):
         raise InputError(f'{file}: each claim is a table. Write [claims.NAME], and under it arm = "ARM".')
     claims = {}
     for name, table in listed.items():
         where = f"{file}, claim '{name}'"
-        claim = claims[name] = resolve(Claim, {"arm": name, "against": arms[0]} | table, origin=where)
+        claim = resolve(Claim, {"arm": name, "against": arms[0]} | table, origin=where)
         for arm in {claim.arm, claim.against} - {*arms}:
             raise InputError(f"{where}: there is no arm '{arm}'. {suggest(arm, arms)}")
         if claim.arm == claim.against:
             raise InputError(f"{where}: it compares '{claim.arm}' with itself. Set `arm` or `against` to another arm.")
+        if "at" not in claim.given and by_compute & {claim.arm, claim.against}:
+            claim = claim.model_copy(update={"at": "compute"})
+        claims[name] = claim
     return claims
 
 
@@ -169,6 +183,11 @@ def _arms(file: PathLike, listed: Any) -> dict[str, dict[str, Any]]:
 
 def _resolved(file: PathLike, name: str, arm: Mapping[str, Any], base: Mapping[str, Any]) -> TrainConfig:
     try:
-        return resolve(TrainConfig, base, arm)
+        if "sft" in {**base, **arm}:
+            raise InputError('A stage of sft is a table of settings. Write sft.data = "FILE" and sft.steps = N.')
+        config = resolve(TrainConfig, without_stage(base), without_stage(arm))
+        if has_stage({**base, **arm}):
+            stage_config({**base, **arm})
+        return config
     except InputError as error:
         raise InputError(f"{file}, arm '{name}': {error}") from None

@@ -11,6 +11,7 @@ from stridewise.config.places import values_of
 from stridewise.config.resolve import resolve
 from stridewise.jobs.resume import dated, recorded_config
 from stridewise.jobs.study_plan import StudyPlan
+from stridewise.jobs.study_stage import train_config, without_stage
 from stridewise.runs.folder import RunFolder, StudyFolder
 from stridewise.runs.manifest import FORMAT
 from stridewise.runs.study_manifest import Claim, PlanChanges, RecordedClaim, SeedsByArm, StudyManifest
@@ -62,8 +63,11 @@ def _claims(
     claims = {name: RecordedClaim(claim, named_first=not has_results(claim)) for name, claim in plan.claims.items()}
     for name, before in stored.claims.items():
         if has_results(before.claim):
-            stated = before.claim.model_dump()
-            if name not in plan.claims or plan.claims[name].model_dump() != stated:
+            stated = before.claim.model_dump(exclude_none=True)
+            claim = plan.claims.get(name)
+            if claim and "at" not in claim.given:  # The default may have been another when the claim was named.
+                claim = claim.model_copy(update={"at": before.claim.at})
+            if not claim or claim.model_dump(exclude_none=True) != stated:
                 listed = ", ".join(f"{key} = {value!r}" for key, value in stated.items())
                 raise InputError(
                     f"The claim '{name}' has results in {folder.path}, so it must stay as it was named: {listed}. "
@@ -104,8 +108,8 @@ def _changed_settings(run: RunFolder, settings: Mapping[str, Any]) -> list[str]:
     if not run.has_steps:
         return []
     before = recorded_config(run.manifest())
-    now = resolve(TrainConfig, settings)
-    names = [*(("epochs",) if now.length.epochs else LENGTHS), "max_sampled_tokens", "eval_limit"]
+    now = train_config(run.path, settings)
+    names = [*(("epochs",) if now.length.epochs else LENGTHS), "max_sampled_tokens", "max_flops", "eval_limit"]
     changed = [name for name in names if values_of(before)[name] != values_of(now)[name]]
     sampling = vars(before.held_out_sampling)
     if sampling != vars(now.held_out_sampling):
@@ -119,7 +123,7 @@ def _template_date(plan: StudyPlan, folder: StudyFolder, stored: StudyManifest) 
     """Return the day on which the study began, which the chat template reads in all new runs."""
     runs = (folder.run(arm, seed) for arm in stored.arms for seed in stored.counted_seeds(arm))
     manifest = next((run.manifest() for run in runs if run.has_steps), None)
-    config = dated(resolve(TrainConfig, next(iter(plan.arms.values()))), manifest)
+    config = dated(resolve(TrainConfig, without_stage(next(iter(plan.arms.values())))), manifest)
     assert config.model.template_date
     return config.model.template_date
 

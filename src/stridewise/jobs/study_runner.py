@@ -6,14 +6,14 @@ from pathlib import Path
 from typing import Any
 
 from stridewise.analysis.arms import idle_notes
-from stridewise.config.configs import TrainConfig
+from stridewise.config.configs import RunConfig
 from stridewise.config.places import values_of
-from stridewise.config.resolve import resolve
 from stridewise.jobs.code import running_code
 from stridewise.jobs.data import fitting_problems, gradable_problems, held_out_problems, task_for
 from stridewise.jobs.held_out import forget_starts
 from stridewise.jobs.resume import check_resume
 from stridewise.jobs.study_record import with_finished
+from stridewise.jobs.study_stage import STAGE, checked_stage, has_stage, stage_config, train_config
 from stridewise.jobs.study_workers import Refusal, StudyRun, Workers
 from stridewise.runs.folder import RunFolder, StudyFolder
 from stridewise.runs.study_manifest import StudyManifest
@@ -36,11 +36,13 @@ class StudyRunner:
         """An arm keeps the values that its first run recorded, so a changed default cannot set later seeds apart."""
         for seed in [*self.manifest.counted_seeds(arm), *self.manifest.changes.dropped_seeds.get(arm, ())]:
             if (run := self._folder.run(arm, seed)).has_steps:
-                config = resolve(TrainConfig, self._dated(StudyRun(run.path, settings)).settings, {"seed": seed})
-                now = values_of(config)
-                then = values_of(check_resume(run, config)[0])
-                kept = {name: value for name, value in then.items() if value != now[name] and name != "template_date"}
-                return {**settings, **{name: "none" if value is None else value for name, value in kept.items()}}
+                dated = {**self._dated(StudyRun(run.path, settings)).settings, "seed": seed}
+                config = train_config(run.path, dated)
+                kept = _kept(config, check_resume(run, config)[0])
+                if has_stage(settings):
+                    kept_by_stage = _kept(stage_config(dated), checked_stage(run.path, dated))
+                    kept |= {STAGE + name: value for name, value in kept_by_stage.items()}
+                return {**settings, **kept}
         return settings
 
     def run_arms(self, arms: Mapping[str, Mapping[str, Any]]) -> None:
@@ -65,7 +67,9 @@ class StudyRunner:
             return
         trials = [self._dated(trial) for trial in trials]
         for trial in trials:
-            check_resume(RunFolder(trial.out), resolve(TrainConfig, trial.settings))
+            check_resume(RunFolder(trial.out), train_config(trial.out, trial.settings))
+            if has_stage(trial.settings):
+                checked_stage(trial.out, trial.settings)
         resumed = {trial.out for trial in trials if RunFolder(trial.out).has_steps}
         if len(resumed) < len(trials):
             for trial in {trial.out.parent: trial for trial in trials if trial.out in resumed}.values():
@@ -98,12 +102,19 @@ class StudyRunner:
         return replace(trial, settings={"template_date": day, **trial.settings}) if day else trial
 
 
+def _kept(planned: RunConfig, resumed: RunConfig) -> dict[str, Any]:
+    """Return the recorded values with which a run goes on, in place of today's defaults."""
+    today = values_of(planned)
+    kept = {name: value for name, value in values_of(resumed).items() if value != today[name]}
+    return {name: "none" if value is None else value for name, value in kept.items() if name != "template_date"}
+
+
 def _refuse_changed_scoring(trial: StudyRun) -> None:
     """Score a run's stored responses again, which a run that has finished does not do by itself."""
     from stridewise.engine.model.source import ModelSource
 
     run = RunFolder(trial.out)
-    config, _ = check_resume(run, resolve(TrainConfig, trial.settings))
+    config, _ = check_resume(run, train_config(trial.out, trial.settings))
     if config.checkpoints.accept_edited_code or not any(run.scored(kind).exists() for kind in (TRAINING, HELD_OUT)):
         return
     tokenizer = ModelSource(config.model, run.manifest().revision()).tokenizer

@@ -14,6 +14,8 @@ from stridewise.runs.record_migrations import migrate_study
 from stridewise.utils import files
 
 SeedsByArm = Mapping[str, Sequence[int]]
+At = Literal["compute", "tokens", "steps"]
+"""What is equal between the runs in a view of a comparison."""
 
 
 class Claim(Settings):
@@ -24,8 +26,10 @@ class Claim(Settings):
     """The arm to compare with. The default is the study's first."""
     measure: Literal["accuracy", "tokens"] = "accuracy"
     """What is claimed: `accuracy`, a higher score on the held-out problems, or `tokens`, shorter responses to them."""
-    at: Literal["tokens", "steps"] = "tokens"
-    """Where the arms are compared: at equal sampled `tokens`, or at equal `steps`."""
+    at: At = "tokens"
+    """Where the arms are compared: at equal `compute`, sampled `tokens` or `steps`."""
+    subject: str | None = None
+    """The named held-out set, or the subject, on which the arms are compared. The default is all problems."""
     effect: float = Field(5.0, gt=0)
     """The smallest gain that would matter: in points of accuracy, or in percent of tokens saved."""
 
@@ -73,6 +77,8 @@ class StudyManifest:
     """The learning rate that was chosen for each tuned arm, or None until the tuning has ended."""
     target_kls: Mapping[str, float] | None = None
     """The same for `target_kl`, if that was tuned instead."""
+    sft_learning_rates: Mapping[str, float] | None = None
+    """The same for the rate of each stage of `sft`, or None if no stage was tuned."""
     format: int = FORMAT
 
     @classmethod
@@ -93,6 +99,7 @@ class StudyManifest:
             recorded_changes=PlanChanges(**changes) if changes else None,
             learning_rates=record.get("learning_rates"),
             target_kls=record.get("target_kls"),
+            sft_learning_rates=record.get("sft_learning_rates"),
             format=record["format"],
         )
 
@@ -111,6 +118,7 @@ class StudyManifest:
             **(asdict(self.recorded_changes) if self.recorded_changes else {}),
             "learning_rates": self.learning_rates,
             "target_kls": self.target_kls,
+            "sft_learning_rates": self.sft_learning_rates,
         }
         known = {key: value for key, value in record.items() if value is not None}
         files.write_json(folder.path / folder.MANIFEST, known)
@@ -128,9 +136,9 @@ class StudyManifest:
 
 
 def _read_claim(record: Mapping[str, Any]) -> RecordedClaim:
-    stated = {key: record[key] for key in Claim.model_fields}
+    stated = {key: record[key] for key in Claim.model_fields if key in record}
     return RecordedClaim(Claim(**stated), record["named_first"])
 
 
 def _claim_record(recorded: RecordedClaim) -> dict[str, Any]:
-    return {**recorded.claim.model_dump(), "named_first": recorded.named_first}
+    return {**recorded.claim.model_dump(exclude_none=True), "named_first": recorded.named_first}
