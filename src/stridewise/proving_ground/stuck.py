@@ -73,7 +73,7 @@ def critique_examples(chains: Iterator[Chain], rng: Random) -> Iterator[Example]
 
 
 def write_split(out: Path, split: grammar.Split, chains: Iterator[Chain], size: int, rng: Random) -> None:
-    """The training problems are also written for the oracle, and the test problems in two more forms."""
+    """The training problems are also written for the oracle and with solutions, and the test problems in two forms."""
     distinct: dict[Chain, None] = {}
     for chain in takewhile(lambda _: len(distinct) < size, _usable(chains)):
         distinct[chain] = None
@@ -81,6 +81,7 @@ def write_split(out: Path, split: grammar.Split, chains: Iterator[Chain], size: 
     if split == "train":
         rows = (_hinted(chain, rng) if n < ORACLE_SHARE * size else _row(chain) for n, chain in enumerate(distinct))
         files.write_lines(out / "oracle.jsonl", rows)
+        files.write_lines(out / "worked.jsonl", (_worked(chain, rng) for chain in distinct))
     if split == "test":
         files.write_lines(out / "hinted.jsonl", (_hinted(chain, rng) for chain in distinct))
         files.write_lines(out / "steps.jsonl", (_labelled(chain, rng) for chain in distinct))
@@ -117,6 +118,12 @@ def _judged(chain: Chain, rng: Random) -> Review:
 
 def _row(chain: Chain) -> dict[str, str]:
     return {"question": chain.question, "answer": str(chain.answer)}
+
+
+def _worked(chain: Chain, rng: Random) -> dict[str, str]:
+    """Return the problem with a careful solution, which has a line for each step and one for the answer."""
+    steps = [" ".join(step.words) for step in _solve(chain, 1, rng)]
+    return _row(chain) | {"solution": "\n".join([*steps, f"the answer is {chain.answer}"])}
 
 
 def _hinted(chain: Chain, rng: Random) -> dict[str, str]:

@@ -9,6 +9,7 @@ from typing import Literal
 
 from stridewise.analysis.arms import compare_folders, study_runs
 from stridewise.analysis.comparison import Comparison
+from stridewise.analysis.compute import Spending, shared_training
 from stridewise.analysis.estimates import Interval, mean_interval
 from stridewise.analysis.overlap import keys_in_training, overlap_note
 from stridewise.analysis.report.curves import Curve, across, metric_curves, steps_per_point
@@ -49,6 +50,8 @@ class Arm:
     after: StepSummary | None
     score_by_step: Curve
     score_by_sampled_tokens: Curve
+    score_by_flops: Curve | None
+    """None if a run's release did not count them."""
     curves: Mapping[str, Mapping[str, Curve]]
 
 
@@ -71,7 +74,7 @@ class StudyPage:
 def study_page(folder: Path) -> StudyPage:
     folders = study_runs(folder)
     comparison, notes = _comparison(folder, folders)
-    step = comparison.step if comparison else 0
+    step = _shown_step(comparison) if comparison else 0
     begun = {arm: [run for run in seeds if run.begun] for arm, seeds in folders.items()}
     in_training = {key for seeds in begun.values() for run in seeds for key in keys_in_training(run)}
     if comparison and not comparison.held_out:
@@ -86,6 +89,8 @@ def study_page(folder: Path) -> StudyPage:
     if shown and shown.in_training and not (comparison and comparison.in_training):
         held_out = shown.held_out
         notes.append(overlap_note(shown.in_training, held_out))
+    shared = shared_training([run for seeds in begun.values() for run in seeds])
+    spendings = {arm: [Spending.of(run, shared) for run in seeds] for arm, seeds in begun.items()}
     return StudyPage(
         name=page_name(folder),
         seeds=max(map(len, folders.values())),
@@ -93,7 +98,7 @@ def study_page(folder: Path) -> StudyPage:
         held_out=held_out,
         comparison=comparison,
         notes=notes,
-        arms=[_arm(arm, len(folders[arm]), seed_runs, comparison, width) for arm, seed_runs in arms.items()],
+        arms=[_arm(arm, len(folders[arm]), arms[arm], spendings[arm], comparison, width) for arm in arms],
         diagnostics=_diagnostics(arms),
         steps_per_point=width,
     )
@@ -116,16 +121,33 @@ def _comparison(study: Path, runs: Mapping[str, Sequence[RunFolder]]) -> tuple[C
     return comparison, [*notes, *(note for note in comparison.notes if not note.startswith(about_one_run))]
 
 
-def _arm(name: str, seeds: int, runs: Sequence[RunProgress], comparison: Comparison | None, width: int) -> Arm:
-    last = comparison.step if comparison else max((step for run in runs for step in run.evaluations), default=0)
+def _shown_step(comparison: Comparison) -> int:
+    """Return the step that the page shows as "after", or 0 for each run's last."""
+    return 0 if comparison.default_view == "compute" else comparison.step
+
+
+def _arm(
+    name: str,
+    seeds: int,
+    runs: Sequence[RunProgress],
+    spendings: Sequence[Spending],
+    comparison: Comparison | None,
+    width: int,
+) -> Arm:
+    last = _shown_step(comparison) if comparison else max((step for run in runs for step in run.evaluations), default=0)
     ends = [last or max(run.evaluations, default=0) for run in runs]
-    # Runs that end at equal tokens have last steps of their own, which are drawn as one point.
+    # Runs that end at a budget have last steps of their own, which are drawn as one point.
     places = [{s: max(ends) if s == end else s for s in run.evaluations} for run, end in zip(runs, ends, strict=True)]
     pairs = list(zip(runs, places, strict=True))
     scores = across({x: run.evaluations[s].score for s, x in place.items()} for run, place in pairs)
     spent = across(
         {x: run.spent("sampled_tokens", s) for s, x in place.items() if x in scores.x} for run, place in pairs
     )
+    flops = [
+        {x: spending.flops(s) for s, x in place.items() if x in scores.x}
+        for spending, place in zip(spendings, places, strict=True)
+    ]
+    has_flops = all(None not in by_step.values() for by_step in flops)
     return Arm(
         name=name,
         seeds=seeds,
@@ -133,6 +155,7 @@ def _arm(name: str, seeds: int, runs: Sequence[RunProgress], comparison: Compari
         after=_step_summary(runs, ends) if any(ends) else None,
         score_by_step=scores,
         score_by_sampled_tokens=replace(scores, x=spent.y),
+        score_by_flops=replace(scores, x=across(flops).y) if has_flops else None,
         curves=metric_curves([run.metrics for run in runs], width),
     )
 

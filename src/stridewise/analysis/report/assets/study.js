@@ -3,6 +3,7 @@
 const scoreName = () => (content.scored ? "mean reward" : "accuracy");
 const formatScore = content.scored ? figure : percent;
 const formatGain = (value) => (content.scored ? signed(value, 3) : signed(100 * value, 1));
+const formatFlops = (value) => Number(value.toPrecision(3)).toExponential();
 const armName = (name) => el("span.arm", null, swatch(look(content.arms.findIndex((arm) => arm.name === name))), name);
 
 function studyOverview() {
@@ -16,11 +17,27 @@ function studyOverview() {
       levels(),
       el("ul.note", null, notes.map((note) => el("li", null, note)))),
     comparison?.claims.length > 0 && claims(comparison.claims),
-    comparison?.equal_steps.length > 0 && differences(`Paired differences at ${count(comparison.step, "step")}`, comparison.equal_steps),
-    comparison?.equal_tokens.length > 0 &&
-      differences(`Paired differences at ${count(comparison.sampled_tokens, "sampled token")}`, comparison.equal_tokens),
+    comparison && allDifferences(comparison),
     studyCurves(),
   ];
+}
+
+/** Returns the amount and the standings of each view. */
+function viewsOf(comparison) {
+  return {
+    steps: { amount: count(comparison.step, "step"), standings: comparison.equal_steps },
+    tokens: { amount: count(comparison.sampled_tokens ?? 0, "sampled token"), standings: comparison.equal_tokens },
+    compute: { amount: `equal compute, ${formatFlops(comparison.flops ?? 0)} FLOPs`, standings: comparison.equal_compute },
+  };
+}
+
+/** Shows the default view, then each named set in that view, and then the other views. */
+function allDifferences(comparison) {
+  const { [comparison.default_view]: first, ...others } = viewsOf(comparison);
+  const inView = ({ amount, standings }) =>
+    standings.length > 0 && differences(`Paired differences at ${amount}`, standings, comparison.problems);
+  const onSet = ([name, { standings, problems }]) => differences(`On ${name}, at ${first.amount}`, standings, problems);
+  return [inView(first), Object.entries(comparison.subjects).map(onSet), Object.values(others).map(inView)];
 }
 
 function claims(found) {
@@ -29,22 +46,23 @@ function claims(found) {
     ["Claim", "Comparison", "Gain", "Verdict", "Seeds"],
     found.map((one) => [
       [one.claim, !one.named_first && el("small", null, "named after results were seen")],
-      `${one.arm} against ${one.against}, at equal ${one.at}`,
+      `${one.arm} against ${one.against}, at equal ${one.at}${one.subject ? `, on ${one.subject}` : ""}`,
       [withInterval(one.gain, one.interval, (value) => signed(value, 1)), el("small", null, unit(one))],
       el("b", null, one.verdict),
       [String(one.seeds), el("small", null, `${one.effect} points need ${one.seeds_needed ?? "over 1,000, or more problems"}`)],
     ])));
 }
 
-function studyHeadline({ baseline, equal_steps: bySteps, equal_tokens: byTokens, claims: named }) {
+function studyHeadline(comparison) {
+  const { baseline, default_view: at, claims: named } = comparison;
   if (named.length) return named.map((one) => `${one.claim}: ${one.verdict}`).join("; ");
-  const [, ...others] = bySteps.length ? bySteps : byTokens;
+  const [, ...others] = viewsOf(comparison)[at].standings;
   const found = ["better", "worse"].flatMap((word) => {
     const arms = others.filter((standing) => gainOf(standing).verdict === word).map((standing) => standing.arm);
     return arms.length ? [`${new Intl.ListFormat("en").format(arms)} ${arms.length > 1 ? "are" : "is"} ${word} than ${baseline}`] : [];
   });
   const unseeded = others.some((standing) => gainOf(standing).over === "problems");
-  return `At equal ${bySteps.length ? "steps" : "tokens"}${unseeded ? " and on one seed" : ""}, ${found.join("; ") || `no arm can be distinguished from ${baseline}`}`;
+  return `At equal ${at}${unseeded ? " and on one seed" : ""}, ${found.join("; ") || `no arm can be distinguished from ${baseline}`}`;
 }
 
 function levels() {
@@ -59,14 +77,15 @@ function levels() {
     ]));
 }
 
-function differences(title, [baseline, ...others]) {
-  const { k, problems } = content.comparison;
+function differences(title, [baseline, ...others], problems) {
+  const { k } = content.comparison;
   const reach = Math.max(1e-9, ...others.flatMap((standing) => gainOf(standing).interval.map(Math.abs)));
   const cell = (found, format) => (found ? withInterval(found.mean, found.interval, format) : DASH);
   const passes = k > 1 && baseline.pass_at_k != null;
   const unit = content.scored ? "" : ", points";
+  const ratio = (standing, cost) => (baseline[cost] && standing[cost] != null ? `${fixed(standing[cost] / baseline[cost])}×` : DASH);
   return section(title, `Each arm minus ${baseline.arm}, on ${count(problems, "problem")}.`, table(
-    ["Arm", `Δ ${scoreName()}${unit}`, "Interval around no change", "Verdict", "Δ tokens", ...(passes ? [`Δ pass@${k}${unit}`] : []), "Training time"],
+    ["Arm", `Δ ${scoreName()}${unit}`, "Interval around no change", "Verdict", "Δ tokens", ...(passes ? [`Δ pass@${k}${unit}`] : []), "Compute", "Training time"],
     others.map((standing) => [
       armName(standing.arm),
       cell(gainOf(standing), formatGain),
@@ -74,7 +93,8 @@ function differences(title, [baseline, ...others]) {
       verdictWords(gainOf(standing)),
       cell(standing.tokens_difference, (value) => signed(value, 1)),
       ...(passes ? [cell(standing.pass_at_k_difference, formatGain)] : []),
-      baseline.seconds ? `${fixed(standing.seconds / baseline.seconds)}×` : DASH,
+      ratio(standing, "flops"),
+      ratio(standing, "seconds"),
     ])));
 }
 
@@ -100,13 +120,18 @@ function studyCurves() {
   const problems = content.comparison ? count(content.comparison.problems, PROBLEM) : `the ${PROBLEM}s`;
   const scores = { format: formatScore, note: !content.scored && `Right responses, out of those to ${problems}.` };
   const heldOut = scoreTitle(scoreName());
+  const byCompute = content.comparison?.default_view === "compute";
+  const againstCompute = () => content.arms.every((arm) => arm.score_by_flops) &&
+    byArm(`${heldOut} against compute`, (arm) => arm.score_by_flops, { ...scores, xName: "FLOPs", whole: false });
   const keys = [...new Set(content.arms.flatMap((arm) => Object.keys(arm.curves)))];
 
   function draw() {
     fill(holder,
       el("div.charts", null,
+        byCompute && againstCompute(),
         byArm(heldOut, (arm) => arm.score_by_step, scores),
         byArm(`${heldOut} against tokens spent`, (arm) => arm.score_by_sampled_tokens, { ...scores, xName: "sampled tokens" }),
+        !byCompute && againstCompute(),
         byArm(`${heldOut} against length`, ({ after }) => after?.score && { x: [after.tokens.value], y: [after.score.value] },
           { ...scores, xName: "tokens per response", whole: false }),
         byArm("pass@k after training", (arm) => arm.after?.pass_at_k, { format: percent, xName: "k", note: `Problems that one of k responses solves, out of ${problems}.` }),
