@@ -121,8 +121,13 @@ function studyCurves() {
   const scores = { format: formatScore, note: !content.scored && `Right responses, out of those to ${problems}.` };
   const heldOut = scoreTitle(scoreName());
   const byCompute = content.comparison?.default_view === "compute";
-  const againstCompute = () => content.arms.every((arm) => arm.score_by_flops) &&
-    byArm(`${heldOut} against compute`, (arm) => arm.score_by_flops, { ...scores, xName: "FLOPs", whole: false });
+  const againstCompute = () => {
+    if (!content.arms.every((arm) => arm.score_by_flops)) return null;
+    const most = Math.max(1, ...content.arms.flatMap((arm) => arm.score_by_flops.x));
+    const power = 3 * Math.floor(Math.log10(most) / 3); // uPlot draws no ticks for numbers of over 17 digits.
+    const scaled = ({ score_by_flops: curve }) => ({ ...curve, x: curve.x.map((flops) => flops / 10 ** power) });
+    return byArm(`${heldOut} against compute`, scaled, { ...scores, xName: `FLOPs × 1e${power}`, whole: false });
+  };
   const keys = [...new Set(content.arms.flatMap((arm) => Object.keys(arm.curves)))];
 
   function draw() {
