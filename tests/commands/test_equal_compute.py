@@ -30,7 +30,7 @@ def options(tiny_model, tiny_data):
 @pytest.fixture(scope="module")
 def budget(options, tmp_path_factory):
     run = stridewise.train(**options, out=tmp_path_factory.mktemp("step") / "run", steps=1)
-    return 4 * metrics(run.folder)[0]["flops"]
+    return 10 * metrics(run.folder)[0]["flops"]
 
 
 @pytest.fixture(scope="module")
