@@ -97,3 +97,42 @@ class Broken(Echo):
 
 class Stepless:
     problems, reset = Echo.problems, Echo.reset
+
+
+class Coins:
+    """Pays what each action says, and ends at `stop`. Its dice and its count of steps show in what it says."""
+
+    def problems(self, held_out):
+        return [int(held_out)]
+
+    def reset(self, problem):
+        self.steps = 0
+        return f"dice {random.random()}"
+
+    def step(self, action):
+        self.steps += 1
+        amount, _, word = action.partition(" ")
+        self.note(word)
+        return f"step {self.steps}, dice {random.random()}", float(amount), word != ""
+
+    def note(self, word):
+        pass
+
+
+class Judged(Coins):
+    def note(self, word):
+        self.won = word == "win"
+
+
+class Saved(Coins):
+    """Writes a line for each step that it really takes."""
+
+    def note(self, word):
+        with open(os.environ["MARK"], "a") as file:  # noqa: PTH123
+            file.write("step\n")
+
+    def snapshot(self):
+        return self.steps
+
+    def restore(self, state):
+        self.steps = state
