@@ -21,6 +21,7 @@ _METAVARS = {
     "environment_factory": "FILE.py:CLASS",
     "lora": "RANK",
     "optimizer": "adamw|adamw-8bit",
+    "prefix_column": "NAME",
     "quantize": "nf4",
     "reward": "FILE.py:FUNCTION[=WEIGHT]",
     "sampler": "vllm|builtin|URL",

@@ -71,6 +71,7 @@ class TrainOptions(RunOptions, AgentOptions, MethodOptions, total=False):
     method: Function
     group_size: int
     curriculum: bool
+    prefix_column: str
     keep_uniform: bool
     sampler: str | Sequence[str]
 

@@ -20,8 +20,6 @@ T = TypeVar("T")
 _TICK = 0.05
 _CLEAN_UP = 1.0
 """A function that has timed out gets this many seconds for its `finally` blocks, and is then interrupted again."""
-_LOOP_THREADS = 4096
-"""The most threads of `asyncio.to_thread`. With fewer than its episodes, an agent would wait for itself."""
 _LOOP_LOCK = threading.Lock()
 _deadline = math.inf
 """The call on the main thread must end by this time."""
@@ -114,8 +112,9 @@ def _watch_deadline(pid: int) -> None:
     threading.Thread(target=watch, args=[threading.get_ident()], daemon=True).start()
 
 
-def _in_thread(seconds: float, work: Callable[[], T]) -> T:
+def _started(work: Callable[[], T]) -> tuple[threading.Thread, concurrent.futures.Future[T]]:
     outcome: concurrent.futures.Future[T] = concurrent.futures.Future()
+    outcome.set_running_or_notify_cancel()
 
     def run() -> None:
         try:
@@ -125,6 +124,11 @@ def _in_thread(seconds: float, work: Callable[[], T]) -> T:
 
     thread = threading.Thread(target=run, daemon=True)
     thread.start()
+    return thread, outcome
+
+
+def _in_thread(seconds: float, work: Callable[[], T]) -> T:
+    thread, outcome = _started(work)
     if concurrent.futures.wait([outcome], seconds).done:
         return outcome.result()
     interrupt(thread)
@@ -179,10 +183,18 @@ def abandon_loop(loop: asyncio.AbstractEventLoop) -> None:
             _event_loop.cache_clear()
 
 
+class _ThreadForEachCall(concurrent.futures.ThreadPoolExecutor):
+    """What runs `asyncio.to_thread`. With a pool of fewer threads than episodes, an agent would wait for itself."""
+
+    def submit(self, function: Callable[..., T], /, *args: Any, **kwargs: Any) -> concurrent.futures.Future[T]:
+        _, outcome = _started(functools.partial(function, *args, **kwargs))
+        return outcome
+
+
 @functools.cache
 def _event_loop(pid: int) -> asyncio.AbstractEventLoop:
     loop = asyncio.new_event_loop()
-    loop.set_default_executor(concurrent.futures.ThreadPoolExecutor(_LOOP_THREADS))
+    loop.set_default_executor(_ThreadForEachCall())
 
     def run() -> None:
         while True:

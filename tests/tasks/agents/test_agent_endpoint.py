@@ -232,8 +232,7 @@ def test_256_episodes_are_sampled_together_and_leave_nothing_behind(is_async):
         threads, files = held()
         groups = roll_out([problem()] * 32, range(32), policy, env, tokenizer, Sampling(8, 20, 1.0))
         until(lambda: held()[0] <= threads and held()[1] <= files)
-        gc.collect()
-        assert sum(type(thing) is AgentEpisode for thing in gc.get_objects()) < 8
+        until(lambda: gc.collect() >= 0 and sum(type(thing) is AgentEpisode for thing in gc.get_objects()) < 8)
     assert sum(request.count for request in policy.rounds[1]) == 256
     assert [rollout.reward for group in groups for rollout in group.rollouts] == [1] * 256
     assert not [thread for thread in threading.enumerate() if thread.name == "agent server"]

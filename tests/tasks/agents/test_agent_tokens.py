@@ -28,7 +28,9 @@ def echoing(row, endpoint):
     while (reply := ask(endpoint, messages, tools=TOOLS).message).tool_calls:
         messages.append(reply)
         for call in reply.tool_calls:
-            messages.append({"role": "tool", "tool_call_id": call.id, "content": json.loads(call.function.arguments)["text"]})
+            messages.append(
+                {"role": "tool", "tool_call_id": call.id, "content": json.loads(call.function.arguments)["text"]}
+            )
     return 1
 
 
@@ -177,6 +179,8 @@ def test_the_system_prompt_parts_and_template_arguments_reach_the_template():
     tokenizer = tooling.tokenizer("qwen3")
     parts = [{"type": "text", "text": "One."}, {"type": "text", "text": "Two."}]
     extra_body = {"chat_template_kwargs": {"enable_thinking": False}}
-    group, _ = play(lambda _, endpoint: bool(ask(endpoint, [user(parts)], extra_body=extra_body)), system_prompt="Be brief.")
+    group, _ = play(
+        lambda _, endpoint: bool(ask(endpoint, [user(parts)], extra_body=extra_body)), system_prompt="Be brief."
+    )
     expected = rendered(tokenizer, [SYSTEM, user("One.\nTwo.")], tools=None) + "<think>\n\n</think>\n\n"
     assert text_of(tokenizer, group.prompt) == expected

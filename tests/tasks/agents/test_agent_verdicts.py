@@ -133,7 +133,12 @@ def test_a_policy_that_runs_into_a_limit_keeps_its_penalty():
         play(trying_for_ever, max_turns=2)[1],
         play(giving_up, [tooling.call("echo")])[1],
     ]
-    assert [(r.reward, r.turns, r.correct) for r in rollouts] == [(0, 3, False), (-1, 2, False), (0, 2, False), (0, 1, False)]
+    assert [(r.reward, r.turns, r.correct) for r in rollouts] == [
+        (0, 3, False),
+        (-1, 2, False),
+        (0, 2, False),
+        (0, 1, False),
+    ]
     assert all(rollout.verdict.metrics["agent/unfinished"] for rollout in rollouts)
 
 

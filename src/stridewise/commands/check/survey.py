@@ -85,6 +85,10 @@ class Survey:
                 self._env.prompt_faults([])  # It raises a fault that every prompt would have.
             yield from gradable_problems(source, self._task(held_out), self._reward_manager, held_out, limit).problems
             return
+        if self._config.method.needs.rewards_optional and not held_out:
+            found = gradable_problems(source, self._config.task, self._reward_manager, held_out, optional=True)
+            yield from self._showable(found.problems)
+            return
         skipped = skips_bad_rows(source, self._config.task.reading)
         problems = self._readable(source, held_out, skipped)
         taken = islice(problems, limit)
@@ -95,7 +99,7 @@ class Survey:
                     self._refuse("ungradable", f"{problem.id}: its gold answer cannot be graded: {fault}.", skipped)
                 else:
                     gradable.append(problem)
-            yield from self._fitting(self._shown_whole(gradable, self._env), self._env) if self._env else gradable
+            yield from self._showable(gradable)
         for _ in problems:  # training reads all of the file, even where it evaluates only its start
             pass
 
@@ -109,6 +113,10 @@ class Survey:
                 yield found
             else:
                 self._refuse("unreadable", str(found), skipped)
+
+    def _showable(self, problems: Sequence[Problem]) -> Sequence[Problem]:
+        """Return the problems whose prompts reach the model whole and fit its context, or all if there is no model."""
+        return self._fitting(self._shown_whole(problems, self._env), self._env) if self._env else problems
 
     def _shown_whole(self, problems: Sequence[Problem], env: QuestionEnv) -> list[Problem]:
         faults = env.prompt_faults(problems)

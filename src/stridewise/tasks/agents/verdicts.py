@@ -8,17 +8,14 @@ from typing import Any
 
 from stridewise.core.env import Attempt
 from stridewise.core.problems import Problem
-from stridewise.core.verdicts import Reason, Verdict
+from stridewise.core.verdicts import AGENT, Reason, Verdict
 from stridewise.tasks.agents.chat_responses import ChatResponse
 from stridewise.tasks.agents.outcomes import Ending, Failed, Returned, Unfinished
-from stridewise.tasks.graders.manager import Completion, RewardManager
+from stridewise.tasks.graders.manager import RewardManager
+from stridewise.tasks.graders.reward_arguments import Completion, Earned
 from stridewise.utils.console import Warnings
 from stridewise.utils.errors import InputError
 from stridewise.utils.secrets import without_secrets
-
-_REASONS: dict[Any, Reason] = {1: Reason.RIGHT, 0: Reason.WRONG}
-_FAILURE = "agent"
-"""The key of an agent's failure in `Verdict.failures`, by which a job whose every episode fails is stopped."""
 
 
 class AgentJudge:
@@ -33,18 +30,29 @@ class AgentJudge:
         outcomes = [ending.outcome for ending in ended.values()]
         if any(isinstance(outcome, Returned) and (outcome.reward or 0) < 0 for outcome in outcomes):
             self._has_paid_below_zero = True
-        asked = {attempt: _completion(attempt, ending) for attempt, ending in ended.items() if self._is_graded(ending)}
-        graded = dict(zip(asked, self._reward_manager.judge(list(asked.values())), strict=True))
-        return {attempt: self.verdict(attempt.problem, ended[attempt], graded.get(attempt)) for attempt in ended}
 
-    def verdict(self, problem: Problem, ending: Ending, graded: Verdict | None = None) -> Verdict:
+        # Without reward functions, answers go to the grader, and the agent's own rewards do not.
+        has_functions = self._reward_manager.has_functions
+        batches: dict[bool, dict[Attempt, Completion]] = {True: {}, False: {}}
+        for attempt, ending in ended.items():
+            if isinstance(ending.outcome, Returned) or (has_functions and isinstance(ending.outcome, Unfinished)):
+                completion = _completion(attempt, ending)
+                batches[has_functions or completion.earned is None][attempt] = completion
+        scored: dict[Attempt, Verdict] = {}
+        for batch in batches.values():
+            scored.update(zip(batch, self._reward_manager.judge(list(batch.values())), strict=True))
+        return {attempt: self.verdict(attempt.problem, ended[attempt], scored.get(attempt)) for attempt in ended}
+
+    def verdict(self, problem: Problem, ending: Ending, scored: Verdict | None = None) -> Verdict:
+        """`scored` is the reward manager's verdict, if the episode has one."""
         outcome = ending.outcome
         if isinstance(outcome, Failed):
             verdict = self._failed(problem, outcome)
         elif isinstance(outcome, Unfinished):
-            verdict = self._unfinished(problem, outcome, graded)
+            verdict = self._unfinished(problem, outcome, scored)
         else:
-            verdict = _returned(problem, outcome, graded)
+            assert scored, "An agent returns a result only after a turn."
+            verdict = _returned(problem, outcome, scored)
         counts = {
             "agent/calls": len(ending.responses),
             "agent/rows": ending.rows,
@@ -53,76 +61,68 @@ class AgentJudge:
         }
         return replace(verdict, metrics={**verdict.metrics, **counts})
 
-    def _is_graded(self, ending: Ending) -> bool:
-        """The grader reads an answer that comes with no reward. Reward functions score every episode."""
-        if isinstance(ending.outcome, Failed):
-            return False
-        has_only_answer = isinstance(ending.outcome, Returned) and ending.outcome.reward is None
-        return has_only_answer or self._reward_manager.has_functions
-
     def _failed(self, problem: Problem, failure: Failed) -> Verdict:
         cause = f"the agent {failure.cause.rstrip('.')}"
         kind = re.sub(r"\d+", "", cause.partition(": ")[0])
         self._warnings.once(kind, f"{problem.id}: {cause}. Such episodes are counted and left out.")
-        return Verdict(failure.reason, None, detail=cause, failures={_FAILURE: cause})
+        return Verdict(failure.reason, None, detail=cause, failures={AGENT: cause})
 
-    def _unfinished(self, problem: Problem, outcome: Unfinished, graded: Verdict | None) -> Verdict:
+    def _unfinished(self, problem: Problem, outcome: Unfinished, scored: Verdict | None) -> Verdict:
         if self._unfinished_reward is None and self._has_paid_below_zero:
             raise InputError(
                 f"{problem.id}: an episode {outcome.cause}, and the agent gave it no reward. Its rewards go below 0, "
-                "so a reward of 0 would pay the model for that. Give the lowest, as in --set unfinished_reward=-1."
+                "so a reward of 0 would pay the model for that. Begin again with the lowest, as in "
+                "--set unfinished_reward=-1."
             )
-        reward = self._unfinished_reward or 0.0
-        if graded is None:
-            return Verdict(Reason.CUT_OFF, reward, detail=outcome.cause)
-        total = None if graded.reward is None else graded.reward + reward
-        return replace(graded, reward=total, detail=graded.detail or outcome.cause)
+        scored = scored or Verdict(Reason.CUT_OFF, 0.0)
+        if scored.reward is None:
+            return scored
+        reward = scored.reward + (self._unfinished_reward or 0.0)
+        return replace(scored, reason=Reason.CUT_OFF, reward=reward, detail=outcome.cause, inferred=False)
 
 
-def _returned(problem: Problem, returned: Returned, graded: Verdict | None) -> Verdict:
-    """The agent's reward, or else the sum of its turns' rewards, is added to what its answer has earned."""
-    if graded and graded.reward is None:
-        if graded.failures or problem.answer:
-            return graded
+def _returned(problem: Problem, returned: Returned, scored: Verdict) -> Verdict:
+    """Beside an answer with no reward, the turns' rewards are added to what the answer has earned."""
+    if scored.reward is None:
+        if scored.failures or problem.answer:
+            return scored
         cause = "the agent returned an answer, and the record has no gold answer to grade it by"
-        return replace(graded, failures={_FAILURE: cause})
+        return replace(scored, failures={AGENT: cause})
 
+    if scored.inferred and returned.turn_rewards:  # A sum of 1 is no win.
+        scored = replace(scored, reason=Reason.SCORED, inferred=False)
+    added = math.fsum(returned.turn_rewards) if returned.reward is None else 0.0
     logged = without_secrets(returned.logged)
     metrics = {f"logged/{name}": value for name, value in logged.items() if type(value) in (bool, int, float)}
-    reward = math.fsum(returned.turn_rewards) if returned.reward is None else returned.reward
-    if returned.reward is not None:
-        metrics["reward/agent"] = reward
-
-    verdict = graded or Verdict(Reason.SCORED, 0.0, returned.answer)
-    if stated := _REASONS.get(metrics.get("logged/acc")):
-        verdict = replace(verdict, reason=stated, inferred=False)
-    elif graded is None and not returned.turn_rewards and reward in _REASONS:
-        verdict = replace(verdict, reason=_REASONS[reward], inferred=True)
-    elif verdict.inferred and returned.reward is not None:
-        verdict = replace(verdict, reason=Reason.SCORED, inferred=False)  # The function is no longer the only term.
     return replace(
-        verdict,
-        reward=(verdict.reward or 0.0) + reward,
-        metrics={**verdict.metrics, **metrics},
-        logged={**verdict.logged, **logged},
+        scored,
+        reward=(scored.reward or 0.0) + added,
+        extracted=scored.extracted if returned.reward is None else scored.extracted or returned.answer,
+        metrics={**scored.metrics, **metrics},
+        logged={**scored.logged, **logged},
         turn_rewards=returned.turn_rewards,
     )
 
 
 def _completion(attempt: Attempt, ending: Ending) -> Completion:
     """The text is the agent's answer. If it returned only a reward, the model's last message stands for one."""
+    outcome = ending.outcome
     last = ending.responses[-1]
     text = ""
-    if isinstance(ending.outcome, Returned):
-        text = last.content if ending.outcome.answer is None else ending.outcome.answer
-    messages = _as_messages(ending.responses)
+    earned = None
+    if isinstance(outcome, Returned):
+        text = last.content if outcome.answer is None else outcome.answer
+        if outcome.reward is not None:
+            acc = outcome.logged.get("acc")
+            earned = Earned(AGENT, outcome.reward, won=bool(acc) if acc in (0, 1) else None)
     return Completion(
         attempt.problem,
         text,
-        cut_off=last.cut_off or isinstance(ending.outcome, Unfinished),
+        cut_off=last.cut_off or isinstance(outcome, Unfinished),
         tokens=attempt.rollout.tokens,
         trainer_state=attempt.episode.trainer_state,
-        messages=messages,
+        messages=_as_messages(ending.responses),
+        earned=earned,
     )
 
 
