@@ -14,6 +14,7 @@ from stridewise.core.ranks import Ranks
 from stridewise.jobs.code import columns_hash
 from stridewise.jobs.inputs import Inputs
 from stridewise.jobs.launch import refuse_differences
+from stridewise.jobs.length import unsampled_settings
 from stridewise.jobs.resume import flat_values, hashed_inputs, model_setting, refuse_other_inputs, tell_of_retired
 from stridewise.jobs.scores import begin_curve_anew, unlike_scoring
 from stridewise.jobs.scoring_changes import regraded
@@ -41,6 +42,7 @@ def checked_manifest(config: RunConfig, inputs: Inputs, code: Fingerprints, star
         settings=_recorded_settings(config, inputs, start),
         hashes=hashes,
         given=tuple(sorted(config.given)),
+        unsampled=unsampled_settings(config),
         code=code,
         created=previous.created if previous else datetime.now(UTC).isoformat(timespec="seconds"),
         forked_from=start.origin,

@@ -45,6 +45,8 @@ class Manifest:
     """The revisions of the models and the hashes of the other inputs."""
     given: tuple[str, ...] = ()
     """The names of the settings that the user gave, as opposed to defaults and presets."""
+    unsampled: tuple[str, ...] = ()
+    """The settings through which a run spends more than its sampled tokens show."""
     code: Fingerprints = field(default_factory=dict)
     versions: Mapping[str, str] = field(default_factory=versions)
     created: str = ""
@@ -64,6 +66,7 @@ class Manifest:
             job=job,
             settings=record.pop("settings"),
             given=tuple(record.pop("given")),
+            unsampled=tuple(record.pop("unsampled", ())),
             code=record.pop("code"),
             versions=record.pop("versions"),
             created=record.pop("created", ""),
@@ -84,6 +87,8 @@ class Manifest:
             "code": self.code,
             "versions": self.versions,
         }
+        if self.unsampled:
+            record["unsampled"] = self.unsampled
         if self.forked_from:
             record["forked_from"] = asdict(self.forked_from)
         files.write_json(file, record)
