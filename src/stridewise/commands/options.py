@@ -80,6 +80,7 @@ class AuditOptions(TaskOptions, AgentOptions, total=False):
     data: Data
     limit: int
     continuations: int
+    lora: "int | LoraConfig"
     prompts: int
     group_size: int
     sampler: str | Sequence[str]
