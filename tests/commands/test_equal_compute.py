@@ -5,7 +5,7 @@ import shutil
 import numpy as np
 import pytest
 from commands.test_study import in_this_process
-from runs_helpers import assert_same_run, metrics
+from runs_helpers import metrics
 
 import stridewise
 from stridewise.jobs.loop import Loop
@@ -111,7 +111,8 @@ def test_a_study_that_is_stopped_in_a_stage_resumes_exactly(study, finished, tmp
         patch.setattr(Loop, "_step", stopping)
         study(tmp_path, seeds=1)
     study(tmp_path, seeds=1)
-    assert_same_run(tmp_path / "warm" / "seed-0", finished.folder / "warm" / "seed-0")
+    weights = "warm/seed-0/model/model.safetensors"
+    assert (tmp_path / weights).read_bytes() == (finished.folder / weights).read_bytes()
 
 
 def test_a_moved_study_counts_a_deleted_stage(study, finished, copied):

@@ -152,6 +152,7 @@ def test_a_ground_is_ordinary_files_that_every_recipe_trains_on(cli, tmp_path, m
 
     for variant in ("rare", "reminder", "feedback", "stuck"):
         assert cli("ground", f"runs/ground-{variant}", "--chain", 3, 4, "--variant", variant)[0] == 0
+    stridewise.sft(RECIPES / "stuck-teacher.toml", steps=1, eval_data="none")
     for method in PRESETS:
         recipe = run_config(TrainConfig, RECIPES / f"{method}.toml", None)[0].method
         assert recipe.method == method

@@ -19,7 +19,7 @@ def in_steps(config: R, records: int, offset: int = 0) -> R:
     if not config.length.epochs:
         return config
     draws = Fraction(str(config.length.epochs)) * records - offset
-    return with_values(config, {"steps": max(math.ceil(draws / config.batches.prompts), 1)})
+    return with_values(config, {"steps": max(math.ceil(draws / config.batches.fresh_prompts), 1)})
 
 
 def unsampled_settings(config: RunConfig) -> tuple[str, ...]:

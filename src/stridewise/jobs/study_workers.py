@@ -15,25 +15,21 @@ import traceback
 from base64 import b64decode, b64encode
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import CancelledError, ThreadPoolExecutor, as_completed
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 from dataclasses import dataclass
-from importlib.machinery import PathFinder
 from pathlib import Path
 from queue import SimpleQueue
 from typing import Any, TypeVar
 
-import cloudpickle
-
 from stridewise.config.resolve import flatten
 from stridewise.utils import console, files
 from stridewise.utils.errors import InputError, RunError, brief
-from stridewise.utils.fingerprint import is_users_module
 from stridewise.utils.machine import cores
+from stridewise.utils.pickling import pickled
 from stridewise.utils.processes import Child, module_command, parent_channel
 from stridewise.utils.secrets import REDACTED, redacted, without_secrets
 
 T = TypeVar("T")
-_PICKLING = threading.Lock()
 _SHORTEST_SECRET = 6
 """A shorter value would be found in ordinary text."""
 
@@ -81,7 +77,7 @@ class Workers:
 
     def _run(self, run: StudyRun) -> str | None:
         run.log.parent.mkdir(parents=True, exist_ok=True)
-        request = [str(run.out), str(run.log), sys.path, b64encode(_pickled(run.settings)).decode()]
+        request = [str(run.out), str(run.log), sys.path, b64encode(pickled(run.settings)).decode()]
         slot = self._free_slots.get()
         try:
             child = self._child(slot)
@@ -109,23 +105,12 @@ class Workers:
 def as_workers_get(value: T) -> T:
     """Return a copy made as the workers' is, so that what cannot be sent to them is found before any run starts."""
     try:
-        return pickle.loads(_pickled(value))
+        return pickle.loads(pickled(value))
     except Exception as error:
         raise InputError(
             f"A function or the data cannot be sent to the study's workers: {brief(error)}. "
             "Let the function open its files and clients when it is called, or give it as file.py:function."
         ) from None
-
-
-def _pickled(value: Any) -> bytes:
-    """Functions are sent as code if they are a script's, or a worker could not import their module by its name."""
-    loaded = [m for name, m in list(sys.modules.items()) if getattr(m, "__name__", None) == name and is_users_module(m)]
-    with _PICKLING, ExitStack() as stack:
-        for module in loaded:
-            if not PathFinder.find_spec(module.__name__.partition(".")[0]):
-                cloudpickle.register_pickle_by_value(module)
-                stack.callback(cloudpickle.unregister_pickle_by_value, module)
-        return cloudpickle.dumps(value)
 
 
 def _redact_log(run: StudyRun) -> None:
