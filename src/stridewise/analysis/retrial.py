@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from stridewise.analysis.estimates import mean_interval, share_interval
-from stridewise.analysis.evaluation import RESPONSES_AT_ONCE, Evaluator, Retrial, majority_vote
+from stridewise.analysis.evaluation import RESPONSES_AT_ONCE, Evaluator, Reply, Retrial, majority_vote
 from stridewise.core.problems import Problem
 from stridewise.core.seeds import derive
 from stridewise.methods.spec import Retrier
@@ -52,7 +52,7 @@ class RetrialRunner:
         once = replace(evaluator.sampling, group_size=1)
         groups = roll_out(problems, seeds, evaluator.sampler, evaluator.env, evaluator.tokenizer, once)
         first = [group.rollouts[0] for group in groups]
-        latest, tokens = self.retrier.retry(problems, first, seed)
+        latest, tokens = self.retrier.retry(groups, seed)
         return [
             (bool(before.correct), bool(after.correct), spent, before.length, before is not after)
             for before, after, spent in zip(first, latest, tokens, strict=True)
@@ -68,8 +68,13 @@ class RetrialRunner:
         for batch in voter.answer(problems):
             for answered in batch:
                 problem = problems[len(shares)]
-                fewer = majority_vote(problem, answered.responses[: most - 1], evaluator.same_answer) or 0.0
-                more = majority_vote(problem, answered.responses, evaluator.same_answer) or 0.0
+                fewer = self._majority(problem, answered.responses[: most - 1])
+                more = self._majority(problem, answered.responses)
                 shares.append(fewer + (votes % 1) * (more - fewer))
             report(len(shares))
         return shares
+
+    def _majority(self, problem: Problem, replies: Sequence[Reply]) -> float:
+        """Where there are no answers to vote on, as in an environment, any one of the responses is chosen."""
+        voted = majority_vote(problem, replies, self.evaluator.same_answer)
+        return float(np.mean([bool(reply.correct) for reply in replies])) if voted is None else voted

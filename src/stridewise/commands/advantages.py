@@ -13,7 +13,7 @@ from stridewise.core.arrays import Floats, Mask, as_tokens
 from stridewise.core.columns import read_numbers
 from stridewise.core.problems import Message, Problem
 from stridewise.core.rollouts import Group, Rollout
-from stridewise.jobs.stored_rollouts import stored_verdict
+from stridewise.jobs.stored_rollouts import stored_verdict, with_turn_rewards
 from stridewise.methods.registry import CREDITS, PRESETS, MethodSettings
 from stridewise.methods.spec import STORED, Stored
 from stridewise.trainer.plan import with_credit
@@ -28,7 +28,7 @@ _PER_TOKEN = ("tokens", "entropy", "logprobs", "pieces")
 class Fields(TypedDict, total=False):
     """Fields of Response, each with a row or a value for each response. `step` is one number for all.
 
-    A row of `prompt` has no padding.
+    A row of `prompt` or `turn_rewards` has no padding. A turn is an unbroken stretch of `mask`.
     """
 
     prompt: Rows | None
@@ -45,6 +45,8 @@ class Fields(TypedDict, total=False):
     columns: Rows | None
     cuts: Rows | None
     potentials: Rows | None
+    last_potential: Rows | None
+    turn_rewards: Rows | None
     step: int | None
 
 
@@ -112,7 +114,8 @@ class ArrayCredit:
         method = self.method
         if "mask" not in passed and ("tokens" not in passed or _is_padded(passed["tokens"])):
             raise InputError("There is no mask. Give one that is 1 for the policy's tokens and 0 for padding.")
-        read = ["tokens"] * method.reads_tokens + ["entropy"] * method.reads_entropy + [c.name for c in method.columns]
+        read = ["tokens"] * method.reads_tokens + ["entropy"] * method.reads_entropy
+        read += [column.name for column in method.columns if not column.optional]
         if missing := [name for name in read if name not in passed]:
             can_give = set(missing) <= Fields.__annotations__.keys()
             fix = "Pass what it needs, or use stridewise.train." if can_give else "Use stridewise.train."
@@ -137,8 +140,10 @@ class ArrayCredit:
                 text=str(row.get("text", "")),
                 verdict=stored_verdict(row["rewards"], row.get("correct")),
             )
+            rollout = with_turn_rewards(rollout, row.get("turn_rewards"))
             for column in self.method.columns if rollout.reward is not None else ():
-                rollout = column.put(rollout, column.read(row[column.name], rollout))
+                if (value := row.get(column.name)) is not None or not column.optional:
+                    rollout = column.put(rollout, column.read(value, rollout))
         except ValueError as error:
             raise InputError(f"Response {number}: {error}") from None
         withheld = tuple(name for name in ("tokens", "entropy", "text", "question", "answer") if row.get(name) is None)

@@ -18,6 +18,7 @@ from stridewise.core.rollouts import Group
 from stridewise.core.token_text import Vocabulary
 from stridewise.jobs.stored_rollouts import StoredRollout, stored_rollout
 from stridewise.methods.registry import MethodSettings, tables_of
+from stridewise.runs.audit_folder import AuditFolder
 from stridewise.runs.folder import RunFolder
 from stridewise.tasks.data.readers.cells import Reading, Row
 from stridewise.tasks.data.readers.rows import read_rows
@@ -53,7 +54,8 @@ def credit(
     A run's own settings are the defaults. Rows with the same `step` are credited together, as in training.
     """
     path = Path(source).expanduser()
-    run = next((run for run in map(RunFolder, [path, *path.absolute().parents[:2]]) if run.begun), None)
+    folders = (kind(place) for place in [path, *path.absolute().parents[:2]] for kind in (RunFolder, AuditFolder))
+    run = next((folder for folder in folders if folder.begun), None)
     stated = dict(flatten(settings or {}))
     inherited = _inherited(run, method, stated.get("credit"))
     recipe = resolve(MethodSettings, inherited, stated, {"method": method, "max_new_tokens": max_new_tokens})

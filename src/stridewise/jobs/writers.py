@@ -1,4 +1,4 @@
-"""A named model that writes about the problems must be able to read them."""
+"""A named model that is shown the problems must be able to read them."""
 
 from collections.abc import Iterable, Mapping
 
@@ -10,8 +10,14 @@ from stridewise.utils.errors import InputError
 
 def refuse_unreadable_images(models: Mapping[str, NamedModel], sources: Sources, problems: Iterable[Problem]) -> None:
     pictured = next((problem for problem in problems if problem.images), None)
+    if not pictured:
+        return
     for name, model in models.items():
-        if not (pictured and model.writing):
+        if model.server:
+            raise InputError(
+                f"A {name} on a server is sent only tokens, and {pictured.id} has an image. Leave out its server."
+            )
+        if not model.writing:
             continue
         try:
             sources[name].tokenizer.check_prompt([Message("user", "?")], pictured.images, TurnExtras())

@@ -44,7 +44,7 @@ class FunctionCredit(CreditMethod):
 
     @property
     def needs(self) -> Needs:
-        return Needs(branching=self.samples, forced_answers_if_read=True)
+        return Needs(branching=self.samples, forced_answers_if_read=self.shape.potential != "rollout")
 
     def idle_checks(self) -> Sequence[IdleCheck]:
         return [ZERO_POTENTIALS]

@@ -46,7 +46,8 @@ class Refill:
             if not places:
                 break
             purpose = f"refill {attempt}"
-            fresh = context.roll_out(context.rollouts.order.extra_draws(len(places), context.step, purpose), purpose)
+            problems = context.rollouts.order.extra_draws(len(places), context.step, purpose)
+            fresh = context.roll_out(problems, purpose, reveal=True)
             for place, group in zip(places, fresh, strict=True):
                 groups[place] = group
             refilled += len(places)

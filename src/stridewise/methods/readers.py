@@ -153,6 +153,10 @@ class LiveStep:
         match name:
             case "prompt":
                 return group.prompt.copy()
+            case "turns":
+                return rollout.turn_spans
+            case "turn_rewards":
+                return _turn_rewards(rollout)
             case "logprobs":
                 return rollout.logprobs.copy()
             case "pieces":
@@ -181,6 +185,10 @@ class LiveStep:
 def stored_reader(credit: str, rollout: Rollout) -> Reader:
     def read(name: str) -> Any:
         stored = STORED.of(rollout)
+        if name == "turns":
+            return rollout.turn_spans
+        if name == "turn_rewards":
+            return _turn_rewards(rollout)
         if (value := stored.get(name)) is None:
             raise InputError(f"The credit {credit} reads '{name}', and {stored.where} has none. {stored.fix(name)}")
         try:
@@ -189,6 +197,14 @@ def stored_reader(credit: str, rollout: Rollout) -> Reader:
             raise InputError(f"{stored.where}: {error}") from None
 
     return read
+
+
+def _turn_rewards(rollout: Rollout) -> list[float]:
+    """The last turn also gets the method's bonus."""
+    rewards = rollout.turn_rewards or []
+    if rewards:
+        rewards[-1] += rollout.bonus
+    return rewards
 
 
 def _converted(name: str, value: Any, rollout: Rollout, read: Reader) -> Any:

@@ -47,6 +47,16 @@ class Response:
         return self._read("prompt")
 
     @cached_property
+    def turns(self) -> list[tuple[int, int]]:
+        """The policy's turns, each as the bounds of `tokens[start:stop]`. A plain response is one turn."""
+        return self._read("turns")
+
+    @cached_property
+    def turn_rewards(self) -> list[float]:
+        """The reward of each turn. They add up to `reward`, and the last has whatever no earlier turn earned."""
+        return self._read("turn_rewards")
+
+    @cached_property
     def logprobs(self) -> Floats:
         """Each token's log-prob when it was sampled, at the sampling temperature."""
         return self._read("logprobs")
@@ -78,7 +88,7 @@ class Response:
 
     @cached_property
     def potentials(self) -> Floats:
-        """The chance of a right answer, if one is forced at each cut. The first read probes the whole step."""
+        """SHAPE's potential at each cut. The first read probes the whole step."""
         return self._read("potentials")
 
     def _read(self, name: str) -> Any:
@@ -104,7 +114,7 @@ class Response:
 
 @dataclass(frozen=True, eq=False)
 class Continuation:
-    """The tokens that followed a prefix, tools' results included, with the verdict of the whole response."""
+    """The tokens that followed a prefix, replies included, with the verdict of the whole response."""
 
     tokens: Tokens
     text: str
@@ -123,7 +133,7 @@ class Context:
     def continuations(self, prefixes: Iterable[tuple[Response, int]], count: int) -> list[list[Continuation]]:
         """Sample and grade `count` continuations of each prefix. `(response, n)` stands for its first n tokens.
 
-        A prefix that would end before or inside a tool's result takes in the whole result.
+        A prefix that would end before or inside a tool's result or an observation takes in the whole of it.
         """
         return self._sample(prefixes, count)
 

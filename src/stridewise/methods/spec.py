@@ -26,7 +26,6 @@ Presets = Mapping[str, Mapping[str, Any]]
 
 CLIP_HIGHER = {"loss.clip_high": 0.28}
 REFILL = {"dapo.refills": 3}
-NO_COPIES = "and the state of such an environment cannot be copied"
 
 
 @dataclass(frozen=True)
@@ -88,8 +87,9 @@ class Needs:
     branching: bool = False
     """Whether it samples on from prefixes of the responses, so that their KV cache is worth keeping."""
     forced_answers: bool = False
+    """Whether it must force answers in the middle of responses, so that a task which allows none is refused."""
     forced_answers_if_read: bool = False
-    """Whether it may turn out to force answers. A task that allows none is then refused only when it first does."""
+    """Whether it may force answers where the task allows that."""
     phrases: bool = False
     """Whether it reads the pattern library, which then must not change during the run."""
     reads_columns: bool = False
@@ -216,10 +216,8 @@ SeedOf = Callable[[str, int, int], int]
 
 
 class Retrier(Protocol):
-    def retry(
-        self, problems: Sequence[Problem], first: Sequence[Rollout], seed: SeedOf
-    ) -> tuple[list[Rollout], list[int]]:
-        """Return the last response to each problem, and the tokens that all models sampled for it."""
+    def retry(self, first: Sequence[Group], seed: SeedOf) -> tuple[list[Rollout], list[int]]:
+        """Return the last response to each group of one first try, and the tokens that all models sampled for it."""
 
 
 class Retrying(Protocol):

@@ -1,7 +1,7 @@
 """Monte Carlo values: the mean reward of many continuations from the start of each step of a response."""
 
 import re
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from functools import cache
 from itertools import pairwise
 
@@ -62,10 +62,10 @@ def step_cuts(texts: Sequence[str], most: int) -> Tokens:
     return even_cuts(as_tokens(starts), most)
 
 
-def continuation_rewards(
+def continuations_from(
     groups: Sequence[Group], cuts: Mapping[Rollout, Tokens], count: int, context: StepContext, purpose: str
-) -> dict[Rollout, Floats]:
-    """Return the rewards of `count` continuations from each cut of a rollout, as [cuts, count] with NaN if unjudged.
+) -> dict[Rollout, list[Group]]:
+    """Return a group of `count` graded continuations from each cut of a rollout.
 
     The responses of a group that begin the same share their continuations.
     """
@@ -79,7 +79,24 @@ def continuation_rewards(
                 prefixes[key] = prefix
                 keys[rollout].append(key)
     continued = dict(zip(prefixes, context.continue_and_grade(list(prefixes.values()), count, purpose), strict=True))
-    return {rollout: np.array([continued[key].rewards for key in at_cuts]) for rollout, at_cuts in keys.items()}
+    return {rollout: [continued[key] for key in at_cuts] for rollout, at_cuts in keys.items()}
+
+
+def continuation_rewards(
+    groups: Sequence[Group], cuts: Mapping[Rollout, Tokens], count: int, context: StepContext, purpose: str
+) -> dict[Rollout, Floats]:
+    """Return the rewards of `count` continuations from each cut of a rollout, as [cuts, count] with NaN if unjudged."""
+    continued = continuations_from(groups, cuts, count, context, purpose)
+    return {rollout: np.array([group.rewards for group in at_cuts]) for rollout, at_cuts in continued.items()}
+
+
+def known_or_next(values: Iterable[float | None], last: float | None) -> Floats:
+    """Give a step whose value is None or NaN that of the next, so that it gets no credit. `last` follows them all."""
+    filled = np.array([*values, last], np.float64)
+    for step in reversed(range(len(filled) - 1)):
+        if np.isnan(filled[step]):
+            filled[step] = filled[step + 1]
+    return filled[:-1]
 
 
 def known_mean(rewards: Floats) -> Floats:

@@ -16,7 +16,7 @@ from stridewise.core.columns import Column, read_cuts, read_numbers
 from stridewise.core.rollouts import Assignment, Group, Rollout, rollouts_of
 from stridewise.core.settings import Settings
 from stridewise.methods.spec import CreditMethod, Needs, Resources
-from stridewise.methods.values import continuation_rewards, episode_steps, known_mean, token_text
+from stridewise.methods.values import continuation_rewards, episode_steps, known_mean, known_or_next, token_text
 from stridewise.trainer.context import StepContext
 from stridewise.trainer.metrics import mean
 from stridewise.trainer.plan import Plan
@@ -57,11 +57,8 @@ class VinePpo(CreditMethod):
         rewards = continuation_rewards(groups, starts, self.vineppo.continuations, context, "value")
 
         def with_values(rollout: Rollout) -> Rollout:
-            """Where no continuation could be judged, the value is the next one, so that the step gets no credit."""
-            values = np.array([*known_mean(rewards[rollout]), rollout.reward])
-            for step in reversed(range(len(values) - 1)):
-                values[step] = values[step + 1] if np.isnan(values[step]) else values[step]
-            return VALUES.put(STARTS.put(rollout, starts[rollout]), values[:-1])
+            values = known_or_next(known_mean(rewards[rollout]), rollout.reward)
+            return VALUES.put(STARTS.put(rollout, starts[rollout]), values)
 
         groups = [group.with_rollouts(with_values(r) if r in starts else r for r in group.rollouts) for group in groups]
         return groups, {"segments": mean(map(len, starts.values()))}

@@ -33,10 +33,7 @@ class CtrlR(Extension):
     @property
     def needs(self) -> Needs:
         guide = self.ctrl_r.guide
-        reason = "its hint goes into a question, and such an environment writes its own"
-        return Needs(
-            self.ctrl_r.hint and reason, local_logits=bool(guide), hidden_states=guide == "learned", phrases=True
-        )
+        return Needs(local_logits=bool(guide), hidden_states=guide == "learned", phrases=True)
 
     def idle_checks(self) -> Sequence[IdleCheck]:
         return guide_checks(self.ctrl_r)
@@ -57,7 +54,8 @@ class CtrlR(Extension):
                 return problem
             phrases = patterns[rng.integers(len(patterns))]
             hint = self.ctrl_r.hint.replace("{phrase}", phrases[rng.integers(len(phrases))])
-            return replace(problem, messages=with_question(problem.messages, f"{problem.question}\n\n{hint}"))
+            messages = with_question(problem.messages, f"{problem.question}\n\n{hint}")
+            return replace(problem, messages=messages, hint=hint)
 
         return [hinted(problem) for problem in problems]
 

@@ -1,17 +1,20 @@
-"""Ask the verifier for critiques. It sees a problem's question and a solution's steps, and nothing else."""
+"""Ask the verifier for critiques. It sees a problem's question and images, a solution's steps, and nothing else."""
 
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
+import numpy as np
+
 from stridewise.core.arrays import Metrics
 from stridewise.core.columns import Column
+from stridewise.core.env import Env
 from stridewise.core.problems import Message, Problem
 from stridewise.core.protocols import Tokenizer
 from stridewise.core.rollouts import Group, Rollout, rollouts_of
 from stridewise.core.samples import Request, Sample
 from stridewise.methods.feedback.critiques import Review, parse_critique
-from stridewise.methods.feedback.episodes import turn_steps
+from stridewise.methods.feedback.episodes import observed, quotable, turn_steps
 from stridewise.methods.feedback.prompts import verifier_prompt
 from stridewise.methods.feedback.settings import FeedbackPrompts
 from stridewise.methods.feedback.steps import split_steps
@@ -23,6 +26,13 @@ REVIEW: Column[Review] = Column(
 )
 
 
+def is_right(rollout: Rollout, bar: float | None) -> bool:
+    """A reward that says neither right nor wrong counts as right if it is above the bar."""
+    if rollout.correct is None and rollout.reward is not None and bar is not None:
+        return rollout.reward - rollout.bonus > bar
+    return bool(rollout.correct)
+
+
 @dataclass(frozen=True)
 class Solution:
     problem: Problem
@@ -31,15 +41,25 @@ class Solution:
     tail: str = ""
 
     @classmethod
-    def of(cls, case: str, problem: Problem, rollout: Rollout, tokenizer: Tokenizer) -> "Solution":
+    def of(cls, case: str, group: Group, rollout: Rollout, env: Env, tokenizer: Tokenizer) -> "Solution":
+        """An Env with a state poses its problem in the first observation. The problem's name may hold the answer."""
         tokens = rollout.tokens.tolist()
+        turn_spans: tuple[tuple[int, int], ...] = ()
+        if rollout.mask[rollout.revealed :].all():
+            tokens = tokens[:-1] if tokens and tokens[-1] in tokenizer.stop_ids else tokens
+            steps = split_steps([tokenizer.token_bytes[token] for token in tokens])
+        else:
+            turn_spans = tuple(rollout.turn_spans)
+            steps = turn_steps(rollout, group.prompt, tokenizer)
         right = bool(rollout.correct)
-        if not rollout.mask.all():
-            steps = turn_steps(rollout, tokenizer)
-            return cls(problem, Review(case, steps.texts, steps.ends, right, tuple(tokens), tuple(rollout.turn_spans)))
-        tokens = tokens[:-1] if tokens[-1] in tokenizer.stop_ids else tokens
-        steps = split_steps([tokenizer.token_bytes[token] for token in tokens])
-        return cls(problem, Review(case, steps.texts, steps.ends, right, tuple(tokens)), steps.tail)
+        review = Review(case, steps.texts, steps.ends, right, tuple(tokens), turn_spans, row_starts=rollout.row_starts)
+        if not env.has_state(group.problem):
+            return cls(group.problem, review, steps.tail)
+
+        first_turn = int(rollout.mask.argmax()) if rollout.length else 0
+        opening = observed(np.concatenate([group.prompt, rollout.tokens[:first_turn]]), tokenizer)
+        posed = replace(group.problem, messages=(Message("user", opening),))
+        return cls(posed, replace(review, seed=group.seed, prompt=tuple(group.prompt.tolist())), steps.tail)
 
     def after(self, steps: tuple[str, ...]) -> "Solution":
         """Put earlier steps before its own. They have none of its tokens."""
@@ -66,11 +86,16 @@ class VerifierClient:
         requests: dict[int, Request] = {}
         skipped: Counter[str] = Counter(skipped_no_steps=0, skipped_too_long=0, skipped_no_such_step=0)
         for place, solution in enumerate(solutions):
-            text = verifier_prompt(self.prompts, solution.problem.question, solution.review.steps, solution.tail)
-            prompt = self.tokenizer.render([Message("user", text)])
+            problem = solution.problem
+            steps = [quotable(step, problem) for step in solution.review.steps]
+            text = verifier_prompt(self.prompts, problem.question, steps, quotable(solution.tail, problem))
+            prompt = self.tokenizer.render([Message("user", text)], problem.images)
             room = min(self.prompts.critique_tokens or self.limit, self.tokenizer.context - len(prompt))
             if solution.review.steps and room > 0:
-                requests[place] = Request(prompt, count, room, temperature, seeds[place], self.tokenizer.stop_ids)
+                stop_ids = self.tokenizer.stop_ids
+                requests[place] = Request(
+                    prompt, count, room, temperature, seeds[place], stop_ids, images=problem.images
+                )
             else:
                 skipped["skipped_too_long" if solution.review.steps else "skipped_no_steps"] += 1
 

@@ -5,11 +5,9 @@ every one of many samples is wrong. Each redirection step then takes them throug
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-import numpy as np
-
-from stridewise.core.arrays import Metrics, as_tokens
+from stridewise.core.arrays import Metrics
 from stridewise.core.problems import Problem
 from stridewise.core.rollouts import Group
 from stridewise.methods.feedback.client import REVIEW, VerifierClient
@@ -36,20 +34,25 @@ class CorrectionRate:
     def explore(self, groups: Sequence[Group], context: StepContext) -> tuple[list[Group], Metrics]:
         settings = self.settings
         stuck = self._stuck(context)
-        first = _attempts(stuck, 1, "first try", context)
+        first = context.measure(stuck, "first try", 1)
         failed = [group for group in first if not group.rollouts[0].correct]
         critiques, _ = critique_rollouts(self.client, failed, settings.critiques, context)
-        found = [(first_usable([*map(REVIEW.of, group.rollouts)]), group.problem) for group in critiques if group]
-        problems = {review.case: problem for review, problem in found}
-        anchors = prefixes_for(settings, anchors_of([r for r, _ in found], settings.anchors), problems, context)
-        cases = [review.case for review in anchors]
+        reviewed = {
+            first_usable([*map(REVIEW.of, found.rollouts)]): group
+            for group, found in zip(failed, critiques, strict=True)
+            if found
+        }
+        first_tries = {review.case: group for review, group in reviewed.items()}
+        problems = {case: group.problem for case, group in first_tries.items()}
+        anchors = prefixes_for(settings, anchors_of(list(reviewed), settings.anchors), problems, context)
         count = settings.redirections
         redirected = context.continue_and_grade(list(anchors.values()), count, "correction")
-        retried = _attempts([problems[case] for case in cases], count, "retry", context)
+        beginnings = [_beginning(first_tries[review.case]) for review in anchors]
+        retried = context.continue_and_grade(beginnings, count, "retry")
 
         def share(tries: Sequence[Group]) -> float | None:
             """A problem that the policy has since learned to solve at its first try counts for both."""
-            corrected = sum(solved_cases(cases, tries).values())
+            corrected = sum(solved_cases(list(anchors), tries).values())
             return (len(stuck) - len(failed) + corrected) / len(stuck) if stuck else None
 
         rates = {"correction_rate": share(redirected), "correction_control": share(retried)}
@@ -65,15 +68,13 @@ class CorrectionRate:
         if book.searched_at in (0, context.step):  # A step that was dropped searches again, and so costs the same.
             left = list(range(len(candidates)))
             for done in range(0, samples, AT_ONCE):
-                tried = _attempts([candidates[p] for p in left], min(AT_ONCE, samples - done), f"stuck {done}", context)
+                tried = context.measure([candidates[p] for p in left], f"stuck {done}", min(AT_ONCE, samples - done))
                 left = [p for p, g in zip(left, tried, strict=True) if all(r.correct is False for r in g.rollouts)]
             book.stuck = left
             book.searched_at = context.step
         return [candidates[place] for place in book.stuck]
 
 
-def _attempts(problems: Sequence[Problem], count: int, purpose: str, context: StepContext) -> list[Group]:
-    no_tokens = as_tokens([])
-    no_mask = np.zeros(0, bool)
-    starts = [Prefix(problem, context.rollouts.env.prompt(problem), no_tokens, no_mask) for problem in problems]
-    return context.continue_and_grade(starts, count, purpose)
+def _beginning(first_try: Group) -> Prefix:
+    """A plain retry begins as the first try did, so an environment poses the same problem. No KV cache is left."""
+    return replace(Prefix.of(first_try, first_try.rollouts[0], 0), parent=None)

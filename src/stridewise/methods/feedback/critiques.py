@@ -47,6 +47,13 @@ class Review:
     """The final verdict, or None if the critique cannot be parsed."""
     anchor: int | None = None
     """A redirection branches at this step, counting from 1."""
+    row_starts: tuple[int, ...] = ()
+    """As in a Rollout."""
+    seed: int | None = None
+    """The seed of an episode with a state. With it and `prompt`, a redirection repeats the turns that it keeps."""
+    prompt: tuple[int, ...] = ()
+    bar: float | None = None
+    """The mean reward of the solution's step. A reward that says neither right nor wrong is right if it is higher."""
 
     @classmethod
     def restored(cls, stored: Mapping[str, Any]) -> Self:

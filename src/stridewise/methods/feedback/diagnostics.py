@@ -19,7 +19,7 @@ def _one_verdict(missed: str, met: str, line: Line) -> bool | None:
 VERIFIER_CHECKS = (
     IdleCheck(
         "The verifier gets no solutions",
-        "every solution was skipped: it was empty, too long for the verifier, or judged neither right nor wrong.",
+        "every solution was skipped: it was empty, too long for the verifier, or scored like all the others.",
         "The skipped_ metrics say which. Lower --max-new-tokens, or use a reward that says right or wrong.",
         "unparsable",
         lambda line: line["unparsable"] is None,

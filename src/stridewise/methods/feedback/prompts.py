@@ -15,12 +15,23 @@ def verifier_prompt(prompts: FeedbackPrompts, question: str, steps: Sequence[str
 
 def redirect_prompt(prompts: FeedbackPrompts, question: str, review: Review, anchor: int) -> str:
     """Show the steps up to the anchor, each with its critique and verdict."""
+    return _redirection(prompts.redirect_prompt, prompts, question, review, anchor)
+
+
+def redirect_note(prompts: FeedbackPrompts, review: Review, anchor: int) -> str:
+    """Return the redirection for an episode that has its own prompt. It lacks the problem and any preamble."""
+    template = prompts.redirect_prompt
+    start = min(template.index(place) for place in ("{problem}", "{review}", "{instruction}"))
+    return _redirection(template[start:], prompts, "", review, anchor).strip()
+
+
+def _redirection(template: str, prompts: FeedbackPrompts, question: str, review: Review, anchor: int) -> str:
     lines = (
         f"Step {t + 1}: {review.steps[t]}\n{remark(review.analyses[t] if prompts.analyses else '', review.verdicts[t])}"
         for t in range(anchor)
     )
     instruction = fill(prompts.mend if anchor == review.first_error else prompts.branch, step=str(anchor))
-    return fill(prompts.redirect_prompt, problem=question, review="\n".join(lines), instruction=instruction)
+    return fill(template, problem=question, review="\n".join(lines), instruction=instruction)
 
 
 def kept_steps(review: Review, anchor: int) -> int:

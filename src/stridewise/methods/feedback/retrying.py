@@ -7,9 +7,8 @@ from typing import Annotated, Any
 from pydantic import Field
 
 from stridewise.core.env import Env
-from stridewise.core.problems import Problem
 from stridewise.core.protocols import POLICY, Sampler, Tokenizer
-from stridewise.core.rollouts import Rollout
+from stridewise.core.rollouts import Group, Rollout
 from stridewise.core.settings import Role
 from stridewise.methods.feedback.carried import carried_settings
 from stridewise.methods.feedback.client import REVIEW, Solution, VerifierClient
@@ -19,11 +18,6 @@ from stridewise.methods.feedback.settings import VERIFIER, FeedbackPrompts, Veri
 from stridewise.methods.spec import NamedModel, Needs, SeedOf, Writing
 from stridewise.trainer.continuations import Prefix, continue_and_grade
 from stridewise.trainer.play import Sampling
-
-_QUESTIONS_ONLY = (
-    "A verifier reads no images, and cannot retry an environment's episode from an earlier turn, as its state "
-    "cannot be copied. Leave out --verifier."
-)
 
 
 class RetryPrompts(FeedbackPrompts):
@@ -48,7 +42,7 @@ class RetrySettings(VerifierServers):
             return Needs()
         writing = Writing(self.feedback.critique_tokens, "verifier_sampler", self.verifier_sampler)
         verifier = NamedModel(self.feedback.verifier, writing=writing)
-        return Needs(stateless_env=_QUESTIONS_ONLY, text_only=_QUESTIONS_ONLY, models={VERIFIER: verifier})
+        return Needs(models={VERIFIER: verifier})
 
     @property
     def carried(self) -> Mapping[str, Any]:
@@ -77,17 +71,15 @@ class CritiqueRetrier:
     """The policy's sampling, with a group size of 1."""
     retries: int
 
-    def retry(
-        self, problems: Sequence[Problem], first: Sequence[Rollout], seed: SeedOf
-    ) -> tuple[list[Rollout], list[int]]:
-        latest = list(first)
-        tokens = [rollout.length for rollout in first]
-        pending = list(range(len(problems)))
-        quoted_steps: dict[int, tuple[str, ...]] = {}  # Steps that were only in the prompt of the latest response.
+    def retry(self, first: Sequence[Group], seed: SeedOf) -> tuple[list[Rollout], list[int]]:
+        latest = [group.rollouts[0] for group in first]
+        tokens = [rollout.length for rollout in latest]
+        pending = list(range(len(first)))
+        quoted: dict[int, tuple[str, ...]] = {}  # Steps that were only in the prompt of the latest response.
 
         for attempt in range(self.retries):
             solutions = [
-                Solution.of("", problems[place], latest[place], self.tokenizer).after(quoted_steps.get(place, ()))
+                Solution.of("", first[place], latest[place], self.env, self.tokenizer).after(quoted.get(place, ()))
                 for place in pending
             ]
             seeds = [seed("critique", attempt, place) for place in pending]
@@ -101,10 +93,10 @@ class CritiqueRetrier:
                 if not review.can_redirect:
                     continue
                 review = replace(review, anchor=review.first_error)
-                if prefix := prefix_at(self.client.prompts, problems[place], review, self.env, self.tokenizer):
+                if prefix := prefix_at(self.client.prompts, first[place].problem, review, self.env, self.tokenizer):
                     prefixes[place] = prefix
-                    if not self.client.prompts.keep_steps:
-                        quoted_steps[place] = review.steps[: kept_steps(review, review.first_error or 0)]
+                    if not (self.client.prompts.keep_steps or prefix.recording):
+                        quoted[place] = review.steps[: kept_steps(review, review.first_error or 0)]
 
             pending = list(prefixes)
             seeds = [seed("retry", attempt, place) for place in pending]
@@ -112,6 +104,8 @@ class CritiqueRetrier:
                 list(prefixes.values()), seeds, self.policy, self.env, self.tokenizer, self.sampling
             )
             for (place, prefix), [rest] in zip(prefixes.items(), continued, strict=True):
-                latest[place] = prefix.so_far.followed_by(rest)
+                # A recording lacks the critique's note, so a further retry can replay it.
+                kept = prefix.recording.rollout if prefix.recording else prefix.so_far
+                latest[place] = kept.followed_by(rest)
                 tokens[place] += rest.length
         return latest, tokens

@@ -21,7 +21,7 @@ from stridewise.methods.feedback.settings import CARRIED, PROMPTS, VERIFIER, Fee
 from stridewise.methods.feedback.tango import Annotating, TangoCredit, step_weight
 from stridewise.methods.feedback.verifying import Casebook, Critiquing, VerifierCredit
 from stridewise.methods.grpo import GrpoCredit, GrpoSettings
-from stridewise.methods.spec import NO_COPIES, Extension, NamedModel, Needs, Resources, Writing
+from stridewise.methods.spec import Extension, NamedModel, Needs, Resources, Writing
 from stridewise.trainer.context import StepContext
 from stridewise.trainer.metrics import mean
 from stridewise.trainer.plan import Explorer, Phase, Plan
@@ -48,7 +48,7 @@ class Feedback(Extension):
         "skipped_no_steps": "solutions with no steps",
         "skipped_too_long": "prompts longer than the context",
         "skipped_no_such_step": "critiques of a step that does not exist",
-        "skipped_no_outcome": "solutions judged neither right nor wrong",
+        "skipped_no_outcome": "solutions that were not judged, or whose whole step had one score",
     }
 
     @classmethod
@@ -73,10 +73,7 @@ class Feedback(Extension):
             writing=Writing(settings.critique_tokens, "verifier_sampler", self.verifier_sampler, self.max_new_tokens),
             carried={"feedback": settings.model_dump(include=set(CARRIED))},
         )
-        takes_up_again = f"it takes a failed episode up again from an earlier turn, {NO_COPIES}"
         return Needs(
-            stateless_env=takes_up_again if self._redirects else None,
-            text_only="its verifier can only read text",
             models={VERIFIER: verifier},
             schedule=settings.use,
             quoted_tokens=self.max_new_tokens + (settings.critique_tokens or self.max_new_tokens),
@@ -143,5 +140,6 @@ class _StepCounter:
     """An explorer that logs the number of steps in solutions that no verifier reads."""
 
     def explore(self, groups: Sequence[Group], context: StepContext) -> tuple[list[Group], Metrics]:
-        solutions = (Solution.of("", g.problem, r, context.tokenizer) for g in groups for r in g.rollouts)
+        env = context.rollouts.env
+        solutions = (Solution.of("", g, r, env, context.tokenizer) for g in groups for r in g.rollouts)
         return list(groups), {"steps_per_solution": mean(len(solution.review.steps) for solution in solutions)}

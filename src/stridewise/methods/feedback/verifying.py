@@ -15,11 +15,9 @@ from pathlib import Path
 import numpy as np
 
 from stridewise.core.arrays import Metrics
-from stridewise.core.problems import Message, Problem
-from stridewise.core.rollouts import Assignment, Group, Rollout, rollouts_of
-from stridewise.methods.feedback.client import REVIEW, Solution, VerifierClient
+from stridewise.core.rollouts import Assignment, Group, rollouts_of
+from stridewise.methods.feedback.client import REVIEW, Solution, VerifierClient, is_right
 from stridewise.methods.feedback.critiques import Review, first_usable
-from stridewise.methods.feedback.episodes import observed
 from stridewise.methods.feedback.settings import VERIFIER
 from stridewise.methods.grpo import GrpoCredit
 from stridewise.trainer.context import StepContext
@@ -31,13 +29,19 @@ DECAY = 0.8
 def critique_rollouts(
     client: VerifierClient, groups: Sequence[Group], count: int, context: StepContext
 ) -> tuple[list[Group | None], Metrics]:
-    """Return critiques of each of the policy's rollouts that was judged right or wrong, and None for the others."""
+    """Return critiques of each of the policy's rollouts that is right or wrong, and None for the others.
+
+    A reward that says neither is compared with the mean of all these rollouts, unless they all earned the same.
+    """
     rollouts = [(group, rollout) for group in groups for rollout in group.rollouts]
-    solutions = {
-        place: Solution.of(f"{context.step}-{place}", _as_posed(group, rollout, context), rollout, context.tokenizer)
-        for place, (group, rollout) in enumerate(rollouts)
-        if rollout.correct is not None
-    }
+    rewards = [r.verdict.reward for _, r in rollouts if r.verdict and r.verdict.reward is not None]
+    bar = mean(rewards) if len(set(rewards)) > 1 else None
+    solutions = {}
+    for place, (group, rollout) in enumerate(rollouts):
+        if rollout.correct is not None or (rollout.reward is not None and bar is not None):
+            solution = Solution.of(f"{context.step}-{place}", group, rollout, context.rollouts.env, context.tokenizer)
+            review = replace(solution.review, right=is_right(rollout, bar), bar=bar)
+            solutions[place] = replace(solution, review=review)
     seeds = [context.seed("critique", place) for place in solutions]
     sample = partial(context.sample, model=VERIFIER)
     found, metrics = client.critique(list(solutions.values()), count, sample, context.temperature, seeds)
@@ -45,14 +49,6 @@ def critique_rollouts(
     metrics["steps_per_solution"] = mean(len(solution.review.steps) for solution in solutions.values())
     metrics["skipped_no_outcome"] = len(rollouts) - len(solutions)
     return [by_place.get(place) for place in range(len(rollouts))], metrics
-
-
-def _as_posed(group: Group, rollout: Rollout, context: StepContext) -> Problem:
-    """An environment poses its problem in the first observation. The problem's own name may give the answer away."""
-    if not context.rollouts.env.has_state(group.problem):
-        return group.problem
-    opening = np.concatenate([group.prompt, rollout.tokens[: rollout.mask.argmax()]])
-    return replace(group.problem, messages=(Message("user", observed(opening, context.tokenizer)),))
 
 
 @dataclass(frozen=True)

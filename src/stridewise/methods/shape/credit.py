@@ -8,6 +8,9 @@ the last segment, Φ is the response's correctness. With L_k a segment's length 
     A_t = A_k · clip(1 + β z_t, 1 - c, 1 + c)          z_t: the entropy, standardised within its segment
 
 MRT has A_t = R - b + α (R - Φ_k). No Φ includes a bonus or a penalty, so neither does an R that is compared with one.
+
+A rollout potential is a mean reward instead, and the last is R. In a group with negative ones, the discount applies to
+their excess over the lowest, so that it never pays for length.
 """
 
 from abc import abstractmethod
@@ -19,7 +22,7 @@ import numpy as np
 from stridewise.core.arrays import Floats
 from stridewise.core.diagnostics import IdleCheck
 from stridewise.core.rollouts import Assignment, Group, Rollout
-from stridewise.methods.shape.potentials import CUTS, POTENTIALS, ZERO_POTENTIALS, PotentialProber
+from stridewise.methods.shape.potentials import CUTS, LAST_POTENTIAL, POTENTIALS, ZERO_POTENTIALS, PotentialProber
 from stridewise.methods.shape.settings import ShapeSettings
 from stridewise.methods.spec import CLIP_HIGHER, CreditMethod, Needs, Resources
 from stridewise.trainer.metrics import mean
@@ -33,12 +36,15 @@ _LOSS = {**CLIP_HIGHER, "loss.mini_batches": 4}
 class _SegmentCredit(CreditMethod):
     shape: ShapeSettings
 
-    columns = (CUTS, POTENTIALS)
+    columns = (CUTS, POTENTIALS, LAST_POTENTIAL)
 
     @property
     def needs(self) -> Needs:
-        reason = "it forces an answer in the middle of an episode, and such an environment has none to grade"
-        return Needs(stateless_env=reason, branching=True, forced_answers=True)
+        return Needs(
+            branching=True,
+            forced_answers=self.shape.must_force_answers,
+            forced_answers_if_read=self.shape.potential is None,
+        )
 
     @property
     def needs_entropy(self) -> bool:
@@ -54,15 +60,22 @@ class _SegmentCredit(CreditMethod):
         advantages, drops = [], []
         for group in groups:
             baseline = (mean(r.reward for r in group.rollouts) or 0.0) if self.shape.baseline == "group" else 0.0
+            potentials = {r: _potentials(r, r.reward) for r in group.rollouts if r.reward is not None and r.length}
+            floor = min([0.0, *(values.min() for values in potentials.values())])
             for rollout in group.rollouts:
                 advantages.append(np.zeros(len(rollout.tokens)))
                 if rollout.reward is not None and rollout.length:
-                    advantages[-1][rollout.mask] = self._advantages(rollout, rollout.reward, baseline)
-                    drops += (np.diff(_segments(rollout, rollout.reward)[1]) < 0).tolist()
+                    progress = self._progress(rollout, rollout.reward, potentials[rollout], floor)
+                    advantages[-1][rollout.mask] = self._weighted(rollout, rollout.reward - baseline + progress)
+                    drops += (np.diff(potentials[rollout]) < 0).tolist()
         return Assignment(advantages, metrics={"potential_drops": mean(drops)})
 
     @abstractmethod
-    def _advantages(self, rollout: Rollout, reward: float, baseline: float) -> Floats: ...
+    def _progress(self, rollout: Rollout, reward: float, potentials: Floats, floor: float) -> Floats:
+        """Return the term that is added to R - b, for each of the policy's tokens."""
+
+    def _weighted(self, rollout: Rollout, advantages: Floats) -> Floats:
+        return advantages
 
 
 @dataclass
@@ -76,12 +89,19 @@ class ShapeCredit(_SegmentCredit):
     def warnings(self) -> list[str]:
         return self.shape.voided_guarantees()
 
-    def _advantages(self, rollout: Rollout, reward: float, baseline: float) -> Floats:
-        s, (segment, potentials) = self.shape, _segments(rollout, reward)
+    def _progress(self, rollout: Rollout, reward: float, potentials: Floats, floor: float) -> Floats:
+        shape = self.shape
+        segment = _segment_of(rollout)
         lengths = np.bincount(segment, minlength=len(potentials) - 1)
-        share = lengths / (self.max_new_tokens / s.segments) if s.length_discount else 1.0
-        gamma = np.maximum(s.gamma_min, 1 - share * (1 - s.gamma_min))
-        per_segment = reward - baseline + s.alpha * (gamma * potentials[1:] - potentials[:-1])
+        share = lengths / (self.max_new_tokens / shape.segments) if shape.length_discount else 1.0
+        gamma = np.maximum(shape.gamma_min, 1 - share * (1 - shape.gamma_min))
+        heights = potentials - floor
+        return shape.alpha * (gamma * heights[1:] - heights[:-1])[segment]
+
+    def _weighted(self, rollout: Rollout, advantages: Floats) -> Floats:
+        shape = self.shape
+        segment = _segment_of(rollout)
+        lengths = np.bincount(segment)
 
         def segment_mean(values: Floats) -> Floats:
             return np.bincount(segment, values)[segment] / lengths[segment]
@@ -89,20 +109,25 @@ class ShapeCredit(_SegmentCredit):
         entropy = rollout.entropy[rollout.mask]
         centred = entropy - segment_mean(entropy)
         z = centred / (np.sqrt(segment_mean(centred**2)) + 1e-6)
-        return per_segment[segment] * np.clip(1 + s.token_weight * z, 1 - s.token_clip, 1 + s.token_clip)
+        return advantages * np.clip(1 + shape.token_weight * z, 1 - shape.token_clip, 1 + shape.token_clip)
 
 
 class MrtCredit(_SegmentCredit):
     name = "mrt"
     presets = {name: {"credit": name, **_LOSS}}
 
-    def _advantages(self, rollout: Rollout, reward: float, baseline: float) -> Floats:
-        segment, potentials = _segments(rollout, reward)
-        return reward - baseline + self.shape.alpha * (reward - rollout.bonus - potentials[segment])
+    def _progress(self, rollout: Rollout, reward: float, potentials: Floats, floor: float) -> Floats:
+        return self.shape.alpha * (reward - rollout.bonus - potentials[_segment_of(rollout)])
 
 
-def _segments(rollout: Rollout, reward: float) -> tuple[np.ndarray, Floats]:
-    """Return the segment of each of the policy's tokens, and the potentials with the one after the last segment."""
-    last = min(max(reward - rollout.bonus, 0.0), 1.0) if rollout.correct is None else float(rollout.correct)
-    segment = np.searchsorted(CUTS.of(rollout), np.flatnonzero(rollout.mask), side="right") - 1
-    return segment, np.append(POTENTIALS.of(rollout), last)
+def _segment_of(rollout: Rollout) -> np.ndarray:
+    """Return the segment of each of the policy's tokens."""
+    return np.searchsorted(CUTS.of(rollout), np.flatnonzero(rollout.mask), side="right") - 1
+
+
+def _potentials(rollout: Rollout, reward: float) -> Floats:
+    """Return the potential before each segment, and the one after the last."""
+    last = LAST_POTENTIAL.get(rollout)
+    if last is None:
+        last = min(max(reward - rollout.bonus, 0.0), 1.0) if rollout.correct is None else float(rollout.correct)
+    return np.append(POTENTIALS.of(rollout), last)

@@ -1,5 +1,7 @@
 """SHAPE's probes force an answer at each cut of a response, and see how likely it is to be right.
 
+Where no answer can be forced, a probe plays the episode from the cut to its end, and the potential is the mean reward.
+
 A sampled probe names its response as the parent, so a sampler that keeps its KV cache computes no prefix again. The
 likelihoods of a response's probes are scored together, by a pass that shares their prefixes.
 """
@@ -18,9 +20,11 @@ from stridewise.core.protocols import ProbePrompt
 from stridewise.core.rollouts import Group, Rollout, rollouts_of
 from stridewise.core.samples import Request
 from stridewise.methods.shape.settings import ShapeSettings
-from stridewise.methods.values import episode_cuts, token_text
+from stridewise.methods.values import continuations_from, episode_cuts, known_or_next, token_text
 from stridewise.trainer.context import StepContext
 from stridewise.trainer.metrics import mean
+from stridewise.utils import console
+from stridewise.utils.errors import InputError
 
 _PROBED = "Only rollouts of shape or mrt have been probed."
 CUTS: Column[Tokens] = Column("cuts", [int], partial(read_cuts, "cuts"), _PROBED)
@@ -28,19 +32,25 @@ CUTS: Column[Tokens] = Column("cuts", [int], partial(read_cuts, "cuts"), _PROBED
 POTENTIALS: Column[Floats] = Column(
     "potentials", [float], lambda value, r: read_numbers("potentials", value, len(CUTS.of(r)), "cut"), _PROBED
 )
-"""A potential is the chance of a right forced answer before a segment."""
+"""A potential is the chance of a right forced answer before a segment, or the mean reward of continuations from it."""
+LAST_POTENTIAL: Column[float] = Column(
+    "last_potential", float, lambda value, _: float(read_numbers("last_potential", [value])[0]), optional=True
+)
+"""The potential after the last segment. Only rollout potentials store it, as they are in the reward's own units."""
 
 ZERO_POTENTIALS = IdleCheck(
     "The potentials are all 0",
     "their mean was under 0.001, so the probes showed no progress and the credit came from the outcome alone.",
-    "If whole responses are sometimes right, the model does not answer after the cue: raise shape.probe_tokens, or "
-    "teach it the cue with sft. Otherwise use easier problems or a stronger model.",
+    "If whole responses are sometimes right, the model does not answer after the cue: raise shape.probe_tokens, "
+    "teach it the cue with sft, or set shape.potential=rollout. Otherwise use easier problems or a stronger model.",
     "potential",
-    lambda line: (line["potential"] or 0) < 0.001 if line["segments"] else None,
+    lambda line: abs(line["potential"] or 0) < 0.001 if line["segments"] else None,
 )
 
 Place = tuple[int, bytes]
 """A probe's group number and its prefix. Responses that begin the same share a probe, as all do at first."""
+Found = list[float | None]
+"""The result of each distinct probe, or None if it could not be judged."""
 
 
 def cut(rollout: Rollout, settings: ShapeSettings, text_of: Callable[[int], str], env: Env) -> Tokens:
@@ -71,7 +81,8 @@ class _Probe:
     @classmethod
     def at(cls, group: Group, rollout: Rollout, index: int, context: StepContext, seed: int) -> "_Probe":
         assert context.rollouts.answer_probe
-        turn_start = max(start for start, _ in rollout.turn_spans if start <= index)
+        index = max(index, rollout.revealed)
+        turn_start = max((start for start, _ in rollout.turn_spans[1:] if start <= index), default=0)
         forced = context.rollouts.answer_probe.prompt(group.problem, group.prompt, rollout.tokens[:index], turn_start)
         prompt = np.concatenate([rollout.context_at(group.prompt, index), forced.cue])
         return cls(group, forced, prompt, rollout.row_around(group.prompt, index), seed)
@@ -93,6 +104,46 @@ class PotentialProber:
 
     def probe(self, groups: Sequence[Group], context: StepContext) -> tuple[list[Group], Metrics]:
         groups = self.with_cuts(groups, context)
+        if self._forces_answers(context):
+            groups, found = self._by_forced_answers(groups, context)
+        else:
+            groups, found = self._by_continuations(groups, context)
+        segments = mean(len(CUTS.of(r)) for r in rollouts_of(groups) if r.reward is not None)
+        return groups, {"segments": segments, "probes": len(found), "potential": mean(found)}
+
+    def _forces_answers(self, context: StepContext) -> bool:
+        settings = self.settings
+        if context.rollouts.answer_probe:
+            return settings.potential != "rollout"
+        if settings.must_force_answers:
+            raise InputError(
+                f"shape.potential={settings.potential} forces an answer in the middle of a response, and this task "
+                "allows none. Leave that setting out, or make it rollout."
+            )
+        if context.step == 1 and not settings.potential:
+            console.note(
+                f"No answer can be forced here, so a potential is the mean reward of {settings.probes} whole "
+                "continuations. shape.probes and shape.segments set their cost."
+            )
+        return False
+
+    def _by_continuations(self, groups: Sequence[Group], context: StepContext) -> tuple[list[Group], Found]:
+        cuts = {r: CUTS.of(r) for r in rollouts_of(groups) if r.reward is not None}
+        continued = continuations_from(groups, cuts, self.settings.probes, context, "potential")
+        distinct = dict.fromkeys(group for at_cuts in continued.values() for group in at_cuts)
+        found = {group: mean(r.verdict and r.verdict.reward for r in group.rollouts) for group in distinct}
+
+        def with_potentials(rollout: Rollout) -> Rollout:
+            """No potential includes a bonus."""
+            if rollout.reward is None:
+                return rollout
+            last = rollout.reward - rollout.bonus
+            values = known_or_next([found[group] for group in continued[rollout]], last)
+            return LAST_POTENTIAL.put(POTENTIALS.put(rollout, values), last)
+
+        return [group.with_rollouts(map(with_potentials, group.rollouts)) for group in groups], list(found.values())
+
+    def _by_forced_answers(self, groups: Sequence[Group], context: StepContext) -> tuple[list[Group], Found]:
         probes = _distinct_probes(groups, context)
         if self.settings.potential == "likelihood":
             found = _likelihoods(probes, context)
@@ -110,8 +161,7 @@ class PotentialProber:
             return POTENTIALS.put(rollout, np.array(values[1:]))
 
         groups = [g.with_rollouts(with_potentials(number, r) for r in g.rollouts) for number, g in enumerate(groups)]
-        segments = mean(len(CUTS.of(r)) for r in rollouts_of(groups) if r.reward is not None)
-        return groups, {"segments": segments, "probes": len(found), "potential": mean(found.values())}
+        return groups, list(found.values())
 
     def _shares_right(self, probes: Mapping[Place, _Probe], context: StepContext) -> dict[Place, float | None]:
         """Sample and grade answers after each probe that leaves room for one."""

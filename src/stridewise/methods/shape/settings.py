@@ -18,10 +18,12 @@ class ShapeSettings(Settings):
     """A cut may come before a token whose entropy exceeds this percentile of its response's."""
     separator: str = Field("\n", min_length=1)
     """What ends a line, for `cuts = "newline"`."""
-    potential: Literal["sampled", "likelihood"] = "sampled"
-    """The potential: `sampled`, the share of right forced answers, or the gold answer's `likelihood` after the cue."""
+    potential: Literal["sampled", "likelihood", "rollout"] | None = None
+    """The potential: `sampled`, the share of right forced answers; the gold answer's `likelihood` after the cue; or
+    `rollout`, the mean reward of whole continuations. The default is `sampled` wherever answers can be forced, and
+    `rollout` elsewhere."""
     probes: int = Field(8, ge=1)
-    """m, the forced answers at each cut."""
+    """m, the forced answers or the continuations at each cut."""
     probe_tokens: int = Field(16, ge=1)
     """The length limit of a forced answer."""
     alpha: float = Field(0.3, ge=0)
@@ -36,6 +38,10 @@ class ShapeSettings(Settings):
     """With this c, a token's weight stays within 1 ± c."""
     baseline: Literal["none", "group"] = "none"
     """The baseline b: `none` for 0, as in the paper, or `group` for the group's mean reward."""
+
+    @property
+    def must_force_answers(self) -> bool:
+        return self.potential in ("sampled", "likelihood")
 
     def voided_guarantees(self) -> list[str]:
         alpha = self.alpha
