@@ -125,10 +125,11 @@ def test_another_model_or_tokenizer_is_refused_at_the_start(served, tmp_path):
 
 
 @pytest.mark.parametrize("temperature", [1.0, 0.5])
-def test_known_tokens_are_scored_at_the_runs_temperature(served, asking, plain, temperature):
-    ask, prompt = asking
-    responses = [sample.tokens for sample in ask()]
-    scorer = ServerScorer(ServedSource(ModelSettings(model=served.model), None, served.url), 60, ALONE)
+def test_known_tokens_are_scored_at_the_runs_temperature(served, plain, temperature):
+    source = ServedSource(ModelSettings(model=served.model), None, served.url)
+    prompt = source.tokenizer.render([Message("user", "say 1 ?")])
+    responses = [source.tokenizer.encode(text) for text in ("1", "now say 2 and 3 ?")]
+    scorer = ServerScorer(source, 60, ALONE)
     scores = scorer.score([tiny.group(map(tiny.rollout, responses), prompt)], temperature)
     for tokens, score in zip(responses, scores, strict=True):
         np.testing.assert_allclose(score.logprobs, plain(prompt, tokens, temperature), atol=served.gap)
