@@ -142,7 +142,7 @@ def _run(run: RunFolder, shared: Collection[EarlierRun]) -> Trace:
         )
         for step in run.steps("evals")
     ]
-    by_compute = bool(spending.earlier or settings.get("max_flops"))
+    by_compute = bool(spending.earlier or manifest.unsampled or settings.get("max_flops"))
     return Trace(str(run.path), held_out_sampling(settings), points, keys_in_training(run), manifest, by_compute)
 
 
