@@ -235,17 +235,6 @@ def test_ranks_sample_together(small, functions, tmp_path):
     )
 
 
-@pytest.mark.parametrize(
-    ("method", "said"), [(AT_FORKS, "calls context.continuations"), (DISCOUNTED, "reads potentials")]
-)
-def test_an_environment_cannot_be_sampled_from_the_middle(small, tmp_path, method, said):
-    (tmp_path / "w.py").write_text((EXAMPLES / "world.py").read_text())
-    [world] = [n.name for n in ast.parse((tmp_path / "w.py").read_text()).body if isinstance(n, ast.ClassDef)]
-    model = tiny.save_model(tmp_path / "chat", template="{% for m in messages %}{{ m.content }} </s> {% endfor %}")
-    with pytest.raises(InputError, match=said):
-        train(tmp_path / "run", small, model=model, data=f"{tmp_path}/w.py:{world}", method=method, prompts=1)
-
-
 def test_a_function_is_an_arm_of_a_study(small, tmp_path):
     settings = small | {"steps": 1, "eval_data": small["data"], "eval_limit": 2, "seeds": 1, "workers": 1}
     lines = [f"{key} = {json.dumps(value)}" for key, value in settings.items()]

@@ -233,7 +233,7 @@ def test_a_second_retry_is_judged_with_the_steps_that_the_first_kept():
     client, problem = VerifierClient(FeedbackPrompts(), Bytes(), 500), Problem("", (Message("user", "?"),), GOLD)
     first = cycle(steps=1)[0][0][0][0].rollouts[0]
     retrier = CritiqueRetrier(client, verifier, policy, Question(), Bytes(), Sampling(1, 500, 1.0), retries=2)
-    retrier.retry([Group(problem, Bytes().encode("?"), (first,))], lambda *_: 0)
+    retrier.retry([Group(problem, Question().prompt(problem), (first,))], lambda *_: 0)
     assert "Step 1: one ab\nStep 2: new\nStep 3: end" in Bytes().decode(verifier.requests[1].prompt)
     assert "Step 2: new\nnote 2 [incorrect]" in Bytes().decode(policy.requests[1].prompt)
 

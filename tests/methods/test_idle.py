@@ -130,7 +130,7 @@ def test_a_guides_weights(log_weights, beta, words):
 class Characters:
     context, stop_ids = 10_000, frozenset()
 
-    def render(self, messages):
+    def render(self, messages, images):
         return as_tokens([0])
 
     def decode(self, tokens):

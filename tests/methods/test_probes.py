@@ -138,6 +138,7 @@ def test_a_task_that_cannot_be_probed_is_refused(cli, tiny_model, tmp_path):
     (tmp_path / "free.jsonl").write_text('{"question": "say 1"}')
     (tmp_path / "r.py").write_text("def one(completions, **_): return [1] * len(completions)")
     command = "train", "--method", "shape", "--model", tiny_model, "--out", tmp_path / "run"
+    command += "--set", "shape.potential=sampled"
     assert "is answered by a program" in cli(*command, "--data", tmp_path / "code.jsonl")[2]
     assert "no gold answer" in cli(*command, "--data", tmp_path / "free.jsonl", "--reward", f"{tmp_path}/r.py:one")[2]
     assert not (tmp_path / "run").exists()

@@ -90,7 +90,6 @@ class Distill(CreditMethod):
         has_model = bool(settings.teacher) and settings.teacher != SELF
         teacher = NamedModel(settings.teacher, scores_policy=True, server=settings.server)
         return Needs(
-            text_only="a teacher on a server is sent only tokens" if settings.server else None,
             models={TEACHER: teacher} if has_model else {},
             quoted_tokens=self.max_new_tokens if settings.teacher == SELF else 0,
             reads_columns=bool(settings.hint),

@@ -74,12 +74,8 @@ class NamedModel:
 
 @dataclass(frozen=True)
 class Needs:
-    """What a method needs of the task and the engine. A text is the reason that a refusal gives."""
+    """What a method needs of the task and the engine."""
 
-    stateless_env: str | None = None
-    """Why it works only on questions, with tools or without, and not in an environment that keeps a state."""
-    text_only: str | None = None
-    """Why it takes no images."""
     local_logits: bool = False
     """Whether it changes the sampler's logits, so that a server cannot sample its rollouts."""
     hidden_states: bool = False
@@ -227,8 +223,7 @@ class Retrying(Protocol):
     def on(self) -> bool: ...
 
     @property
-    def needs(self) -> Needs:
-        """The method's needs, in which a text is a whole refusal."""
+    def needs(self) -> Needs: ...
 
     @property
     def carried(self) -> Mapping[str, Any]:
