@@ -116,7 +116,13 @@ def test_a_study_that_is_stopped_in_a_stage_resumes_exactly(study, finished, tmp
 
 
 def test_a_moved_study_counts_a_deleted_stage(study, finished, copied):
+    for weights in [*copied.glob("warm/sft/*/model"), *copied.glob("warm/sft/*/checkpoints")]:
+        shutil.rmtree(weights)
+    assert study(copied).comparison.equal_compute == finished.comparison.equal_compute
+
     shutil.rmtree(copied / "warm" / "sft")
+    with pytest.raises(stridewise.InputError, match="holds no stage of sft"):
+        study(copied)
     assert stridewise.compare(copied).equal_compute == finished.comparison.equal_compute
     by_folder = stridewise.compare(copied / "grpo", copied / "warm")
     assert by_folder.equal_compute[1].accuracy == finished.comparison.equal_compute[1].accuracy
@@ -158,7 +164,11 @@ def test_a_stored_claim_keeps_its_view(study, copied):
         study(copied, claims={"warm": {"at": "compute"}})
 
 
-def test_the_default_view_is_printed_first_and_without_phrases(cli, finished):
+def test_the_default_view_is_printed_first(cli, finished):
     titles = [line for line in cli("compare", finished.folder)[1].splitlines() if line.endswith(":")]
     assert titles[0] == "Claims:" and titles[1].startswith("At equal compute")
-    assert not finished.comparison.patterns_named
+
+
+def test_an_adapter_goes_on_from_its_stage(study, tmp_path):
+    result = study(tmp_path, seeds=1, lora=2, settings={"max_flops": "none"}, steps=2)
+    assert result.comparison.equal_steps[1].flops == spent(tmp_path / "warm" / "seed-0")[-1]

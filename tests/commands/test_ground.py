@@ -23,6 +23,7 @@ from stridewise.proving_ground import build, grammar, reminder, stuck
 from stridewise.proving_ground.corpus import PROMPTS, long_examples
 from stridewise.proving_ground.pretraining import Muon
 from stridewise.trainer.plan import with_credit
+from stridewise.utils import files
 
 ROOT = Path(__file__).parents[2]
 RECIPES = ROOT / "recipes" / "ground"
@@ -110,6 +111,16 @@ def test_the_pattern_table_ranks_the_planted_phrases():
     method, _ = credited("stride-ngram", list(grammar_groups(30, 8, 2)))
     scores = {pattern.text: pattern.score for pattern in method.state["patterns"].extremes(10_000, Tokenizer)}
     assert np.mean([scores[good] > scores[bad] for good in grammar.GOOD for bad in grammar.BAD]) >= 0.95
+
+
+def test_the_stuck_grounds_solutions_earn_its_reward(tmp_path):
+    stuck.write_split(tmp_path, "train", grammar.chains("train", 4, 4, Random(0)), 50, Random(1))
+    reward = runpy.run_path(str(RECIPES / "stuck_reward.py"))["worked_out"]
+    rows = files.read_lines(tmp_path / "worked.jsonl")
+    for row, plain in zip(rows, files.read_lines(tmp_path / "train.jsonl"), strict=True):
+        lines = row.pop("solution").splitlines()
+        assert row == plain and len(lines) == 5
+        assert reward("", " ".join(lines), row["answer"])["acc"]
 
 
 def test_the_stuck_corpus_is_never_right_by_luck_and_often_after_a_placed_critique():

@@ -105,7 +105,7 @@ def train_arm(out: str, settings: Mapping[str, Any]) -> None:
     path = Path(out)
     folder = next(parent for parent in path.parents if (parent / StudyFolder.MANIFEST).is_file())
     stage = stage_folder(path)
-    if has_stage(settings) and (stage.begun or not RunFolder(path).has_steps):  # RL holds the model that it began from.
+    if has_stage(settings) and (stage.model.exists() or not RunFolder(path).has_steps):  # RL holds its starting model.
         run(stage_config(settings), stage)
     config, run_folder = run_config(TrainConfig, None, out, train_settings(path, settings))
     run(config, run_folder, shared_starts=StudyFolder(folder).starts)

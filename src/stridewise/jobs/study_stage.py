@@ -60,7 +60,9 @@ def train_settings(run: Path, arm: Mapping[str, Any]) -> dict[str, Any]:
         return settings
     budget = resolve(TrainConfig, settings).length.max_flops
     settings.pop("revision", None)
-    settings["model"] = str(stage_folder(run).model)
+    folder = RunFolder(run)
+    # A run that has begun holds its starting model under the recorded name, wherever the study has been moved.
+    settings["model"] = folder.manifest().settings["model"] if folder.has_steps else str(stage_folder(run).model)
     if budget:
         spent = _stage_flops(run)
         if spent >= budget:
@@ -80,7 +82,12 @@ def checked_stage(run: Path, arm: Mapping[str, Any]) -> SftConfig:
     """Return the config with which a run's stage goes on. Once RL has begun from it, even its length is fixed."""
     stage = stage_folder(run)
     config, previous = check_resume(stage, stage_config(arm))
-    if previous and RunFolder(run).has_steps:
+    if RunFolder(run).has_steps:
+        if not previous:
+            raise InputError(
+                f"{run} has begun, and {stage.path} holds no stage of sft that it began from. Restore that folder, "
+                "or give the arm with a stage another name."
+            )
         then = values_of(recorded_config(previous))
         now = values_of(config)
         names = ["epochs", "max_flops"] if config.length.epochs else [*LENGTHS, "max_flops"]
@@ -98,7 +105,7 @@ def _is_inherited(name: str) -> bool:
 
 
 def _stage_flops(run: Path) -> int:
-    """A run that has begun has its own record, since the folder of its stage may be gone."""
+    """A run that has begun has its own record, since the model of its stage may be gone."""
     if RunFolder(run).has_steps:
         return sum(earlier.flops or 0 for earlier in earlier_runs(RunFolder(run))[-1:])
     stage = stage_folder(run)
