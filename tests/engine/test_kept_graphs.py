@@ -65,11 +65,9 @@ def test_the_first_steps_graph_gives_each_later_steps_logprobs(tmp_path, monkeyp
     folder = tiny.save_model(tmp_path, "qwen2")
     model = tiny.network(folder, dtype, device, lora=lora)
     actor = actor_of(model, lora=lora)
-    actor.sampler.sample([replace(REQUESTS[0], keep=True)])
-
-    # The second step needs more pages than the first, whose kept responses the update has made stale.
-    more_pages = [Request(np.full(260, 7), 4, 8, 1.0, 1)]
-    for step, requests in enumerate([more_pages, REQUESTS], start=1):
+    long_prompt = [Request(np.full(260, 7), 4, 8, 1.0, 1, keep=True)]
+    actor.sampler.sample(long_prompt)
+    for step, requests in enumerate([REQUESTS, long_prompt], start=1):
         before = plain_with_weights(folder, model)
         learn(actor, step)
         replayed.clear()
@@ -103,6 +101,8 @@ def test_a_weight_that_has_moved_is_found_at_the_first_replay(tiny_model, monkey
     model = tiny.network(tiny_model, device=DEVICE)
     sampler = sampler_for(model, CACHE_GB, keep_graphs=True)
     sampler.sample(REQUESTS)
+    sampler.sample([replace(REQUESTS[0], count=6)])  # The pool grows, which is no fault.
+    assert not notes
     norm = model.module.model.norm.weight
     norm.data = 2 * norm.data
     sampler.refresh()

@@ -121,7 +121,7 @@ class Footprint:
         return {"KV cache": cache, "activations": activations, "logits": logits}
 
     def kept_for_graphs(self, batch: Batch, limit: float) -> Parts:
-        """Return what the built-in sampler holds besides its casts if it keeps its graphs: a whole pool, and theirs."""
+        """Return what the built-in sampler holds besides its casts if it keeps its graphs, with a full pool."""
         padding_page = varlen.PAGE * self.kv_bytes_per_token
         pool = max(limit + padding_page, self.kv_cache(batch, 1))
         return {"KV cache": pool, "CUDA graphs": MOST_ROWS * self._layer_buffers + self._dequantized}

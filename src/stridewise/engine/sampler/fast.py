@@ -30,7 +30,7 @@ class FastSampler:
         self._cache_bytes = cache_bytes
         self._may_keep_graphs = keep_graphs
         self._fixed_cache: VarlenCache | None = None
-        """The cache of all calls, while the graphs are kept."""
+        """The cache of all calls, while the graphs are kept. A call that needs more pages than any before moves it."""
         self._kept_cache: KVCache | None = None
         """The cache of earlier calls, if one of their requests asked to keep its responses."""
 
@@ -76,7 +76,6 @@ class FastSampler:
             return self._fixed_cache
         cache = self._runner.new_cache(self._cache_bytes)
         if self._may_keep_graphs and isinstance(cache, VarlenCache):
-            cache.expect(cache.capacity)  # A pool that grew for a later step would move, and lose its graphs.
             self._fixed_cache = cache
         return cache
 
