@@ -37,7 +37,9 @@ def credit_turn(number):
 
 def assert_ranks_the_second_turn_first(**task):
     methods = [credit_turn(number) for number in range(3)]
-    found = stridewise.audit(methods=methods, max_new_tokens=1, limit=3, group_size=4, continuations=8, **task)
+    found = stridewise.audit(
+        methods=methods, max_new_tokens=1, limit=3, group_size=4, continuations=8, forecast=False, **task
+    )
     first, second, third = (found.agreement[method.__name__].value for method in methods)
     assert (found.responses, found.steps) == (12, 36)
     assert second > 0.7 and max(first, third) < 0

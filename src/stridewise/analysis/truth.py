@@ -1,33 +1,44 @@
 """The true advantage of each step of a response is estimated by many continuations from the step's two ends."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
 from stridewise.core.arrays import Floats, Tokens, as_tokens
-from stridewise.core.rollouts import Group, Rollout, rollouts_of
+from stridewise.core.columns import Column, read_cuts, read_numbers
+from stridewise.core.rollouts import Group, Rollout
 from stridewise.methods.values import continuation_rewards, episode_steps, even_cuts, known_mean, token_text
 from stridewise.trainer.context import StepContext
+from stridewise.trainer.plan import Phase, with_bonuses
 
 MOST_STEPS = 16
 
 
-@dataclass(frozen=True, eq=False)
-class Truth:
-    cuts: Tokens
-    """The first tokens of a response's reasoning steps."""
-    advantages: Floats
-    """Two independent estimates of the value after each reasoning step minus the value before it, as [2, steps]."""
+def _per_step(name: str) -> Column[Floats]:
+    return Column(name, [float], lambda value, r: read_numbers(name, value, len(TRUE_STARTS.of(r)), "step"))
 
 
-def estimate_truth(groups: Sequence[Group], context: StepContext, continuations: int) -> list[Truth | None]:
-    """The steps of an episode with a state are its turns, and those of any other response its lines and sentences.
+TRUE_STARTS: Column[Tokens] = Column("true_starts", [int], partial(read_cuts, "true_starts"))
+"""The first token of each step."""
+TRUE_ADVANTAGES = _per_step("true_advantages")
+"""The value after each step minus the value before it, as the mean of two independent estimates."""
+TRUE_NOISE = _per_step("true_noise")
+"""Half the difference between the two estimates, which has the variance of the error in their mean."""
+TRUTH_COLUMNS = (TRUE_STARTS, TRUE_ADVANTAGES, TRUE_NOISE)
 
-    A rollout has no truth if it has one step, or if it or its continuations could not be judged.
+
+def with_truth(groups: Sequence[Group], context: StepContext, continuations: int, phase: Phase) -> list[Group]:
+    """Add the truth's columns, under the reward with the phase's bonuses.
+
+    The steps of an episode with a state are its turns, and those of any other response its lines and sentences. A
+    rollout has no truth if it has one step, or if it or its continuations could not be judged.
     """
     text_of = token_text(context.tokenizer)
     env = context.rollouts.env
+    context.bonuses = phase.bonuses
+    groups = with_bonuses(groups, phase)
 
     def steps(group: Group, rollout: Rollout) -> Tokens:
         if env.has_state(group.problem) and rollout.turns > 1:
@@ -38,8 +49,20 @@ def estimate_truth(groups: Sequence[Group], context: StepContext, continuations:
     cuts = {rollout: places for rollout, places in cuts.items() if len(places) > 1}
     rewards = continuation_rewards(groups, cuts, 2 * continuations, context, "truth")
 
-    def truth(rollout: Rollout) -> Truth | None:
+    def with_columns(rollout: Rollout) -> Rollout:
+        if rollout not in cuts:
+            return rollout
         values = np.array([*known_mean(rewards[rollout].reshape(-1, 2, continuations)), [rollout.reward] * 2])
-        return None if np.isnan(values).any() else Truth(cuts[rollout], np.diff(values, axis=0).T)
+        if np.isnan(values).any():
+            return rollout
+        first, second = np.diff(values, axis=0).T
+        rollout = TRUE_STARTS.put(rollout, cuts[rollout])
+        rollout = TRUE_ADVANTAGES.put(rollout, _as_stored((first + second) / 2))
+        return TRUE_NOISE.put(rollout, _as_stored((first - second) / 2))
 
-    return [truth(rollout) if rollout in cuts else None for rollout in rollouts_of(groups)]
+    return [group.with_rollouts(replace(with_columns(r), bonus=0.0) for r in group.rollouts) for group in groups]
+
+
+def _as_stored(values: Floats) -> Floats:
+    """Round to the precision of the files, so that a saved audit gives the same figures as a new one."""
+    return values.astype(np.float32).astype(np.float64)

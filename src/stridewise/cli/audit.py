@@ -1,6 +1,6 @@
 from typing import TYPE_CHECKING, Annotated, Any
 
-from typer import Option
+from typer import Argument, Option
 
 import stridewise
 from stridewise.cli import options as o
@@ -8,7 +8,22 @@ from stridewise.cli.output import estimate, print_json, print_table
 from stridewise.commands.options import AuditOptions
 
 if TYPE_CHECKING:
-    from stridewise.analysis.agreement import Estimate
+    from stridewise import Audit
+
+_Source = Annotated[
+    str | None, Argument(metavar="RECIPE.toml|FOLDER", help="Settings in TOML, which flags override; or a saved audit.")
+]
+_Out = Annotated[
+    str | None, Option(help="The folder that keeps the rollouts and true values, to score further credits on them.")
+]
+_Forecast = Annotated[
+    bool | None,
+    Option(
+        "--forecast/--no-forecast",
+        help="Whether to forecast what each credit teaches, which takes gradients. Default: only in a new audit.",
+        show_default=False,
+    ),
+]
 
 
 def _methods_flag() -> dict[str, Any]:
@@ -19,21 +34,25 @@ def _methods_flag() -> dict[str, Any]:
 
 
 @o.taking(*AuditOptions.__annotations__, config="AuditConfig", extra=_methods_flag)
-def audit(recipe: o.Recipe = None, as_json: o.Json = False, **flags: Any) -> None:
-    """Measure how well each method's credit agrees with the true advantage of each reasoning step."""
-    result = stridewise.audit(recipe, **o.keywords(flags))
+def audit(
+    recipe: _Source = None, out: _Out = None, forecast: _Forecast = None, as_json: o.Json = False, **flags: Any
+) -> None:
+    """Compare each method's credit with the true advantage of each step, and forecast what it would teach."""
+    result = stridewise.audit(recipe, out=out, forecast=forecast, **o.keywords(flags))
     if as_json:
         print_json(result)
         return
-    rows = [
-        [name, _cell(found), _cell(result.over_control.get(name), "+.2f")] for name, found in result.agreement.items()
-    ]
-    print_table([["credit", "agreement", "over the control"], *rows, ["ceiling", _cell(result.ceiling), ""]])
+    _print_credits(result)
     print(
-        f"Correlation with the true advantage inside responses, with 95% intervals: {result.steps:,} steps of "
-        f"{result.responses:,} responses to {result.problems:,} problems, {result.sampled_tokens:,} tokens sampled.\n"
-        "The ceiling is the agreement of two independent estimates of the truth."
+        f"Agreement is the correlation with the true advantage inside responses: {result.steps:,} steps of "
+        f"{result.responses:,} responses to {result.problems:,} problems, {result.sampled_tokens:,} tokens sampled. "
+        "Intervals are 95%.\nThe ceiling bounds even a perfect credit, as the truth is estimated. More --continuations "
+        "raise it, and a higher --limit tightens it."
     )
+    if result.forecast:
+        print("The forecast is the change in mean reward after one step along the credit's gradient.")
+    if forecast is None and len(result.forecast) < len(result.agreement) and result.forecast:
+        print("For a credit's missing forecast, name it again with --forecast, which loads the model.")
     if entropy := result.entropy:
         print(
             f"Mean entropy is {entropy.right:.2f} in right responses and {entropy.wrong:.2f} in wrong ones. They "
@@ -41,5 +60,13 @@ def audit(recipe: o.Recipe = None, as_json: o.Json = False, **flags: Any) -> Non
         )
 
 
-def _cell(found: "Estimate | None", form: str = ".2f") -> str:
-    return estimate(found.value, found.interval, form) if found else ""
+def _print_credits(result: "Audit") -> None:
+    columns = {"agreement": (result.agreement, ".2f"), "over grpo x entropy": (result.over_control, "+.2f")}
+    if result.forecast:
+        columns |= {"forecast": (result.forecast, "+.3f"), "over grpo": (result.forecast_over_grpo, "+.3f")}
+    rows = [["credit", *columns]]
+    for name in result.agreement:
+        cells = ((estimates.get(name), form) for estimates, form in columns.values())
+        rows.append([name, *(estimate(found.value, found.interval, form) if found else "" for found, form in cells)])
+    rows.append(["ceiling", f"at most {result.ceiling.value:.2f}", *[""] * (len(columns) - 1)])
+    print_table(rows)
