@@ -57,8 +57,7 @@ class Review:
 
     @classmethod
     def restored(cls, stored: Mapping[str, Any]) -> Self:
-        fields: dict[str, Any] = {key: tuple(v) if isinstance(v, list) else v for key, v in stored.items()}
-        return cls(**fields)
+        return cls(**{name: _frozen(value) for name, value in stored.items()})
 
     @property
     def first_error(self) -> int | None:
@@ -132,6 +131,11 @@ def remark(analysis: str, verdict: bool) -> str:
 
 def verdict_word(verdict: bool) -> str:
     return "correct" if verdict else "incorrect"
+
+
+def _frozen(value: Any) -> Any:
+    """Turn lists into tuples at every depth, since a review is used as a key."""
+    return tuple(map(_frozen, value)) if isinstance(value, list) else value
 
 
 def _worded(text: str) -> bool:
