@@ -74,7 +74,8 @@ def continue_and_grade(
     members = [_members(prefix, seed, sampling) for prefix, seed in zip(prefixes, seeds, strict=True)]
     ended: dict[Episode, Rollout] = {}
     for batch in batches_at_once(env, [prefix.problem for prefix in prefixes], sampling.group_size):
-        ended |= _play_on(list(zip(prefixes[batch], members[batch], strict=True)), sampler, env, tokenizer, sampling)
+        together = [(prefixes[place], members[place][part]) for place, part in batch]
+        ended |= _play_on(together, sampler, env, tokenizer, sampling)
 
     def continuation(episode: Rollout, prefix: Prefix) -> Rollout:
         rest = episode.part(len(prefix.tokens))
@@ -118,8 +119,9 @@ def _play_on(
                 elif isinstance(reply, Observation):
                     limits = reply.limits
             if going := [member for member in members if member.episode not in failed]:
-                seed = going[0].group_seed
-                turns.append(PendingTurn(going, prefix.prompt, prefix.so_far, seed, prefix.parent, limits))
+                turns.append(
+                    PendingTurn(going, prefix.prompt, prefix.so_far, going[0].first_seed, prefix.parent, limits)
+                )
         return failed | play(turns, sampler, env, tokenizer, sampling)
 
 

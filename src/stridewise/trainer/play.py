@@ -45,6 +45,11 @@ class Member:
     number: int
     """The episode's place in its group."""
 
+    @property
+    def first_seed(self) -> int:
+        """The seed of a first turn that this member takes together with later ones."""
+        return derive(self.group_seed, self.number) if self.number else self.group_seed
+
 
 @dataclass(frozen=True, eq=False)
 class PendingTurn:
@@ -88,11 +93,19 @@ class PendingTurn:
         return StopStrings((*tokenizer.stop_strings, *self.limits.stop), tokenizer.token_bytes)
 
 
-def batches_at_once(env: Env, problems: Sequence[Problem], group_size: int) -> list[slice]:
-    """Split groups into batches whose episodes may be under way together. A group is never split."""
-    limits = [limit for problem in problems if (limit := env.at_once(problem))]
-    size = max(1, min(limits) // group_size if limits else len(problems))
-    return [slice(start, start + size) for start in range(0, len(problems), size)]
+def batches_at_once(env: Env, problems: Sequence[Problem], group_size: int) -> list[list[tuple[int, slice]]]:
+    """Split groups into batches whose episodes may be under way together, each as places of groups and their members.
+
+    A group is split only if it is larger than the Env allows.
+    """
+    if not problems:
+        return []
+    limit = min((limit for problem in problems if (limit := env.at_once(problem))), default=len(problems) * group_size)
+    places = range(len(problems))
+    if limit < group_size:
+        return [[(place, slice(start, start + limit))] for place in places for start in range(0, group_size, limit)]
+    size = limit // group_size
+    return [[(place, slice(None)) for place in places[start : start + size]] for start in places[::size]]
 
 
 @contextmanager

@@ -127,7 +127,8 @@ def _played_again(batch: ScoredBatch, env: Env, tokenizer: Tokenizer) -> dict[_P
     first_batch, *_ = batches_at_once(env, problems, len(batch.groups[0].rollouts))
     places: dict[Episode, _Place] = {}
     recordings: dict[Episode, Recording] = {}
-    for place, group, rollout in _episodes(batch.groups[first_batch]):
+    chosen = [batch.groups[place].with_rollouts(batch.groups[place].rollouts[part]) for place, part in first_batch]
+    for place, group, rollout in _episodes(chosen):
         if env.has_state(group.problem) and rollout.turns:
             episode = _episode(batch, group)
             places[episode] = place

@@ -9,7 +9,6 @@ from stridewise.core.problems import Problem
 from stridewise.core.protocols import Sampler, Tokenizer
 from stridewise.core.ranks import Ranks
 from stridewise.core.rollouts import Group, RevealedPart, Rollout
-from stridewise.core.seeds import derive
 from stridewise.core.verdicts import Verdict
 from stridewise.trainer.notes import with_hint
 from stridewise.trainer.play import Member, PendingTurn, Sampling, awaited, batches_at_once, play, under_way
@@ -29,10 +28,12 @@ def roll_out(
         _PlannedGroup(problem, seed, part, _members(problem, seed, sampling))
         for problem, seed, part in zip(problems, seeds, revealed or [None] * len(problems), strict=True)
     ]
-    groups: list[Group] = []
+    parts: list[list[Group]] = [[] for _ in problems]
     for batch in batches_at_once(env, problems, sampling.group_size):
-        groups += _play_groups(planned[batch], sampler, env, tokenizer, sampling)
-    return groups
+        together = [replace(planned[place], members=planned[place].members[members]) for place, members in batch]
+        for (place, _), part in zip(batch, _play_groups(together, sampler, env, tokenizer, sampling), strict=True):
+            parts[place].append(part)
+    return [_joined(group_parts) for group_parts in parts]
 
 
 def collect_groups(ranks: Ranks, problems: Sequence[Problem], share: Callable[[], Sequence[Group]]) -> list[Group]:
@@ -67,7 +68,7 @@ def _play_groups(
         for episode in episodes:
             if env.has_state(episode.problem):
                 openings[episode] = with_hint(openings[episode], episode.problem.hint, tokenizer)
-        prompts = [_shared_start([openings[member.episode] for member in group.members]) for group in groups]
+        prompts = [_shared_start(_first_observations(group.members, openings)) for group in groups]
         turns: list[PendingTurn] = []
         for group, prompt in zip(groups, prompts, strict=True):
             first_turns = _first_turns(group.members, prompt, openings)
@@ -92,11 +93,27 @@ def _after_revealed(turn: PendingTurn, part: RevealedPart | None, context: int) 
     return replace(turn, so_far=replace(Rollout.unsampled(tokens), revealed=len(tokens)))
 
 
-def _shared_start(openings: Sequence[Reply]) -> Tokens:
-    prompts = [opening.tokens for opening in openings if isinstance(opening, Observation)]
+def _joined(parts: Sequence[Group]) -> Group:
+    """Make one group of parts that were played one after another, and whose prompts may differ."""
+    if len(parts) == 1:
+        return parts[0]
+    prompt = _shared_start([part.prompt for part in parts if len(part.prompt)])
+    rollouts = []
+    for part in parts:
+        rest = Rollout.unsampled(part.prompt[len(prompt) :])
+        rollouts += [replace(rest.followed_by(r), text=r.text) if len(r.tokens) else r for r in part.rollouts]
+    return replace(parts[0], prompt=prompt, rollouts=tuple(rollouts))
+
+
+def _shared_start(prompts: Sequence[Tokens]) -> Tokens:
     if not prompts:
         return as_tokens([])
     return prompts[0][: min(common_length(prompts[0], other) for other in prompts)]
+
+
+def _first_observations(members: Sequence[Member], openings: dict[Episode, Reply]) -> list[Tokens]:
+    replies = (openings[member.episode] for member in members)
+    return [reply.tokens for reply in replies if isinstance(reply, Observation)]
 
 
 def _first_turns(members: Sequence[Member], prompt: Tokens, openings: dict[Episode, Reply]) -> list[PendingTurn]:
@@ -111,7 +128,5 @@ def _first_turns(members: Sequence[Member], prompt: Tokens, openings: dict[Episo
     turns = []
     for opening, equal in by_opening.values():
         so_far = Rollout.unsampled(opening.tokens[len(prompt) :])
-        first = equal[0]
-        seed = derive(first.group_seed, first.number) if first.number else first.group_seed
-        turns.append(PendingTurn(equal, prompt, so_far, seed, limits=opening.limits))
+        turns.append(PendingTurn(equal, prompt, so_far, equal[0].first_seed, limits=opening.limits))
     return turns
