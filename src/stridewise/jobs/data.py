@@ -164,7 +164,7 @@ def unsplit(task: TaskSettings) -> TaskSettings:
 def answer_probe_for(config: TrainConfig, env: TaskEnv, problems: Sequence[Problem]) -> AnswerProbe | None:
     """Return what forces answers, if the method has a use for that and every problem allows it."""
     needs = config.method.needs
-    if not (needs.forced_answers or needs.forced_answers_if_read):
+    if not (needs.forced_answers or needs.may_force_answers):
         return None
     grader = config.task.grading.grader
     if played := next(filter(env.has_state, problems), None):

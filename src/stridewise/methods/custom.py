@@ -44,7 +44,7 @@ class FunctionCredit(CreditMethod):
 
     @property
     def needs(self) -> Needs:
-        return Needs(branching=self.samples, forced_answers_if_read=self.shape.potential != "rollout")
+        return Needs(branching=self.samples, may_force_answers=self.shape.potential != "rollout")
 
     def idle_checks(self) -> Sequence[IdleCheck]:
         return [ZERO_POTENTIALS]

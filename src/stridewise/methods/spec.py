@@ -84,7 +84,7 @@ class Needs:
     """Whether it samples on from prefixes of the responses, so that their KV cache is worth keeping."""
     forced_answers: bool = False
     """Whether it must force answers in the middle of responses, so that a task which allows none is refused."""
-    forced_answers_if_read: bool = False
+    may_force_answers: bool = False
     """Whether it may force answers where the task allows that."""
     phrases: bool = False
     """Whether it reads the pattern library, which then must not change during the run."""

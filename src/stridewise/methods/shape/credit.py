@@ -43,7 +43,7 @@ class _SegmentCredit(CreditMethod):
         return Needs(
             branching=True,
             forced_answers=self.shape.must_force_answers,
-            forced_answers_if_read=self.shape.potential is None,
+            may_force_answers=self.shape.potential is None,
         )
 
     @property
