@@ -30,7 +30,9 @@ def bare_agent(row, endpoint):
     while True:
         connection = http.client.HTTPConnection(url.netloc)
         body = json.dumps({"messages": messages, "tools": EXAMPLE["TOOLS"]}).encode()
-        connection.request("POST", f"{url.path}/chat/completions", body, {"Authorization": f"Bearer {endpoint.api_key}"})
+        connection.request(
+            "POST", f"{url.path}/chat/completions", body, {"Authorization": f"Bearer {endpoint.api_key}"}
+        )
         reply = json.load(connection.getresponse())["choices"][0]["message"]
         if "tool_calls" not in reply:
             return reply["content"]

@@ -40,6 +40,9 @@ class ToolFormat(Protocol):
     def with_kwargs(self, template_kwargs: Mapping[str, Any]) -> "ToolFormat":
         """Return the format for a record that has these `chat_template_kwargs`."""
 
+    def may_have_calls(self, text: str) -> bool:
+        """Say whether a turn's text is worth parsing. If not, it surely has no call."""
+
     def parse(self, turn: Tokens, thinking: bool, tools: Sequence[Schema]) -> tuple[str, list[ToolCall]]:
         """Return a turn's text outside its reasoning and calls, and the calls. `thinking` says `<think>` was open."""
 

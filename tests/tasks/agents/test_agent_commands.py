@@ -192,7 +192,7 @@ def test_a_run_resumes_exactly_and_not_with_an_edited_agent(tiny_model, tiny_dat
     with pytest.raises(KeyboardInterrupt):
         stridewise.train(out=tmp_path / "run", **options)
     agent_file.write_text(AGENT_FILE.replace("BONUS = 0", "BONUS = 1"))
-    with pytest.raises(InputError, match="The agent .* has changed .* in BONUS"):
+    with pytest.raises(InputError, match=r"The agent .* has changed .* in BONUS"):
         stridewise.train(out=tmp_path / "run", **options)
     agent_file.write_text(AGENT_FILE)
     stridewise.train(out=tmp_path / "run", **options)

@@ -14,7 +14,7 @@ import pytest
 import tooling
 from agent_helpers import TOOLS, Policy, agent_env, ask, client, play, play_groups, post, problem, user
 
-from stridewise.tasks.agents import server
+from stridewise.tasks.agents import loading, server
 from stridewise.tasks.agents.episode import AgentEpisode
 from stridewise.trainer.play import Sampling
 from stridewise.trainer.rollout import roll_out
@@ -160,14 +160,24 @@ def test_a_wait_for_the_model_counts_neither_for_the_client_nor_for_the_agent(mo
     assert play(agent, before_round=lambda: time.sleep(1.2), agent_seconds=1)[1].reward == 1
 
 
+def test_a_client_that_would_use_a_proxy_is_refused(monkeypatch):
+    monkeypatch.setenv("http_proxy", "http://127.0.0.1:9")
+    for name in ("no_proxy", "NO_PROXY"):
+        monkeypatch.delenv(name, raising=False)
+    with openai.OpenAI(api_key="unset"), pytest.raises(InputError, match="NO_PROXY before Python starts"):
+        play(lambda row, endpoint: 1)
+
+
 def test_a_proxy_is_bypassed(monkeypatch):
+    monkeypatch.setattr(loading, "_has_openai_client", lambda: False)  # Other tests share one.
+
     def agent(row, endpoint):
         with openai.OpenAI(base_url=endpoint.base_url, api_key=endpoint.api_key, max_retries=0, timeout=5) as fresh:
             return bool(fresh.chat.completions.create(model=endpoint.model, **GO))
 
     with socket.create_server(("127.0.0.1", 0)) as proxy:
         monkeypatch.setenv("http_proxy", f"http://127.0.0.1:{proxy.getsockname()[1]}")
-        monkeypatch.setenv("no_proxy", "")
+        monkeypatch.setenv("no_proxy", "example.invalid")
         monkeypatch.setenv("NO_PROXY", "example.invalid")
         assert play(agent)[1].reward == 1
         proxy.setblocking(False)

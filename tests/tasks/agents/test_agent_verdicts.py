@@ -184,7 +184,7 @@ def test_an_episode_goes_on_from_its_middle_with_the_first_calls_answered_from_t
         policy = Policy(tokenizer, ["42"])
         [continuations] = continue_and_grade([prefix], [1], policy, env, tokenizer, sampling)
         changing.append("now")
-        with pytest.raises(InputError, match="does not repeat itself.*after turn 1"):
+        with pytest.raises(InputError, match=r"does not repeat itself.*after turn 1"):
             continue_and_grade([prefix], [1], policy, env, tokenizer, sampling)
     assert [rollout.reward, *(continuation.reward for continuation in continuations)] == [0, 1, 1]
     assert policy.rounds[0][0].prompt.tolist() == contexts(group, rollout)[2]

@@ -15,6 +15,8 @@ from stridewise.engine.model.prompt_guard import Conversation, PromptGuard, show
 from stridewise.engine.model.tool_format import HfToolFormat
 from stridewise.utils.errors import InputError
 
+_PROMPTS_KEPT = 64
+"""The episodes of a group mostly begin with the same messages, which are then rendered once."""
 _SAID = f"{MARK}said"
 """The stand-in for what the policy said, whose own tokens are never rendered again."""
 
@@ -27,8 +29,17 @@ class HfChatFormat:
         self._guard = guard
         self._special = special_tokens(self._hf)
         self._controls = control_tokens(self._hf)
+        self._prompts: dict[str, Tokens] = {}
 
     def prompt(self, messages: Sequence[Message], extras: TurnExtras) -> Tokens:
+        key = repr((messages, extras))
+        if key not in self._prompts:
+            if len(self._prompts) >= _PROMPTS_KEPT:
+                self._prompts.clear()
+            self._prompts[key] = self._prompt(messages, extras)
+        return self._prompts[key]
+
+    def _prompt(self, messages: Sequence[Message], extras: TurnExtras) -> Tokens:
         hidden = HiddenText(self._tokenizer)
         messages, extras = self._for_template(*self._without_controls(messages, extras, hidden))
         text = self._text(messages, extras)

@@ -73,6 +73,9 @@ class HfToolFormat:
         """Return what the chat template is given. If it knows no tools, they are written into the turns' texts."""
         return _in_plain_text(messages, extras) if self._syntax is PLAIN else (messages, extras)
 
+    def may_have_calls(self, text: str) -> bool:
+        return self._syntax not in (JSON, XML, PLAIN) or self._syntax.opening.decode() in text
+
     def parse(self, turn: Tokens, thinking: bool, tools: Sequence[Schema]) -> tuple[str, list[ToolCall]]:
         return parse_turn(self._hf, self._syntax, self._tokenizer.decode(turn), thinking, tools)
 

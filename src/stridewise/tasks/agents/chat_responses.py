@@ -80,7 +80,7 @@ def read_turn(tokenizer: Tokenizer, request: ChatRequest, context: Tokens, turn:
     reasoning, content = split_reasoning(_before_stop(text, request.limits.stop), thinking)
 
     calls: list[ToolCall] = []
-    if request.max_tool_calls != 0 and not cut_off:
+    if request.max_tool_calls != 0 and not cut_off and tokenizer.tool_format.may_have_calls(text):
         tool_format = tokenizer.tool_format.with_kwargs(request.extras.template_kwargs)
         outside_calls, parsed = tool_format.parse(turn, thinking, request.extras.tools)
         if parsed and all(map(_is_well_formed, parsed)):

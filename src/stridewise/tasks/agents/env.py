@@ -15,7 +15,7 @@ from stridewise.core.verdicts import Verdict
 from stridewise.tasks.agents.conversation import Conversation
 from stridewise.tasks.agents.episode import AgentEpisode
 from stridewise.tasks.agents.loading import Endpoint, allow_open_files, load_agent
-from stridewise.tasks.agents.outcomes import Ending
+from stridewise.tasks.agents.outcomes import Ending, Unfinished
 from stridewise.tasks.agents.running import RunningAgent
 from stridewise.tasks.agents.settings import AgentSettings
 from stridewise.tasks.agents.verdicts import AgentJudge
@@ -89,6 +89,12 @@ class AgentEnv(Env):
             self._server().soon(under_way.guarded, partial(under_way.answer, attempt.turn, reply), reply)
             replies[attempt] = reply
         return list(replies.values())
+
+    def cut_off(self, attempts: Sequence[Attempt]) -> Sequence[Verdict]:
+        """The endpoint refuses a call that fills the context, so only a method's note to the policy leads here."""
+        outcome = Unfinished("ran out of context")
+        endings = {attempt: self._episodes[attempt.episode].ending(outcome) for attempt in attempts}
+        return list(self._judge.verdicts(endings).values())
 
     def end(self, episodes: Sequence[Episode]) -> None:
         for episode in episodes:

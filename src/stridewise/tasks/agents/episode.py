@@ -1,6 +1,6 @@
 """One episode of an agent, between the calls that its client makes and the turns that the trainer samples.
 
-Calls take their turns one at a time, in the order in which they came. Every method runs on the server's event loop.
+Calls take their turns one at a time, in the order in which they came. All changes run on the server's event loop.
 """
 
 import asyncio
@@ -17,7 +17,6 @@ from stridewise.core.verdicts import Reason
 from stridewise.tasks.agents.chat_requests import ApiError, ChatRequest
 from stridewise.tasks.agents.chat_responses import ChatResponse
 from stridewise.tasks.agents.conversation import CONTEXT_EXCEEDED, Conversation, Prompt
-from stridewise.tasks.agents.loading import HOST, names_proxy
 from stridewise.tasks.agents.outcomes import Ending, Failed, Outcome, Returned, Unfinished, failure_of, outcome_of
 from stridewise.tasks.agents.running import RunningAgent
 from stridewise.utils.errors import InputError
@@ -96,6 +95,9 @@ class AgentEpisode:
         if not self.agent.result.done():
             self._start_timer()
 
+    def ending(self, outcome: Outcome) -> Ending:
+        return Ending(outcome, tuple(self._conversation.responses), self._conversation.rows)
+
     def guarded(self, action: Callable[[], None], event: Future[Event] | None = None) -> None:
         """Do the action. If it raises, the trainer gets the error, and does not wait for ever."""
         try:
@@ -155,14 +157,13 @@ class AgentEpisode:
             return
         self._next_event = None
         self._stop_timer()
-        conversation = self._conversation
         with suppress(InvalidStateError):  # The trainer has cancelled it.
             if self._error:
                 event.set_exception(self._error)
             elif self._outcome:
-                event.set_result(Ending(self._outcome, tuple(conversation.responses), conversation.rows))
+                event.set_result(self.ending(self._outcome))
             else:
-                event.set_result(conversation.observation(self._waiting[0].prompt))
+                event.set_result(self._conversation.observation(self._waiting[0].prompt))
 
     def _agent_ended(self, result: Future[Any]) -> None:
         self._stop_timer()
@@ -181,12 +182,11 @@ class AgentEpisode:
 
     def _without_turns(self, outcome: Outcome, has_raised: bool) -> Failed:
         """Say why the policy has had no turn."""
-        cause = outcome.cause if has_raised and isinstance(outcome, Failed) else "made no call to its endpoint"
-        if self._refusals and not has_raised:
+        if has_raised and isinstance(outcome, Failed):
+            return outcome
+        if self._refusals:
             return Failed(f"had its call refused: {self._refusals[-1]}")
-        if names_proxy() and not self._refusals:
-            cause = f"{cause.rstrip('.')}. If it made its client before the job began, set NO_PROXY={HOST}"
-        return Failed(cause)
+        return Failed("made no call to its endpoint")
 
     @property
     def _used_up(self) -> str | None:
@@ -195,6 +195,8 @@ class AgentEpisode:
 
     def _time_out(self) -> None:
         cause = f"neither called the model nor returned within agent_seconds={self._seconds:g}"
+        if not self._conversation.responses:
+            cause += ". If its episodes wait for each other, lower agent_episodes to the number that can run at once"
         self._conclude(Unfinished(self._used_up) if self._used_up else Failed(cause, Reason.TIME_OUT))
         self.agent.stop()
 

@@ -1,11 +1,14 @@
 """Load a user's agent, in a process that is ready for it."""
 
+import gc
 import inspect
 import os
+import sys
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
+from urllib.request import getproxies_environment
 
 from stridewise.utils.errors import InputError, import_extra
 from stridewise.utils.user_code import Spec, load_function
@@ -45,20 +48,30 @@ def load_agent(spec: Spec) -> Agent:
     return function
 
 
-def names_proxy() -> bool:
-    return any(value and name.lower() in ("http_proxy", "all_proxy") for name, value in os.environ.items())
-
-
 def _bypass_proxies() -> None:
-    """Clients that are made from now on reach the endpoint directly, so that no proxy sees a key or a prompt."""
-    if not names_proxy():
+    """Let clients reach the endpoint directly, so that no proxy sees a key or a prompt.
+
+    A client reads the environment's proxies when it is made, so for one that exists it is too late.
+    """
+    proxies = getproxies_environment()
+    hosts = [host.strip() for host in proxies.get("no", "").split(",") if host.strip()]
+    if not proxies.keys() & {"http", "all"} or HOST in hosts or hosts == ["*"]:
         return
-    listed = os.environ.get("no_proxy") or os.environ.get("NO_PROXY") or ""
-    hosts = [host.strip() for host in listed.split(",") if host.strip()]
-    if HOST not in hosts and hosts != ["*"]:
-        hosts.append(HOST)
+    if _has_openai_client():
+        raise InputError(
+            f"An OpenAI client was made while the environment's proxy applied to {HOST}, so an agent's calls could go "
+            f"to that proxy. Add {HOST} to NO_PROXY before Python starts."
+        )
     for name in ("no_proxy", "NO_PROXY"):
-        os.environ[name] = ",".join(hosts)
+        os.environ[name] = ",".join([*hosts, HOST])
+
+
+def _has_openai_client() -> bool:
+    openai = sys.modules.get("openai")
+    if openai is None:
+        return False
+    gc.collect()
+    return any(issubclass(kind, openai.OpenAI | openai.AsyncOpenAI) for kind in set(map(type, gc.get_objects())))
 
 
 def allow_open_files(episodes: int) -> None:
