@@ -4,7 +4,7 @@
     stridewise ground runs/ground-long --variant long --chain 3 5
     python recipes/audit/experiment.py train runs/ground runs/ground-long
     python recipes/audit/experiment.py audit runs/ground runs/ground-long
-    python recipes/audit/experiment.py summary
+    python recipes/audit/summary.py > recipes/audit/results.md
 
 The credits, seeds, budget and rule were fixed before any run. Every credit trains under grpo's loss. A credit's outcome
 is its mean held-out accuracy over the seeds. The forecast beats the agreement if its Pearson correlation with that
@@ -79,8 +79,10 @@ def audit(folders):
         name: ",".join(["grpo", *(f"{key}={value}" for key, value in settings.items())])
         for name, settings in CREDITS.items()
     }
-    for ground in folders.keys() - {found["ground"] for found in results("audit")}:
-        folder = folders[ground]
+    done = {found["ground"] for found in results("audit")}
+    for ground, folder in folders.items():
+        if ground in done:
+            continue
         found = stridewise.audit(
             **task(ground, folder), data=folder / "train.jsonl", methods=list(methods.values()), **BATCHES, **AUDIT
         )
@@ -95,7 +97,7 @@ def audit(folders):
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser()
-    parser.add_argument("stage", choices=["train", "audit", "summary"])
-    parser.add_argument("folders", nargs="*", type=Path, help="The plain ground, and then the long one.")
+    parser.add_argument("stage", choices=["train", "audit"])
+    parser.add_argument("folders", nargs=2, type=Path, help="The plain ground, and then the long one.")
     arguments = parser.parse_args()
-    {"train": train, "audit": audit}[arguments.stage](dict(zip(LENGTH_LIMITS, arguments.folders, strict=False)))
+    {"train": train, "audit": audit}[arguments.stage](dict(zip(LENGTH_LIMITS, arguments.folders, strict=True)))

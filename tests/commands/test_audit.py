@@ -201,3 +201,12 @@ def test_damage_is_named(saved, file, content, message):
         (saved / file).write_text(content)
     with pytest.raises(stridewise.InputError, match=message):
         stridewise.audit(saved, method="raft")
+
+
+def test_an_audit_that_format_3_saved_still_opens(tmp_path):
+    """The folder is never written again. It holds shape's potentials, and its model is gone."""
+    folder = shutil.copytree(Path(__file__).with_name("audit-format-3"), tmp_path / "audit")
+    result = stridewise.audit(folder, methods=["shape,shape.segments=2,loss.clip_high=0.3", "mrt,shape.segments=2"])
+    stored = result.agreement["shape,shape.segments=2"].value
+    assert result.agreement["shape,shape.segments=2,loss.clip_high=0.3"].value == pytest.approx(stored, abs=1e-6)
+    assert stored and "mrt,shape.segments=2" in result.agreement and result.forecast["grpo"].value > 0

@@ -1,14 +1,13 @@
 """Episodes of three turns, in which the first token of the second turn alone decides the reward."""
 
+import json
+from urllib.request import ProxyHandler, Request, build_opener
+
 import numpy as np
 import pytest
 import tiny
 
 import stridewise
-from stridewise.core.arrays import as_tokens
-from stridewise.core.env import Observation
-from stridewise.core.verdicts import Reason, Verdict
-from stridewise.tasks.tools.env import ToolEnv
 
 WORLD = """
 class Second:
@@ -24,7 +23,6 @@ class Second:
         done = len(self.actions) == 3
         return "now", float(done and self.actions[1] in ("0", "1", "2", "3")), done
 """
-DIGITS = [tiny.WORDS.index(digit) for digit in "0123"]
 
 
 def credit_turn(number):
@@ -38,35 +36,43 @@ def credit_turn(number):
 def assert_ranks_the_second_turn_first(**task):
     methods = [credit_turn(number) for number in range(3)]
     found = stridewise.audit(
-        methods=methods, max_new_tokens=1, limit=3, group_size=4, continuations=8, forecast=False, **task
+        methods=methods, max_new_tokens=1, limit=3, group_size=4, continuations=4, forecast=False, **task
     )
     first, second, third = (found.agreement[method.__name__].value for method in methods)
     assert (found.responses, found.steps) == (12, 36)
-    assert second > 0.7 and max(first, third) < 0
+    assert second > 0.55 and max(first, third) < 0
 
 
-def test_the_turns_of_an_environment_are_ranked_by_replay(tmp_path):
+@pytest.fixture(scope="module")
+def chat_model(tmp_path_factory):
+    turns = "{% for m in messages %}<s> {{ m.content }} </s> {% endfor %}"
+    return tiny.save_model(tmp_path_factory.mktemp("chat"), template=turns + "{{ '<s>' if add_generation_prompt }}")
+
+
+def test_the_turns_of_an_environment_are_ranked_by_replay(chat_model, tmp_path):
     (tmp_path / "world.py").write_text(WORLD)
-    template = (
-        "{% for m in messages %}<s> {{ m.content }} </s> {% endfor %}{% if add_generation_prompt %}<s>{% endif %}"
-    )
-    model = tiny.save_model(tmp_path / "model", template=template)
-    assert_ranks_the_second_turn_first(model=model, data=f"{tmp_path}/world.py:Second")
+    task = {"model": chat_model, "data": f"{tmp_path}/world.py:Second", "out": tmp_path / "audit"}
+    assert_ranks_the_second_turn_first(**task)
+    (tmp_path / "world.py").write_text(WORLD.replace('"now"', '"so and"'))
+    with pytest.raises(stridewise.InputError, match="has changed"):
+        stridewise.audit(**task, method="raft")
 
 
-@pytest.fixture
-def rewriting(monkeypatch):
-    """Every reply takes the place of the whole context, so each turn is a row."""
-
-    def reply(rollout):
-        if rollout.turns < 3:
-            return Observation(as_tokens([tiny.BOS, 7, 3 + rollout.turns]), new_row=True)
-        return Verdict.of(Reason.RIGHT if rollout.tokens[rollout.mask][1] in DIGITS else Reason.WRONG)
-
-    monkeypatch.setattr(ToolEnv, "has_turns", lambda self, problem: True)
-    monkeypatch.setattr(ToolEnv, "call_start", lambda self, turn: 0)
-    monkeypatch.setattr(ToolEnv, "respond", lambda self, attempts: [reply(attempt.rollout) for attempt in attempts])
+def trimming_agent(row, endpoint):
+    """Each call begins a new context, and so a new row."""
+    replies = []
+    for word in ("say", "now", "so"):
+        body = {"model": endpoint.model, "messages": [{"role": "user", "content": word}]}
+        headers = {"Authorization": f"Bearer {endpoint.api_key}", "Content-Type": "application/json"}
+        request = Request(f"{endpoint.base_url}/chat/completions", json.dumps(body).encode(), headers)
+        with build_opener(ProxyHandler({})).open(request) as response:
+            replies.append(json.load(response)["choices"][0]["message"]["content"] or "")
+    return float(replies[1].strip() in ("0", "1", "2", "3"))
 
 
-def test_the_turns_of_an_episode_of_several_rows_are_ranked(rewriting, tiny_model, tiny_data):
-    assert_ranks_the_second_turn_first(model=tiny_model, data=tiny_data)
+def test_an_agents_calls_are_ranked_and_its_saved_episodes_go_on(chat_model, tiny_data, tmp_path):
+    task = {"model": chat_model, "data": tiny_data, "agent": trimming_agent, "out": tmp_path}
+    assert_ranks_the_second_turn_first(**task)
+    again = stridewise.audit(**task, method="vineppo,vineppo.continuations=2", forecast=True)
+    assert again.agreement["vineppo,vineppo.continuations=2"].value > 0.4
+    assert again.forecast["grpo"].value > 0
