@@ -62,7 +62,8 @@ def read_inputs(config: TrainConfig, start: Start, stack: ExitStack) -> Inputs:
     reward_manager = stack.enter_context(RewardManager(task.grading))
     for warning in config.method.warnings():
         console.warn(warning)
-    data = gradable_problems(config.batches.data, task, reward_manager, held_out=False)
+    rewards_optional = config.method.needs.rewards_optional
+    data = gradable_problems(config.batches.data, task, reward_manager, held_out=False, optional=rewards_optional)
     held_out = held_out_problems(config.evaluation, task, reward_manager)
     if repeats := count_duplicates(data.problems):
         console.warn(f"{repeats:,} of the {len(data.problems):,} problems of {data.name} repeat an earlier one.")
