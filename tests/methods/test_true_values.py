@@ -19,6 +19,7 @@ from stridewise.methods.shape.settings import ShapeSettings
 from stridewise.methods.vineppo import VinePpo, VineSettings
 from stridewise.trainer.context import RolloutContext, StepContext
 from stridewise.trainer.data_order import Order
+from stridewise.trainer.notes import with_hint
 from stridewise.trainer.play import Sampling
 
 LOW, HIGH = 3, 4
@@ -108,6 +109,12 @@ def test_replayed_values_are_the_true_ones(played, prober, column, bonus):
             mean, square = np.array([moments(group.seed % 3, moves[:turn]) for turn in range(TURNS)]).T
             error = np.sqrt((square - mean**2) / CONTINUATIONS)
             assert (np.abs(rollout.extras[column] - bonus - mean) <= 4 * error).all()
+
+
+def test_a_hint_is_not_added_to_a_prompt_that_has_it(played):
+    tokenizer = played[0].tokenizer
+    hinted = with_hint(Observation(tokenizer.encode("say 1")), "so and", tokenizer)
+    assert tokenizer.decode(with_hint(hinted, "so and", tokenizer).tokens) == "say 1 so and"
 
 
 def credited(credit, potentials, reward):

@@ -19,8 +19,10 @@ def with_note(observation: Tokens, note: str, tokenizer: Tokenizer) -> Tokens:
 
 
 def with_hint(opening: Reply, hint: str, tokenizer: Tokenizer) -> Reply:
-    """Add a hint to an episode's first observation, if there is one and the context has room for it."""
+    """Add a hint to an episode's first observation, unless that quotes the hinted question or leaves no room."""
     if not (hint and isinstance(opening, Observation)):
+        return opening
+    if tokenizer.decode(tokenizer.encode(hint)).strip() in tokenizer.decode(opening.tokens):
         return opening
     hinted = with_note(opening.tokens, hint, tokenizer)
     return replace(opening, tokens=hinted) if len(hinted) < tokenizer.context else opening
