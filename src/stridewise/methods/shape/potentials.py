@@ -131,7 +131,7 @@ class PotentialProber:
         cuts = {r: CUTS.of(r) for r in rollouts_of(groups) if r.reward is not None}
         continued = continuations_from(groups, cuts, self.settings.probes, context, "potential")
         distinct = dict.fromkeys(group for at_cuts in continued.values() for group in at_cuts)
-        found = {group: mean(r.verdict and r.verdict.reward for r in group.rollouts) for group in distinct}
+        found = {group: mean(r.verdict.reward for r in group.rollouts if r.verdict) for group in distinct}
 
         def with_potentials(rollout: Rollout) -> Rollout:
             """No potential includes a bonus."""
