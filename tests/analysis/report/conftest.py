@@ -30,3 +30,14 @@ def visit(chromium):
     yield open_page
     tab.close()
     assert faults == []
+
+
+@pytest.fixture(params=[(1280, 800), (400, 700)], ids=["wide", "narrow"])
+def show(request, visit):
+    def open_page(file, view=""):
+        page = visit(file, view)
+        page.set_viewport_size(dict(zip(("width", "height"), request.param, strict=True)))
+        page.reload()
+        return page
+
+    return open_page

@@ -7,12 +7,11 @@ from collections import defaultdict
 import numpy as np
 import pyarrow.parquet as pq
 import pytest
+from analysis.report.reading import card, expect, percent, read_chart
 from critics import PROMPTS, warmed_up
 from runs_helpers import metrics
 
 import stridewise
-
-expect = pytest.importorskip("playwright.sync_api", reason="playwright comes with the dev extra").expect
 
 PHRASES = {"joins": ["so and"], "says": ["now"]}
 
@@ -58,43 +57,6 @@ def idle(tiny_model, tiny_data, tmp_path_factory):
     data = {"data": folder / "data.jsonl", "eval_data": tiny_data, "out": folder / "run"}
     sizes = {"steps": 5, "prompts": 1, "group_size": 4, "max_new_tokens": 4}
     return stridewise.report(stridewise.train(model=tiny_model, method="shape", settings=own, **data, **sizes).folder)
-
-
-@pytest.fixture(params=[(1280, 800), (400, 700)], ids=["wide", "narrow"])
-def show(request, visit):
-    def open_page(file, view=""):
-        page = visit(file, view)
-        page.set_viewport_size(dict(zip(("width", "height"), request.param, strict=True)))
-        page.reload()
-        return page
-
-    return open_page
-
-
-def card(page, title):
-    return page.locator("figure").filter(has=page.get_by_text(title, exact=True))
-
-
-def read_chart(page, title):
-    """Walk over a chart with the keyboard, and return each line's tooltip by step."""
-    plot, lines = card(page, title).locator(".plot"), defaultdict(dict)
-    expect(plot).to_have_attribute("data-top", re.compile(r"\d"))
-    plot.focus()
-    seen = None
-    while True:
-        page.keyboard.press("ArrowRight")
-        step, names, values = page.evaluate(
-            "['b', 'dt', 'dd'].map((tag) => [...tip.querySelectorAll(tag)].map((node) => node.textContent))"
-        )
-        if step == seen:
-            return lines
-        seen = step
-        for name, value in zip(names, values, strict=True):
-            lines[name][int(step[0].split()[1])] = value
-
-
-def percent(share):
-    return f"{np.floor(1000 * share + 0.5) / 10:.1f}%"
 
 
 def cases(folder, phase):

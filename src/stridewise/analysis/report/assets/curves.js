@@ -8,10 +8,12 @@ const MAIN_CURVES = [
 ];
 /** Each has a title and the pattern of its metrics. A line that is not a rate is named by what the pattern matches. */
 const METHOD_CURVES = [
-  ["Share of the worked solution revealed", /^prefix\/share$/],
   ["KL from the teacher, nats per token", /(?<=^distill\/)kl$/],
   ["Responses whose teacher had a hint", /^distill\/hinted$/],
   ["Replayed groups", /^replay\/share$/],
+  ["Age of replayed groups, in steps", /(?<=^replay\/)age$/],
+  ["An agent's calls and rows per episode", /(?<=^agent\/)(calls|rows)$/],
+  ["An agent's episodes with no result", /^agent\/(failed|unfinished)$/],
   ["Clip fraction", /^clip_fraction$/],
   ["Each reward function", /(?<=^reward\/).*/s],
   ["Accuracy by subject", /^subject\/.*\/accuracy$/s],
@@ -92,6 +94,12 @@ function heldOutCharts() {
   ];
 }
 
+/** A revealed prefix raises the reward, so that of the groups which had none is drawn beside it. */
+function rewardLines() {
+  const unaided = linesOf("prefix/unaided_reward", "with no prefix", "generator");
+  return [...linesOf("reward", unaided.length ? "all groups" : "reward", "generator"), ...unaided];
+}
+
 function curves() {
   const { curves: all, step, steps_per_point: width, settings } = content;
   if (!step) return section("Curves", "No step has ended yet.");
@@ -112,7 +120,8 @@ function curves() {
   return section("Curves", notes.filter(Boolean).join(" "), el("div.charts", null,
     heldOutCharts(),
     content.job === "sft" && chart("Loss", main("loss")),
-    MAIN_CURVES.map(([key, title]) => chart(title, main(key), { format: formatOf(key), onPick })),
+    MAIN_CURVES.map(([key, title]) => chart(title, key === "reward" ? rewardLines() : main(key), { format: formatOf(key), onPick })),
+    chart("Share of the worked solution revealed", main("prefix/share"), { format: percent, onPick }),
     chart("Lost signal", ["uniform_groups", "cut_off", "no_answer"].flatMap(main), { format: percent, onPick }),
     unjudged.some(({ y }) => y.some(Boolean)) && chart("Responses that could not be judged", unjudged, { yRange: [0, null], onPick }),
     chart("Seconds per step", [...times, { label: "all", colour: "--muted", smooth: true, ...overAllPhases("seconds") }], { yRange: [0, null], onPick }),

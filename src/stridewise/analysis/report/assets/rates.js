@@ -23,8 +23,10 @@ const RATES = [
   [/^curriculum\/problems\/(.*)/, "$1", "all training problems"],
   [/^curriculum\/draws\/(.*)/, "$1", "the probability of the next draw"],
   [/^prefix\/share$/, "revealed", "a worked solution, as a mean over the step's groups"],
-  [/^distill\/hinted$/, "with a hint", "responses", "all_responses"],
-  [/^replay\/share$/, "replayed", "groups", "all_groups"],
+  [/^distill\/hinted$/, "with a hint", "the step's responses"],
+  [/^agent\/failed$/, "failed, and not judged", "episodes", "responses"],
+  [/^agent\/unfinished$/, "out of calls or context", "episodes", "responses"],
+  [/^replay\/share$/, "replayed", "the groups that the step learned from"],
   [/^tools\/used$/, "with a call", "judged episodes", "judged"],
   [/^subject\/(.*)\/accuracy$/s, "$1", "the step's responses to each subject"],
 ];
