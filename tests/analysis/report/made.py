@@ -29,7 +29,8 @@ def ids(text):
         return list(text)
     words = [word.encode() for word in re.findall(r" ?[^ \n]+|\n| ", text)]
     PIECES.extend(word for word in dict.fromkeys(words) if word not in PIECES)
-    return [PIECES.index(word) for word in words]
+    numbers = {piece: number for number, piece in enumerate(PIECES)}
+    return [numbers[word] for word in words]
 
 
 def row(text, right, **columns):

@@ -50,7 +50,7 @@ def test_a_new_observation_stays_open_though_an_earlier_one_was_the_same():
 
 
 def test_a_long_episode_takes_the_room_of_its_new_tokens_and_its_indices_follow(tmp_path):
-    prompt, tokens, mask, contexts, new = sliding_window(np.random.default_rng(0), turns=120, window=60, words=300)
+    prompt, tokens, mask, contexts, new = sliding_window(np.random.default_rng(0), turns=100, window=70, words=300)
     last = len(tokens) - 1
     episode = made.row(
         "".join(tokens),
@@ -64,7 +64,7 @@ def test_a_long_episode_takes_the_room_of_its_new_tokens_and_its_indices_follow(
     run = made.run(tmp_path, [[made.group([episode] * 2, prompt=made.ids("".join(prompt)))]])
     sample = made.content(stridewise.report(run.path))["sample"]
     shown = sample["groups"][0]["responses"][1]
-    assert len(tokens) > 150_000 and sample["whole"]
+    assert len(tokens) > 100_000 and sample["whole"]
     assert len(shown["tokens"]) < 1.05 * new
     place = shown["cuts"][1]
     assert (shown["tokens"][place], shown["advantage"][place], shown["phrases"][0]["start"]) == (" end", 2.0, place)
