@@ -41,15 +41,17 @@ def diagnose(lines: Sequence[Line]) -> Iterator[Diagnostic]:
             "Unless it has learned the task, lower --lr, raise --temperature, or set loss.entropy.",
             "entropy",
         )
+    accuracy = trend(lines, "accuracy")
     if (cut := trend(lines, "cut_off")) and cut.late > MANY_CUT_OFF:
+        result = "most such responses count as wrong" if accuracy else "were scored unfinished"
         yield Diagnostic(
             "Many responses were cut off",
-            f"{cut.late:.0%} reached the length limit in {cut.lately}, and most such responses count as wrong.",
+            f"{cut.late:.0%} reached the length limit in {cut.lately}, and {result}.",
             "Raise --max-new-tokens, or ask for brevity with --system-prompt.",
             "cut_off",
         )
-    if (uniform := trend(lines, "uniform_groups")) and uniform.late > MANY_UNIFORM:
-        accuracy = trend(lines, "accuracy")
+    has_teacher = any(_values(lines, "distill/kl"))  # A teacher gives a signal whatever the rewards.
+    if (uniform := trend(lines, "uniform_groups")) and uniform.late > MANY_UNIFORM and not has_teacher:
         problems = "other" if accuracy is None else "harder" if accuracy.late > 0.5 else "easier"
         yield Diagnostic(
             "Many groups gave no signal",
