@@ -58,7 +58,7 @@ def test_the_overview_ranks_the_credits_as_the_audit_did(show, audit):
     page = show(file)
     ranked = sorted(found.agreement, key=lambda name: -found.agreement[name].value)
     expect(page.locator("tbody a")).to_have_text(ranked)
-    expect(page.locator(".headline")).to_contain_text(f"{SECOND} agrees with the truth better than the control")
+    expect(page.locator(".headline")).to_contain_text(f"{SECOND} agrees with the truth better than grpo x entropy")
     shown = page.locator("td > b").evaluate_all("(cells) => cells.map((cell) => cell.firstChild.textContent)")
     assert numbers(shown) == pytest.approx([found.agreement[name].value for name in ranked], abs=0.006)
     expect(page.locator("tbody tr").last).to_contain_text(f"at most {found.ceiling.value:.2f}")

@@ -16,9 +16,10 @@ function auditSubtitle() {
 function auditHeadline() {
   const { credits, control } = content;
   if (!credits.length) return "No credit has been scored yet";
-  const better = credits.filter((credit) => credit.over_control && signOf(credit.over_control) === "better").map((credit) => credit.name);
-  if (!better.length) return `No credit is shown to agree with the truth better than the control, ${control}`;
-  return `${listInWords(better)} ${better.length > 1 ? "agree" : "agrees"} with the truth better than the control, ${control}`;
+  const isAbove = (found) => found != null && signOf(found) === "better";
+  const better = credits.filter((credit) => isAbove(credit.agreement) && isAbove(credit.over_control)).map((credit) => credit.name);
+  if (!better.length) return `No credit is shown to agree with the truth better than ${control}`;
+  return `${listInWords(better)} ${better.length > 1 ? "agree" : "agrees"} with the truth better than ${control}`;
 }
 
 function creditTable() {
@@ -34,11 +35,12 @@ function creditTable() {
     ...(forecasts ? [estimateCell(credit.forecast, points), estimateCell(credit.forecast_over_grpo, points)] : []),
   ]);
   const ceiling = ["A perfect credit", `at most ${fixed(summary.ceiling.value)}`, whisker({ mean: summary.ceiling.value, interval: summary.ceiling.interval }, 1)];
-  const headings = ["Credit", "Agreement", "From −1 to 1", "Over the control", ...(forecasts ? ["Forecast", "Over grpo's"] : [])];
+  const headings = ["Credit", "Agreement", "From −1 to 1", `Over ${content.control}`, ...(forecasts ? ["Forecast", "Over grpo's"] : [])];
   return [
     table(headings, [...rows, headings.map((_, place) => ceiling[place])]),
     el("p.note", null, "Agreement is the correlation of a credit with the true advantage of each step, inside responses. The truth is itself an ",
-      `estimate: two independent ones agree at ${fixed(summary.reliability.value)} (${interval(summary.reliability.interval, fixed)}), which is why no credit can reach 1.`,
+      `estimate: two independent ones agree at ${fixed(summary.reliability.value)} (${interval(summary.reliability.interval, fixed)}), which limits what any credit can reach.`,
+      ` The control, ${content.control}, knows only the outcome and each token's entropy.`,
       forecasts && " A forecast is the change in mean reward after one small update with that credit."),
   ];
 }

@@ -53,7 +53,7 @@ function problemCard(group, withPrompt) {
       replayBadge(group),
       group.subject && el("span.badge.subject", null, group.subject),
       group.answer !== "" && el("span", null, "gold answer ", el("code", null, group.answer)),
-      el("span", null, group.problem),
+      group.problem !== group.question && el("span", null, group.problem),
       isRedirection(group) && el("span", null, "a redirection: the prompt shows a solution's first steps, with their critique"),
       shown < group.size && el("span", null, `${shown} of its ${group.size} responses fit on this page`)),
     withPrompt && promptFold(group, `The prompt as the ${group.model} saw it`),

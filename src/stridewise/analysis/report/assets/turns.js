@@ -140,7 +140,7 @@ function turnTable({ responses, colouring }) {
     : isJudged(response) ? tick(response.correct, figure(response.reward)) : el("span.badge", null, figure(response.reward)));
   const notes = [
     "A cell's colour is the mean over its turn's tokens.",
-    responses.some((response) => response.turn_rewards) ? "Its number is the reward that the turn earned." : "These episodes were rewarded only as a whole.",
+    responses.some((response) => response.turn_rewards) ? "Its number is the reward that was paid for the turn." : "These episodes were rewarded only as a whole.",
     responses.some((response) => response.rows) && "A bar marks a new row, where the context was rewritten.",
   ];
   return el("div.card.glance", null,
