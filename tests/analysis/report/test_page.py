@@ -200,6 +200,34 @@ def test_tool_calls_and_results_are_turns_of_text(visit, tmp_path):
     } <= set(drawn)
 
 
+def test_segments_of_an_episode_with_its_own_prompt_and_rewards_beyond_1(visit, tmp_path):
+    """The first episode's second row is nothing but a repeat of its own prompt. The second episode never began."""
+    opening = "Find" + " the door" * 10
+    prompt = [False] * len(made.ids(opening))
+    second_row = len(prompt) + 1
+    scored = {"reason": "scored", "correct": None, "reward": 7.0, "turn_rewards": [-1.0, 8.0]}
+    segments = {"cuts": [0, second_row + len(prompt)], "potentials": [-2.0, 3.0], "last_potential": 7.0}
+    rows = {"mask": [*prompt, True, *prompt, True], "row_starts": [0, second_row]}
+    episode = made.row("", False, **scored, **segments, **rows)
+    episode |= {"tokens": [*made.ids(f"{opening} left"), *made.ids(f"{opening} right")], "advantage": [0.5] * 44}
+    episode |= {"logprobs": None, "entropy": None}
+    failed = made.row("", False, reward=None, correct=None, reason="grader error", detail=HOSTILE)
+    run = made.run(tmp_path, [[made.group([episode, failed])]], [made.metrics(1, accuracy=None)])
+    page = visit(stridewise.report(run.path), "segments")
+    expect(page.locator(".progress > :first-child")).to_have_text(["\N{MINUS SIGN}2.00 → 3.00", "3.00 → 7.00"])
+    expect(page.locator(".plot")).to_have_attribute("data-top", re.compile(r"^7\.3"))
+    expect(page.locator(".segment").first.locator(".row > p")).to_contain_text(["Row 1 This episode has a", "Row 2"])
+    expect(page.locator(".segment .turn > div")).to_have_text(["left", "right"])
+    page.locator(".repeat summary").click()
+    expect(page.locator(".repeated")).to_have_text(opening)
+    assert page.locator(".notice code").text_content() == SPELT
+    expect(page.locator(".response").last).to_contain_text("It ended before the policy's first token.")
+
+    shutil.rmtree(run.path / "vocabulary")
+    visit(stridewise.report(run.path, out=tmp_path / "plain.html"), "rollouts")
+    expect(page.locator(".turn-table button")).to_have_text(["\N{MINUS SIGN}1", "+8"])
+
+
 def test_text_stays_text(visit, tmp_path):
     """A folder's name cannot hold the slash of `</script>`, but a study's run is named ARM/RUN."""
     raw = HOSTILE.encode() + "é€".encode() + b"\xe2\x82"
