@@ -6,9 +6,11 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, partial
 
-from stridewise.analysis.comparison import Point, Standing, Trace, compare_arms, held_out_sampling
+from stridewise.analysis.comparison import compare_arms, held_out_sampling
 from stridewise.analysis.evaluation import Answered, Evaluation
 from stridewise.analysis.overlap import summarise_held_out
+from stridewise.analysis.standings import Standing
+from stridewise.analysis.views import Point, Trace
 from stridewise.runs.folder import RunFolder
 from stridewise.trainer.play import Sampling
 from stridewise.utils import files

@@ -6,7 +6,6 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal
 
-from stridewise.analysis.comparison import Standing
 from stridewise.analysis.evaluation import Evaluation, may_have_accuracy
 from stridewise.analysis.overlap import keys_in_training, overlap_note
 from stridewise.analysis.report.curves import GENERATOR, Curve, known, metric_curves, phase_of, steps_per_point
@@ -16,6 +15,7 @@ from stridewise.analysis.report.feedback import FeedbackSummary, Reviews
 from stridewise.analysis.report.held_out import HeldOutSet, Scores, by_reward, evaluated_steps, named_sets
 from stridewise.analysis.report.sample import ShownRollouts, draw_sample, explain, stored_steps
 from stridewise.analysis.report.totals import step_totals
+from stridewise.analysis.standings import Standing
 from stridewise.core.diagnostics import Diagnostic, Line
 from stridewise.methods.ngram.table import Pattern
 from stridewise.methods.registry import idle_parts
