@@ -131,8 +131,7 @@ def _as_read(problem: Problem) -> Problem:
 
 def fitting_problems(found: ProblemSet, task: TaskSettings, max_new_tokens: int, env: TaskEnv) -> ProblemSet:
     """Asking the Env about each problem opens its environment, so a broken one shows before any weights load."""
-    questions = [problem for problem in found.problems if not env.has_state(problem)]
-    found = _without(found, env.questions.prompt_faults(questions), task.reading.skip_bad_rows)
+    found = _without(found, _prompt_faults(found.problems, env), task.reading.skip_bad_rows)
     questions = [problem for problem in found.problems if not env.has_state(problem)]
     context = env.tokenizer.context
     tight = env.questions.longer_than(questions, context - max_new_tokens)
@@ -146,6 +145,19 @@ def fitting_problems(found: ProblemSet, task: TaskSettings, max_new_tokens: int,
             f"context of {context:,}. Their responses will be cut off sooner."
         )
     return found
+
+
+def _prompt_faults(problems: Sequence[Problem], env: TaskEnv) -> list[tuple[Problem, str]]:
+    """Check the questions, and the records of factories with a stand-in for what `reset` will add."""
+    prompted: list[tuple[Problem, Problem]] = []
+    for problem in problems:
+        maker = maker_of(problem)
+        if not env.has_state(problem):
+            prompted.append((problem, problem))
+        elif isinstance(maker, FactoryRecord):
+            prompted.append((problem, maker.posed("1")))
+    faults = {id(posed): fault for posed, fault in env.questions.prompt_faults([posed for _, posed in prompted])}
+    return [(problem, faults[id(posed)]) for problem, posed in prompted if id(posed) in faults]
 
 
 def held_out_problems(

@@ -226,6 +226,12 @@ def test_a_column_chooses_among_factories_and_instances_are_reused():
     assert [group.problem.subject for group in groups[:2]] == ["Count", "dice"]
 
 
+def test_records_that_differ_in_any_column_are_other_problems():
+    rows = [{"prompt": ASK, "key": "first"}, {"prompt": ASK, "key": "second"}, {"prompt": ASK, "key": "first"}]
+    first, second, again = (problem.question for problem in problems_of(rows, environment_factory=Counter))
+    assert first == again != second and "first" not in first
+
+
 def test_a_failure_costs_only_its_episode(capfd):
     class Moody(Counter):
         def reset(self, mood, **record):
@@ -307,6 +313,7 @@ def test_a_run_needs_no_data_and_without_an_accuracy_keeps_the_best_reward(calle
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
+        ({"environment_factory": Dice()}, "not an instance"),
         ({"environment_factory": dict}, "no method 'reset'"),
         ({"environment_factory": lambda size: None}, "failed: TypeError"),
         ({"environment_factory": type("Mute", (), {"reset": Dice.reset})}, "Nothing rewards"),

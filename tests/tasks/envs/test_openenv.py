@@ -65,8 +65,9 @@ def serving(sessions, episodes_per_session=99):
 
 def test_episodes_are_played_and_replayed_in_sessions_of_their_own():
     turns = ["Hm.", '{"by": "far"}', 'I go {"by": 10, "title": "{"}.', '{"by": 10}']
-    with serving(6) as address, tool_env(tooling.tokenizer(), max_turns=4) as env:
+    with serving(5) as address, tool_env(tooling.tokenizer(), max_turns=4) as env:
         won, lost, broken = played(env, problems_of(f"{address}#0-2"), turns, count=2)
+        assert env.at_once(won.problem) == 5
         prompt = env.tokenizer.decode(won.prompt)
         assert '{"by": {"type": "integer"}, "title": {"type": "string"}}' in prompt and '{"place": 0}' in prompt
         text = won.rollouts[0].text
@@ -77,13 +78,14 @@ def test_episodes_are_played_and_replayed_in_sessions_of_their_own():
         assert_every_turn_goes_on_as_it_did(env, won, turns)
 
 
-def test_one_session_serves_one_episode_at_a_time_or_says_what_to_set():
-    with serving(1, episodes_per_session=1) as address:
+def test_a_server_with_one_session_plays_one_episode_at_a_time(capfd):
+    with serving(1, episodes_per_session=2) as address:
         problems = problems_of(f"{address}#0-1")
-        with tool_env(tooling.tokenizer(), world_episodes=1, max_turns=1) as env:
-            assert [group.rewards[0] for group in played(env, problems, ['{"by": 19}'])] == [0, 1]
-        with tool_env(tooling.tokenizer()) as env, pytest.raises(InputError, match=r"max_concurrent_envs.*episodes=1"):
-            played(env, problems, ['{"by": 19}'])
+        with tool_env(tooling.tokenizer(), max_turns=1) as env:
+            assert [group.rewards.tolist() for group in played(env, problems, ['{"by": 19}'], 2)] == [[0, 0], [1, 1]]
+            assert "max_concurrent_envs" in capfd.readouterr().err
+            with tool_env(env.tokenizer) as other, pytest.raises(InputError, match="no session left"):
+                played(other, problems, ['{"by": 19}'])
     with pytest.raises(InputError, match="No OpenEnv server answers"):
         problems_of(f"{address}#0-1")
 

@@ -21,8 +21,8 @@ from stridewise.utils import console
 from stridewise.utils.errors import InputError, suggest
 from stridewise.utils.user_code import Spec
 
-TRAINING_NUMBERS = range(10_000)
-HELD_OUT_NUMBERS = range(10_000, 10_100)
+TRAINING_NUMBERS = range(1000)
+HELD_OUT_NUMBERS = range(1000, 1100)
 """With no data, these number the problems. They differ only in the seeds that they are played with."""
 _EMPTY_PROMPT = {"prompt": [{"role": "user", "content": ""}]}
 
@@ -118,10 +118,15 @@ def _usable(source: Spec, read: Sequence[Problem | RowError], skip: bool) -> lis
 
 
 def _identity(problem: Problem) -> str:
-    """Any column may reach the model through `reset`, so two records are one problem only if all are equal."""
+    """Any column may reach the model through `reset`, so two records are one problem only if all are equal.
+
+    Evaluations store this text, so the columns, which may be large or private, count by their hash.
+    """
     others = {name: value for name, value in problem.columns.items() if name != "prompt"}
-    spelt = json.dumps(others, ensure_ascii=False, skipkeys=True, default=_spelt) if others else ""
-    return "\n".join(filter(None, [problem.question, spelt]))
+    if not others:
+        return problem.question
+    digest = hashlib.sha256(json.dumps(others, skipkeys=True, default=_spelt).encode()).hexdigest()
+    return f"{problem.question}\n(record {digest[:16]})".lstrip()
 
 
 def _spelt(value: object) -> str:

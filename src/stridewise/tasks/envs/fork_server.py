@@ -54,6 +54,9 @@ class Worker:
     def expert(self) -> str:
         return as_text(self._env.expert(), "what expert returns")
 
+    def open_session(self, is_needed: bool) -> bool:
+        return self._env.open_session(is_needed)
+
     def snapshot(self) -> str:
         """Only workers read a snapshot. To the trainer it is text."""
         return base64.b64encode(pickle.dumps((self._env.snapshot(), global_state()))).decode()

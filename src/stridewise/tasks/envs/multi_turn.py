@@ -23,7 +23,7 @@ from stridewise.utils import console
 
 _NO_ACCURACY = (
     "The environment pays other rewards than a final 0 or 1, and does not say which episodes are won, so it has no "
-    "accuracy. For one, let it set `self.won`, or set reward_threshold."
+    "accuracy, and a method that needs to know cannot tell. Let it set `self.won`, or set reward_threshold."
 )
 
 
@@ -38,6 +38,26 @@ class MultiTurnEnv(StatefulEnv):
         self._worker_of: dict[Episode, int] = {}
         self._offers_snapshots = spec.offers_snapshots
         self._warnings = console.Warnings()
+        self._at_once = settings.world_episodes
+        if spec.has_sessions:
+            self._open_sessions()
+
+    def _open_sessions(self) -> None:
+        wanted = self._settings.world_episodes
+        try:
+            self._at_once = self._workers.open_sessions(wanted)
+        except BaseException:
+            self.close()
+            raise
+        if self._at_once < wanted:
+            console.warn(
+                f"The server grants sessions for {self._at_once} of the {wanted} episodes that could run at once, which "
+                f"is slower. Give its create_app max_concurrent_envs={wanted}, and its class "
+                "SUPPORTS_CONCURRENT_SESSIONS = True."
+            )
+
+    def at_once(self, problem: Problem) -> int:
+        return self._at_once
 
     def close(self) -> None:
         self._workers.close()
@@ -50,10 +70,9 @@ class MultiTurnEnv(StatefulEnv):
     def demonstrate(self, problems: Sequence[Problem], seeds: Sequence[int]) -> list[Group]:
         """Return an episode of the environment's expert for each problem, tokenized as the policy's would be."""
         episodes = [Episode(problem, seed) for problem, seed in zip(problems, seeds, strict=True)]
-        at_once = self._settings.world_episodes
         groups: list[Group] = []
-        for start in range(0, len(episodes), at_once):
-            batch = episodes[start : start + at_once]
+        for start in range(0, len(episodes), self._at_once):
+            batch = episodes[start : start + self._at_once]
             try:
                 groups += self._demonstrate(batch)
             finally:

@@ -54,7 +54,7 @@ class OpenEnv:
         observation = _shown(self._begin(number)["observation"])
         rules = self._actions.rules
         if self._actions.calls_tools:
-            tools = self._ask("step", {"type": "list_tools"})["observation"]["tools"]
+            tools = self._ask({"type": "step", "data": {"type": "list_tools"}})["observation"]["tools"]
             rules += f"\nThe tools are: {_as_json(tools)}"
         return f"{rules}\n\n{observation}"
 
@@ -64,7 +64,7 @@ class OpenEnv:
         if action is None:
             return f"That is no action. {self._actions.rules}", 0.0, False
         try:
-            result = self._ask("step", action)
+            result = self._ask({"type": "step", "data": action})
         except OpenEnvError as error:
             if error.data.get("code") not in ("VALIDATION_ERROR", "INVALID_JSON"):
                 raise
@@ -79,31 +79,40 @@ class OpenEnv:
                 session.send(json.dumps({"type": "close"}))
             session.close()
 
-    def _begin(self, number: int) -> Any:
-        if self._session:
-            with contextlib.suppress(errors.ConnectionClosed, OpenEnvError):  # a server may end an idle session
-                return self._ask("reset", {"seed": number})
-        for attempt in range(TRIES_WHEN_FULL):
+    def open_session(self, is_needed: bool) -> bool:
+        """Say whether the server grants a session. One that is needed is waited for, and the job ends without it."""
+        for attempt in range(TRIES_WHEN_FULL if is_needed else 1):
+            time.sleep(0.1 * (2**attempt - 1))
             self.close()
             self._session = client.connect(
                 f"{self._base}/ws", proxy=None, max_size=MAX_MESSAGE_BYTES, open_timeout=None, ping_timeout=None
             )
             try:
-                return self._ask("reset", {"seed": number})
+                self._ask({"type": "state"})
             except OpenEnvError as error:
-                if error.data.get("code") != "CAPACITY_REACHED":
+                if error.data.get("code") == "CAPACITY_REACHED":
+                    continue
+                if error.data.get("code") in ("FACTORY_ERROR", "SESSION_ERROR"):
                     raise
-                sessions = error.data.get("max_sessions", 1)
-            time.sleep(0.05 * 2**attempt)
-        raise UnusableEnvironment(
-            f"The OpenEnv server at {self._address} has no session left: it allows {sessions}, and each episode that "
-            "is under way takes one. Set SUPPORTS_CONCURRENT_SESSIONS = True in its class and give its create_app "
-            f"max_concurrent_envs=64, or set world_episodes={sessions} with a group size of at most that."
-        )
+            return True  # Some environments have no state before their first reset.
+        if is_needed:
+            raise UnusableEnvironment(
+                f"The OpenEnv server at {self._address} has no session left. End its other clients, lower "
+                "world_episodes so that all ranks and jobs get some, or raise the server's max_concurrent_envs."
+            )
+        return False
 
-    def _ask(self, kind: str, data: Mapping[str, Any]) -> Any:
+    def _begin(self, number: int) -> Any:
+        reset = {"type": "reset", "data": {"seed": number}}
+        if self._session:
+            with contextlib.suppress(errors.ConnectionClosed, OpenEnvError):  # a server may end an idle session
+                return self._ask(reset)
+        self.open_session(is_needed=True)
+        return self._ask(reset)
+
+    def _ask(self, message: Mapping[str, Any]) -> Any:
         with contextlib.suppress(errors.ConnectionClosed):  # the server may have said why, before it closed
-            self._session.send(json.dumps({"type": kind, "data": data}))
+            self._session.send(json.dumps(message))
         reply = json.loads(self._session.recv())
         if reply["type"] == "error":
             raise OpenEnvError(reply["data"])

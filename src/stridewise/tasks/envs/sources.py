@@ -93,7 +93,7 @@ def _listing(source: Spec, reading: Reading) -> _Listing:
         if not address.startswith(("ws://", "wss://")):
             raise InputError(f"{source} has no server's address. Write it as openenv=ws://HOST:PORT#0-199.")
         numbers = _numbers(source, found["numbers"] or "")
-        spec = EnvSpec("stridewise.tasks.envs.openenv:OpenEnv", (address,))
+        spec = EnvSpec("stridewise.tasks.envs.openenv:OpenEnv", (address,), has_sessions=True)
         return _Listing(f"openenv#{found['numbers']}", spec, [(f"openenv {n}", n, None) for n in numbers])
     if found := _BABYAI.fullmatch(source):
         levels = tuple(dict.fromkeys(level.strip() for level in (found["levels"] or LEVEL).split(",")))

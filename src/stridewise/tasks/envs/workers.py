@@ -28,6 +28,8 @@ class EnvSpec:
     pickled: bytes = field(default=b"", repr=False)
     """The class itself, if a script gave it as an object. `name` is then only for messages."""
     offers_snapshots: bool = False
+    has_sessions: bool = False
+    """Whether each instance takes one of a limited number of sessions on a server, by its `open_session`."""
 
 
 class EnvWorkers:
@@ -81,6 +83,20 @@ class EnvWorkers:
                 return list(threads.map(lambda call: self._ask(call[0], call[1], cancelled), calls))
             finally:
                 cancelled.set()
+
+    def open_sessions(self, most: int) -> int:
+        """Start workers for as long as the server grants each a session, and return how many it granted."""
+        granted: list[int] = []
+        while len(granted) < most:
+            workers = self.take(min(len(granted) or 1, most - len(granted)), busy=granted)
+            answers = self.ask([(worker, ["open_session", not granted]) for worker in workers])
+            if not granted and isinstance(answers[0], Failure):
+                raise InputError(f"The server gave no session: {answers[0].cause.rstrip('.')}. See its log.")
+            granted += [worker for worker, answer in zip(workers, answers, strict=True) if answer is True]
+            if refused := [worker for worker in workers if worker not in granted]:
+                self._kill(*refused)
+                break
+        return len(granted)
 
     def close(self) -> None:
         self._kill(*self._failed)
