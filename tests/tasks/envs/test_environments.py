@@ -258,7 +258,7 @@ def test_sft_imitates_an_expert_and_then_a_runs_wins(tiny_model, worlds, tmp_pat
     ("command", "data", "flags", "message"),
     [
         ("train", "{}:Say", ["--reward", "grader=2"], "no gold answers"),
-        ("train", "{}:Say", ["--set", "environment_factory=a.py:B"], "and not both"),
+        ("train", "{}:Say", ["--environment-factory", EXAMPLE], "and not both"),
         ("train", "openenv=localhost#0-9", [], "openenv=ws://HOST:PORT"),
         ("train", "openenv=ws://127.0.0.1:1", [], "first and last"),
         ("train", "{}", [], "worlds.py:Class"),

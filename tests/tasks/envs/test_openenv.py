@@ -21,7 +21,10 @@ MOVE = {
 
 
 def answer(message, state):
-    kind, data = message["type"], message["data"]
+    kind = message["type"]
+    if kind == "state":
+        return "state", {}
+    data = message["data"]
     if kind == "reset":
         state["place"] = data["seed"]
     elif not isinstance(data.get("by"), int):

@@ -51,8 +51,8 @@ class MultiTurnEnv(StatefulEnv):
             raise
         if self._at_once < wanted:
             console.warn(
-                f"The server grants sessions for {self._at_once} of the {wanted} episodes that could run at once, which "
-                f"is slower. Give its create_app max_concurrent_envs={wanted}, and its class "
+                f"The server grants sessions for {self._at_once} of the {wanted} episodes that could run at once, "
+                f"which is slower. Give its create_app max_concurrent_envs={wanted}, and its class "
                 "SUPPORTS_CONCURRENT_SESSIONS = True."
             )
 
