@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Self
 
 from stridewise.core.arrays import Mask, Tokens
-from stridewise.core.env import NO_LIMITS, Env, Episode, Observation, Reply
+from stridewise.core.env import NO_LIMITS, Attempt, Env, Episode, Observation, Reply
 from stridewise.core.problems import Problem
 from stridewise.core.protocols import Sampler, Tokenizer
 from stridewise.core.rollouts import Group, Rollout
@@ -105,7 +105,12 @@ def _play_on(
     tokenizer: Tokenizer,
     sampling: Sampling,
 ) -> dict[Episode, Rollout]:
-    with under_way(env, [member.episode for _, members in groups for member in members]):
+    prefix_of = {member.episode: prefix for prefix, members in groups for member in members}
+
+    def as_recorded(attempt: Attempt) -> Attempt:
+        return _as_recorded(attempt, prefix_of[attempt.episode], tokenizer)
+
+    with under_way(env, list(prefix_of)):
         replies = _retraced(groups, env, tokenizer)
         failed: dict[Episode, Rollout] = {}
         turns = []
@@ -122,7 +127,17 @@ def _play_on(
                 turns.append(
                     PendingTurn(going, prefix.prompt, prefix.so_far, going[0].first_seed, prefix.parent, limits)
                 )
-        return failed | play(turns, sampler, env, tokenizer, sampling)
+        return failed | play(turns, sampler, env, tokenizer, sampling, as_recorded)
+
+
+def _as_recorded(attempt: Attempt, prefix: Prefix, tokenizer: Tokenizer) -> Attempt:
+    """Take out any note that the prefix has added to its recording, so that no reward function can grade it."""
+    recording = prefix.recording
+    length = len(prefix.prompt) + len(prefix.tokens)
+    if not recording or length == len(recording.prompt) + len(recording.rollout.tokens):
+        return attempt
+    rollout = recording.rollout.followed_by(attempt.rollout.part(len(prefix.tokens)))
+    return Attempt(attempt.episode, recording.prompt, replace(rollout, text=tokenizer.decode(rollout.tokens)))
 
 
 def _retraced(

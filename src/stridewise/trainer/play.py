@@ -122,9 +122,14 @@ def awaited(replies: Sequence[Reply | Future[Reply]]) -> list[Reply]:
 
 
 def play(
-    turns: Sequence[PendingTurn], sampler: Sampler, env: Env, tokenizer: Tokenizer, sampling: Sampling
+    turns: Sequence[PendingTurn],
+    sampler: Sampler,
+    env: Env,
+    tokenizer: Tokenizer,
+    sampling: Sampling,
+    for_env: Callable[[Attempt], Attempt] = lambda attempt: attempt,
 ) -> dict[Episode, Rollout]:
-    """Play the episodes to their ends."""
+    """Play the episodes to their ends. `for_env` turns what the policy saw into what the Env is shown."""
     members = {member.episode: member for turn in turns for member in turn.members}
     if any(env.has_turns(episode.problem) for episode in members):
         sampling = replace(sampling, keep=True)
@@ -134,7 +139,7 @@ def play(
         while turns or waiting:
             if turns:
                 attempts = _take_turns(turns, sampler, tokenizer, sampling)
-                replies = env.respond(attempts)
+                replies = env.respond(list(map(for_env, attempts)))
                 waiting.update(zip(attempts, replies, strict=True))
                 # A reply that has missed its grace once does not delay later turns again.
                 wait([reply for reply in replies if isinstance(reply, Future)], GRACE_SECONDS)
