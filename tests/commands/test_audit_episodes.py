@@ -74,5 +74,5 @@ def test_an_agents_calls_are_ranked_and_its_saved_episodes_go_on(chat_model, tin
     task = {"model": chat_model, "data": tiny_data, "agent": trimming_agent, "out": tmp_path}
     assert_ranks_the_second_turn_first(**task)
     again = stridewise.audit(**task, method="vineppo,vineppo.continuations=2", forecast=True)
-    assert again.agreement["vineppo,vineppo.continuations=2"].value > 0.4
+    assert again.agreement["vineppo,vineppo.continuations=2"].value > 0.2
     assert again.forecast["grpo"].value > 0

@@ -24,7 +24,7 @@ class ShuffledTruth:
     def assign(self, groups: Sequence[Group]) -> Assignment:
         advantages = []
         for group in groups:
-            draws = generator(self.name, str(group.prompt.tolist()), *(r.length for r in group.rollouts))
+            draws = generator(self.name, group.seed or 0)
             advantages += [_shuffled(rollout, draws) for rollout in group.rollouts]
         return Assignment(advantages)
 

@@ -4,10 +4,13 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
+from pydantic import ValidationError
+
 from stridewise.analysis.audit_scores import ShuffledTruth
 from stridewise.config.configs import AuditConfig
 from stridewise.config.resolve import read_assignment, resolve
 from stridewise.core.rollouts import Rollout
+from stridewise.core.settings import Settings
 from stridewise.methods.registry import DEFAULT, EntropyControl, MethodSettings, tables_of
 from stridewise.methods.spec import NamedModel
 from stridewise.trainer.plan import Phase
@@ -38,9 +41,28 @@ class Arm:
     @property
     def probed_with(self) -> dict[str, Any]:
         """The tables of settings that the credit reads, and the bonuses in the rewards of its continuations."""
+        tables = {name: table.model_dump(mode="json") for name, table in self._tables.items()}
+        return without_secrets(tables) | {"bonuses": self._bonuses}
+
+    def probes_as(self, probed_with: Mapping[str, Any]) -> bool:
+        """Say whether the bonuses and the tables that both credits read are equal. A newer setting has its default."""
+        shared = {name: table for name, table in self._tables.items() if name in probed_with}
+        try:
+            equal = all(
+                type(table)(**probed_with[name]).model_dump() == table.model_dump() for name, table in shared.items()
+            )
+        except ValidationError:
+            return False
+        return equal and probed_with["bonuses"] == self._bonuses
+
+    @property
+    def _tables(self) -> dict[str, Settings]:
         method = self.config.method
-        tables = {name: getattr(method, name).model_dump(mode="json") for name in tables_of(method.credit_method)}
-        return without_secrets(tables) | {"bonuses": list(map(repr, self.phase.bonuses))}
+        return {name: getattr(method, name) for name in tables_of(method.credit_method)}
+
+    @property
+    def _bonuses(self) -> list[str]:
+        return list(map(repr, self.phase.bonuses))
 
 
 def arm_settings(methods: Any) -> dict[str, Mapping[str, Any]]:

@@ -43,19 +43,19 @@ class Replay:
     def _sources(self, arm: Arm) -> Iterator[RunFolder]:
         """Yield the plain rollouts, and then those of each credit that would have probed as this one does."""
         yield self._folder
-        settings = arm.probed_with
         for credit in self._earlier:
-            if all(settings.get(table, values) == values for table, values in credit.scores.probed_with.items()):
+            if arm.probes_as(credit.scores.probed_with):
                 yield credit.folder
 
     def _stored_groups(self, arm: Arm, source: RunFolder, step: int) -> list[Group]:
         credit = arm.config.method.credit_method
         if arm.phase.prober and not (credit.columns or credit.reads_anything):
             raise _NotStored
+        needed = [column.name for column in credit.columns if not column.optional]
         groups = self._batches[step - 1]
         rollouts = []
         for rollout, record in zip(rollouts_of(groups), self._records(source, step), strict=True):
-            if rollout.reward is not None and any(record.get(column.name) is None for column in credit.columns):
+            if rollout.reward is not None and any(record.get(name) is None for name in needed):
                 raise _NotStored
             stored = Stored(str(source.rollouts(step)), partial(self._value, rollout, record), _needs_model)
             rollouts.append(STORED.put(with_columns(rollout, record, credit.columns), stored))
