@@ -66,7 +66,7 @@ class AuditTask:
             Order(self.problems, config.batches.prompts, config.seed),
             Sampling(sampling.group_size, sampling.max_new_tokens, sampling.temperature, keep=True),
             config.seed,
-            answer_probe=arm and answer_probe_for(arm.config, self.env, self.problems),
+            answer_probe=answer_probe_for(arm.config, self.env, self.problems) if arm else None,
             steps=math.ceil(len(self.problems) / config.batches.prompts),
         )
 
