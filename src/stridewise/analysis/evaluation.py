@@ -35,12 +35,20 @@ def judged_by_grader(settings: Mapping[str, Any]) -> bool:
     rewards = settings["reward"]
     has_grader = not rewards or any(spec.partition("=")[0].strip() == "grader" for spec in rewards)
     has_own_rewards = settings.get("agent") or (settings.get("environment_factory") and not rewards)
-    return has_grader and not has_own_rewards and settings["reward_threshold"] is None
+    sets_have_own = any(table.get("reward") or table.get("reward_threshold") for table in _set_tables(settings))
+    return has_grader and not (has_own_rewards or sets_have_own) and settings["reward_threshold"] is None
+
+
+def _set_tables(settings: Mapping[str, Any]) -> list[Mapping[str, Any]]:
+    """Return the tables of the named sets on which a run or an evaluation is scored."""
+    scored_on = [settings["eval_data"]] if "eval_data" in settings else settings.get("data", ())
+    mixtures = [data for data in scored_on if isinstance(data, Mapping)]
+    return [table for mixture in mixtures for table in mixture.values() if isinstance(table, Mapping)]
 
 
 def may_have_accuracy(settings: Mapping[str, Any]) -> bool:
     """Without reward functions, the grader, an environment or an agent says what is right."""
-    if not settings["reward"] or settings.get("environment_factory"):
+    if not settings["reward"] or settings.get("environment_factory") or _set_tables(settings):
         return True
     return judged_by_grader(settings) or settings["reward_threshold"] is not None or bool(settings["reward_acc_key"])
 
@@ -106,7 +114,8 @@ class Answered:
 @dataclass(frozen=True)
 class SubjectScore:
     problems: int
-    accuracy: float
+    accuracy: float | None
+    """None if the subject's rewards say neither right nor wrong."""
     accuracy_interval: Interval | None
     reward: float | None = None
     """The mean reward, which unlike `accuracy` includes part credit."""
@@ -302,7 +311,7 @@ def summarise(data: str, answered: Sequence[Answered], sampling: Sampling, seed:
         max_new_tokens=sampling.max_new_tokens,
         seed=seed,
         turns=float(np.mean([reply.turns for reply in replies])),
-        subjects=_by_subject(answered, samples) if binary else {},
+        subjects=_by_subject(answered, samples),
         pattern_use=pattern_use(replies),
         verification_tokens=mean(reply.phrase_tokens.get("verification") for reply in replies),
     )
@@ -314,15 +323,16 @@ def pattern_use(replies: Sequence[Reply]) -> dict[str, float]:
 
 
 def _by_subject(answered: Sequence[Answered], samples: int) -> dict[str, SubjectScore]:
-    shares: dict[str, list[float]] = {}
-    rewards: dict[str, list[float | None]] = {}
+    judged: dict[str, list[Answered]] = {}
     for problem in answered:
-        if problem.subject and (share := problem.pass_at(1)) is not None:
-            shares.setdefault(problem.subject, []).append(share)
-            rewards.setdefault(problem.subject, []).append(problem.reward)
-    return {
-        subject: SubjectScore(
-            len(passes), float(np.mean(passes)), share_interval(passes, samples), mean(rewards[subject])
-        )
-        for subject, passes in sorted(shares.items())
-    }
+        if problem.subject and problem.reward is not None:
+            judged.setdefault(problem.subject, []).append(problem)
+    return {subject: _subject_score(problems, samples) for subject, problems in sorted(judged.items())}
+
+
+def _subject_score(problems: Sequence[Answered], samples: int) -> SubjectScore:
+    reward = mean(problem.reward for problem in problems)
+    if any(reply.reason == Reason.SCORED for problem in problems for reply in problem.responses):
+        return SubjectScore(len(problems), None, None, reward)
+    passes = [share for problem in problems if (share := problem.pass_at(1)) is not None]
+    return SubjectScore(len(problems), mean(passes), share_interval(passes, samples), reward)

@@ -49,7 +49,7 @@ def estimate(value: float | None, interval: tuple[float, float] | None = None, f
     return f"{value:{form}}" + (f" ({interval[0]:{form}} to {interval[1]:{form}})" if interval else "")
 
 
-def print_evaluations(named: Sequence[tuple[str, "Evaluation"]], title: str) -> None:
+def print_evaluations(named: Sequence[tuple[str, "Evaluation"]], title: str, with_patterns: bool = False) -> None:
     results = [result for _, result in named]
     first = results[0]
     print_records([{title: name} | _evaluation_row(result, results) for name, result in named])
@@ -61,7 +61,8 @@ def print_evaluations(named: Sequence[tuple[str, "Evaluation"]], title: str) -> 
             ]
             print()
             print_table([row if _has_own_reward(result) else row[:-1] for row in rows])
-    if used := [pattern for pattern in first.pattern_use if any(r.pattern_use.get(pattern) for r in results)]:
+    used = [pattern for pattern in first.pattern_use if any(r.pattern_use.get(pattern) for r in results)]
+    if with_patterns and used:
         uses = (
             [name, *(estimate(r.pattern_use.get(p)) for p in used), estimate(r.verification_tokens, form=".2f")]
             for name, r in named
@@ -135,7 +136,8 @@ def print_run(run: "Run", as_json: bool) -> None:
         print()
     if run.before and run.after:
         title = "held-out" if run.after.held_out else "not held out"
-        print_evaluations([("before", run.before), (f"after {run.steps} steps", run.after)], title)
+        named_patterns = bool(RunFolder(run.folder).manifest().settings["patterns"])
+        print_evaluations([("before", run.before), (f"after {run.steps} steps", run.after)], title, named_patterns)
         if run.after.in_training:
             print(overlap_note(run.after.in_training, run.after.held_out))
     skipped: Counter[str] = Counter()

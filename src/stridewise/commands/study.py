@@ -12,6 +12,7 @@ from stridewise.analysis.overlap import overlap_note
 from stridewise.commands.compare import compare
 from stridewise.commands.options import Function, MoreSettings, TrainOptions
 from stridewise.config.configs import TrainConfig
+from stridewise.config.mixtures import Mixture
 from stridewise.config.places import with_values
 from stridewise.config.resolve import resolve
 from stridewise.jobs.data import gradable_problems, held_out_problems
@@ -127,6 +128,8 @@ def _check_inputs(plan: StudyPlan, configs: Sequence[TrainConfig]) -> None:
         if shared := count_overlap(training.problems, final.problems):
             console.warn(overlap_note(shared, held_out=len(final.problems) - shared >= 2))
         if validation_data := plan.settings.validation_data:
+            if isinstance(validation_data, Mixture):
+                validation_data = validation_data.read_like(first.batches.data)
             evaluation = with_values(first.evaluation, {"eval_data": validation_data})
             validation = held_out_problems(evaluation, first.task, reward_manager)
             assert validation

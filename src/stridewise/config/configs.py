@@ -9,7 +9,8 @@ from typing import Any, ClassVar, Self
 from pydantic import Field, model_validator
 
 from stridewise.config import parts
-from stridewise.config.places import places_of
+from stridewise.config.mixtures import Mixture
+from stridewise.config.places import places_of, with_values
 from stridewise.core.settings import Part, Settings
 from stridewise.engine.settings import LearnerSettings, ModelSettings, SamplerSettings, ServerSettings
 from stridewise.methods.phrase_files import PatternSettings
@@ -71,6 +72,13 @@ class RunConfig(TaskConfig):
         return super().implied(stated) | {"lr": 10 * places_of(cls)["lr"].field.default}
 
     @model_validator(mode="after")
+    def _held_out_sets_read_like_their_namesakes(self) -> Self:
+        held_out = self.evaluation.eval_data
+        if not isinstance(held_out, Mixture):
+            return self
+        return with_values(self, {"eval_data": held_out.read_like(self.batches.data)})
+
+    @model_validator(mode="after")
     def _best_by_a_score(self) -> Self:
         if self.checkpoints.keep_best and not self.evaluation.eval_data:
             raise ValueError("keep_best needs held-out problems to score. Give --eval-data")
@@ -100,6 +108,12 @@ class SftConfig(RunConfig):
 
     learner: Part[parts.SftLearnerSettings]
     teaching: Part[TeachingSettings]
+
+    @model_validator(mode="after")
+    def _one_source(self) -> Self:
+        if isinstance(self.batches.data, Mixture):
+            raise ValueError("sft learns from one source, and not a mixture. Put the records into one file or folder")
+        return self
 
 
 class TrainConfig(RunConfig):

@@ -3,7 +3,7 @@
 import os
 import re
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Annotated, Any, TypeVar
 
 from pydantic import GetPydanticSchema, ValidationError
@@ -65,6 +65,16 @@ class Mixture:
     def names(self) -> list[str]:
         return [named.name for named in self.sets]
 
+    def read_like(self, training: "Data") -> "Mixture":
+        """Give each held-out set the settings of the training set of its name, but for its own and the split."""
+        namesakes = {named.name: named for named in training} if isinstance(training, Mixture) else {}
+        sets = []
+        for named in self:
+            inherited = dict(namesakes[named.name].changes) if named.name in namesakes else {}
+            inherited.pop("split", None)
+            sets.append(replace(named, changes=dict(sorted({**inherited, **named.changes}.items()))))
+        return Mixture(tuple(sets))
+
 
 Data = Spec | Mixture
 
@@ -75,8 +85,8 @@ def sources_of(data: Data | None) -> list[Spec]:
     return [data] if data else []
 
 
-def own_rewards(data: Data | None) -> list[Spec]:
-    """Return the reward functions that the sets of a mixture have for themselves."""
+def own_rewards(data: object) -> list[Spec]:
+    """Return the reward functions that the sets of a mixture have for themselves. Any other value has none."""
     sets = data.sets if isinstance(data, Mixture) else ()
     return [spec for named in sets for spec in named.changes.get("reward", ())]
 

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sized
 from os import PathLike
 from typing import Any, SupportsFloat
 
+from stridewise.config.mixtures import SOURCE, Mixture
 from stridewise.utils.errors import InputError
 from stridewise.utils.user_code import ScriptObject
 
@@ -32,10 +33,29 @@ def _named(function: Any, weight: float | None = None) -> ScriptObject:
 
 
 def as_data(setting: str, value: Any) -> Any:
-    """Name the records in a value, which for `evaluate` may be a list of several sets."""
+    """Name the records in a value, which may be a dict of named sets, or for `evaluate` a list of several."""
+    if _is_mixture(value):
+        return {str(name): _named_set(str(name), one) for name, one in value.items()}
     if isinstance(value, list | tuple) and value and all(_is_a_set(one) for one in value):
         return [_records(f"{setting} {number}", one) for number, one in enumerate(value, 1)]
     return _records(setting, value)
+
+
+def _is_mixture(value: Any) -> bool:
+    """A DatasetDict holds the splits of one set, and a dict of columns holds lists that are not of records."""
+    if not (isinstance(value, Mapping) and value) or "Dataset" in type(value).__name__:
+        return False
+    columns = [one for one in value.values() if isinstance(one, list | tuple) and one]
+    return all(isinstance(column[0], Mapping) for column in columns)
+
+
+def _named_set(name: str, value: Any) -> Any:
+    if not isinstance(value, Mapping) or "Dataset" in type(value).__name__:
+        return _records(name, value)
+    table = {str(key).lower().replace("-", "_"): one for key, one in value.items()}
+    if "reward" in table:
+        table["reward"] = as_functions(table["reward"])
+    return table | {SOURCE: _records(name, table.get(SOURCE))}
 
 
 def _is_a_set(value: Any) -> bool:
@@ -44,7 +64,7 @@ def _is_a_set(value: Any) -> bool:
 
 
 def _records(name: str, value: Any) -> Any:
-    if value is None or isinstance(value, str | PathLike | ScriptObject):
+    if value is None or isinstance(value, str | PathLike | ScriptObject | Mixture):
         return value
     if callable(value) and not isinstance(value, Sized):
         return _named(value)  # an environment's class

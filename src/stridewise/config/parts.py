@@ -2,9 +2,10 @@
 
 from typing import Annotated, Literal, Self
 
-from pydantic import Field, field_validator, model_validator
+from pydantic import Field, PositiveFloat, field_validator, model_validator
 
-from stridewise.core.settings import ONE_OR_MANY, Hashed, Part, RequiredSpec, Role, Settings, SpecSetting, StepSettings
+from stridewise.config.mixtures import DataSetting, Mixture, RequiredData
+from stridewise.core.settings import ONE_OR_MANY, Hashed, Part, Role, Settings, StepSettings
 from stridewise.engine.settings import LearnerSettings
 from stridewise.tasks.agents.settings import AgentSettings
 from stridewise.tasks.data.problems import DataSettings
@@ -47,8 +48,9 @@ class GroupSamplingSettings(SamplingSettings):
 class BatchSettings(Settings):
     """What a run trains on, and how much of it a step takes."""
 
-    data: Annotated[RequiredSpec, Role.PATH, Hashed("data_hash")]
-    """What to train on: a file, a folder, a hub id, a benchmark's name, `arithmetic` or `reasoning-gym:NAME`."""
+    data: Annotated[RequiredData, Role.PATH, Hashed("data_hash")]
+    """What to train on: a file, a folder, a hub id, a benchmark's name, `arithmetic` or `reasoning-gym:NAME`.
+    A table of such sources by name is a mixture."""
     prompts: int = Field(8, ge=1)
     """The number of problems in a step."""
 
@@ -66,11 +68,25 @@ class ReplaySettings(Settings):
 
 
 class TrainBatchSettings(BatchSettings):
+    data_weights: dict[str, PositiveFloat] = Field(default_factory=dict)
+    """The share of the draws that each set of a mixture gets, by its name. Unset, every problem is drawn as often."""
     curriculum: bool = False
     """Whether problems are drawn by their pass rates so far, so that fewer groups are all right or all wrong."""
     prefix_column: Annotated[str | None, Role.UNSAMPLED] = None
     """The column of worked solutions, whose start is revealed to the policy as far as it needs to solve the rest."""
     replay: ReplaySettings = ReplaySettings()
+
+    @model_validator(mode="after")
+    def _every_set_has_a_weight(self) -> Self:
+        names = self.data.names if isinstance(self.data, Mixture) else []
+        if self.data_weights and not names:
+            raise ValueError('data_weights needs a mixture. Give data as a table of sets, as in {math = "gsm8k"}')
+        if self.data_weights and sorted(self.data_weights) != names:
+            raise ValueError(
+                f"data_weights names {', '.join(sorted(self.data_weights))}, and the sets are {', '.join(names)}. "
+                "Give each set a weight"
+            )
+        return self
 
     @model_validator(mode="after")
     def _replay_has_room(self) -> Self:
@@ -116,12 +132,12 @@ class SampledLengthSettings(LengthSettings):
 
 
 class HeldOutSettings(Settings):
-    eval_data: Annotated[SpecSetting | None, Role.PATH, Hashed("eval_data_hash")] = None
-    """Held-out problems, evaluated before the first step and after the last."""
+    eval_data: Annotated[DataSetting | None, Role.PATH, Hashed("eval_data_hash")] = None
+    """Held-out problems, evaluated before the first step and after the last, or a table of such sets by name."""
     eval_every: Annotated[int, Role.FREE] = Field(0, ge=0)
     """The number of steps between further evaluations; 0 makes none."""
     eval_limit: Annotated[int | None, Role.FREE] = Field(None, ge=1)
-    """The number of held-out problems that are evaluated, from the start. The default is all."""
+    """The number of held-out problems that are evaluated, from the start of each set. The default is all."""
     eval_samples: Annotated[int, Role.FREE] = Field(1, ge=1)
     """The number of responses to each held-out problem."""
     eval_temperature: Annotated[float | None, Role.FREE] = Field(None, ge=0)
@@ -154,8 +170,8 @@ class SftLearnerSettings(LearnerSettings):
 
 
 class EvalSetSettings(Settings):
-    data: Annotated[tuple[SpecSetting, ...], ONE_OR_MANY, Role.PATH, Hashed("data_hashes")] = Field(min_length=1)
-    """One or several sets of problems."""
+    data: Annotated[tuple[DataSetting, ...], ONE_OR_MANY, Role.PATH, Hashed("data_hashes")] = Field(min_length=1)
+    """One or several sets of problems. A table of sets by name is scored as one, with a score for each name."""
     samples: int = Field(1, ge=1)
     """The number of responses to each problem."""
     limit: int | None = Field(None, ge=1)

@@ -13,6 +13,7 @@ from pydantic.fields import FieldInfo
 
 from stridewise.config.configs import LENGTHS, TrainConfig
 from stridewise.config.lora import lora_settings
+from stridewise.config.mixtures import SOURCE
 from stridewise.config.objects import DATA_SETTINGS, as_data, as_functions
 from stridewise.config.other_names import explain_unknown
 from stridewise.config.places import built, fields_of, flat_name
@@ -26,7 +27,15 @@ from stridewise.utils.user_code import ScriptObject
 
 S = TypeVar("S", bound=Settings)
 
-_USERS_KEYS = ("chat_template_kwargs", "credit_args", "environment_factory", "models", "vllm_args")
+_USERS_KEYS = (
+    "chat_template_kwargs",
+    "credit_args",
+    "data_weights",
+    "environment_factory",
+    "models",
+    "vllm_args",
+    *DATA_SETTINGS,
+)
 """The settings whose keys are the user's own names, in which case and hyphens matter."""
 _PATH_IN_VALUE = re.compile(r"(?P<name>[\w-]+=)?(?P<path>.+?)(?P<function>(?<=\.py):\w+(=.*)?)?")
 
@@ -36,7 +45,7 @@ def resolve(kind: type[S], *layers: Mapping[str, Any], origin: PathLike | None =
     fields = dict(fields_of(kind))
     short = {name.rpartition(".")[2]: name for name, field in fields.items() if Role.FLAG in field.metadata}
     flat = [{short.get(key, key): value for key, value in flatten(layer) if value is not None} for layer in layers]
-    given = {key: value for layer in flat for key, value in layer.items()}
+    given = _with_sets_gathered({key: value for layer in flat for key, value in layer.items()})
     if later := {key for layer in flat[1:] for key in LENGTHS if str(layer.get(key)).lower() != "none"}:
         given = {key: value for key, value in given.items() if key in later or key not in LENGTHS}
     if withheld := [key for key, value in given.items() if REDACTED in str(value)]:
@@ -75,11 +84,16 @@ def beside(folder: Path, values: Mapping[str, Any], *more: type[Settings]) -> di
     def found(value: Any) -> Any:
         if isinstance(value, list):
             return [found(item) for item in value]
+        if isinstance(value, dict):  # A mixture, whose sets may be tables.
+            return {name: found_in_set(one) if isinstance(one, dict) else found(one) for name, one in value.items()}
         parts = None if isinstance(value, ScriptObject) else _PATH_IN_VALUE.fullmatch(str(value))
         if not parts or os.path.exists(parts["path"]):  # noqa: PTH110
             return value
         moved = folder / parts["path"]
         return f"{parts['name'] or ''}{moved}{parts['function'] or ''}" if os.path.exists(moved) else value  # noqa: PTH110
+
+    def found_in_set(table: Mapping[str, Any]) -> dict[str, Any]:
+        return {key: found(value) if is_path(key, value) else value for key, value in table.items()}
 
     return {key: found(value) if is_path(key, value) else value for key, value in values.items()}
 
@@ -98,6 +112,20 @@ def flatten(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, 
             yield from lora_settings(value).items()
         else:
             yield key, value
+
+
+def _with_sets_gathered(values: Mapping[str, Any]) -> dict[str, Any]:
+    """Put keys such as `data.math` and `data.math.grader` into the mixture that they are part of."""
+    gathered = dict(values)
+    for key, value in values.items():
+        setting, *inner = key.split(".", 2)
+        if setting in DATA_SETTINGS and inner:
+            del gathered[key]
+            sets = gathered[setting] if isinstance(gathered.get(setting), dict) else {}
+            name, own_key = [*inner, SOURCE][:2]
+            table = sets.get(name) if isinstance(sets.get(name), dict) else {SOURCE: sets.get(name)}
+            gathered[setting] = as_data(setting, {**sets, name: {**table, own_key: value}})
+    return gathered
 
 
 def _holds_functions(key: str, fields: Mapping[str, FieldInfo]) -> bool:

@@ -50,6 +50,8 @@ class Problem:
     """The contents of image files, such as PNGs or JPEGs."""
     subject: str | None = None
     """Evaluations give a score for each subject."""
+    own_grading: Mapping[str, Any] | None = None
+    """The settings in which its set of a mixture is graded otherwise than the run."""
     hint: str = ""
     """A hint at the end of the question. An Env with a state writes its own prompt, so the trainer adds it there."""
     revealable: str = ""

@@ -37,7 +37,7 @@ class Hashed:
     key: str
 
 
-ONE_OR_MANY = BeforeValidator(lambda value: [value] if isinstance(value, Spec) else value)
+ONE_OR_MANY = BeforeValidator(lambda value: [value] if isinstance(value, Spec | Mapping) else value)
 
 
 def _text_or_object(min_length: int) -> GetPydanticSchema:

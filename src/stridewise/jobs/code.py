@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from stridewise.config.mixtures import own_rewards
 from stridewise.config.places import fields_of, objects_of
 from stridewise.core.problems import Problem
 from stridewise.core.settings import Role, Settings
@@ -21,15 +22,21 @@ from stridewise.utils.user_code import Spec, load_function, names_function, spli
 
 def user_functions(settings: Settings) -> dict[str, Callable[..., Any]]:
     """Load the functions that the settings name, each under a label such as `reward file.py:length`."""
-    found: dict[str, Callable[..., Any]] = {}
+    named: list[tuple[str, Spec]] = []
     values = objects_of(settings)
     for name, field in fields_of(type(settings)):
         value = values[name]
         if Role.FUNCTION in field.metadata and name != "method":  # a method that is a function is also the credit
-            for spec in filter(names_function, _specs_in(value)):
-                label = f"{'tool' if name == 'tools' else name} {spec}"
-                label += "'" * sum(other.startswith(label) for other in found)
-                found[label] = load_agent(spec) if name == "agent" else load_function(split_weight(spec)[0])
+            named += [("tool" if name == "tools" else name, spec) for spec in _specs_in(value)]
+        for data in _specs_in(value):
+            named += [("reward", spec) for spec in own_rewards(data)]
+
+    found: dict[str, Callable[..., Any]] = {}
+    for kind, spec in named:
+        if names_function(spec):
+            label = f"{kind} {spec}"
+            label += "'" * sum(other.startswith(label) for other in found)
+            found[label] = load_agent(spec) if kind == "agent" else load_function(split_weight(spec)[0])
     return found
 
 

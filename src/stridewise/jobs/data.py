@@ -8,10 +8,12 @@ from dataclasses import replace
 from typing import TypeVar
 
 from stridewise.config.configs import TrainConfig
+from stridewise.config.mixtures import Data, Mixture, sources_of
 from stridewise.config.parts import HeldOutSettings, TaskSettings
 from stridewise.config.places import with_values
 from stridewise.core.problems import Problem
 from stridewise.core.protocols import AnswerProbe, Tokenizer
+from stridewise.jobs.mixtures import mixed, set_tasks
 from stridewise.tasks.agents.env import AgentEnv
 from stridewise.tasks.agents.problems import agent_problems
 from stridewise.tasks.data.conversations import hashed_extras
@@ -50,9 +52,9 @@ def toolbox_for(task: TaskSettings) -> Toolbox:
     return Toolbox(task.tools, task.grading, schema_of)
 
 
-def has_environment(source: Spec, task: TaskSettings) -> bool:
-    """Say whether an environment answers the turns of this source's problems."""
-    return bool(task.environment.environment_factory) or is_environment(source)
+def has_environment(data: Data, task: TaskSettings) -> bool:
+    """Say whether an environment answers the turns of any of these problems."""
+    return bool(task.environment.environment_factory) or any(map(is_environment, sources_of(data)))
 
 
 def environment_problems(source: Spec, task: TaskSettings, held_out: bool, needs_expert: bool = False) -> ProblemSet:
@@ -76,7 +78,7 @@ def environment_problems(source: Spec, task: TaskSettings, held_out: bool, needs
 
 
 def gradable_problems(
-    source: Spec,
+    source: Data,
     task: TaskSettings,
     reward_manager: RewardManager,
     held_out: bool,
@@ -84,6 +86,10 @@ def gradable_problems(
     optional: bool = False,
 ) -> ProblemSet:
     """With `optional`, the method learns without rewards, so questions that cannot be graded are left ungraded."""
+    if isinstance(source, Mixture):
+        tasks = set_tasks(source, task, reward_manager)
+        sets = [gradable_problems(t.source, t.task, t.reward_manager, held_out, limit, optional) for t in tasks]
+        return mixed(source, tasks, sets)
     if has_environment(source, task):
         found = environment_problems(source, task, held_out)
         found = replace(found, problems=found.problems[:limit])

@@ -9,6 +9,7 @@ from pydantic import TypeAdapter
 
 from stridewise.analysis.evaluation import Answered, Retrial
 from stridewise.config.configs import EvalConfig
+from stridewise.config.mixtures import own_rewards
 from stridewise.config.places import record_of
 from stridewise.core.problems import Problem
 from stridewise.jobs.code import columns_hash, refuse_edited_code, running_code
@@ -103,7 +104,8 @@ def open_stores(
     stores = [SetStore(folder, place, found.problems, settings) for place, found in enumerate(sets)]
     hashes = [found.digest for found in sets]
     identity = {"model_revision": source.revision, "data_hashes": hashes, "chat_template_hash": source.template_hash}
-    columns = {"columns_hashes": [columns_hash(found.problems) for found in sets]} if user_scorers(settings) else {}
+    reads_columns = user_scorers(settings) or any(map(own_rewards, config.sets.data))
+    columns = {"columns_hashes": [columns_hash(found.problems) for found in sets]} if reads_columns else {}
     with claim(folder.path, EvalFolder.MANIFEST), running_code(config) as code:
         before = begun_manifest(folder)
         if before:

@@ -8,6 +8,7 @@ from typing import Any
 from stridewise.analysis.earlier_training import record_earlier_runs
 from stridewise.analysis.overlap import record_training
 from stridewise.config.configs import RunConfig, TrainConfig
+from stridewise.config.mixtures import own_rewards
 from stridewise.config.places import nested, values_of, with_values
 from stridewise.core.protocols import POLICY
 from stridewise.core.ranks import Ranks
@@ -138,7 +139,7 @@ def _hashes(config: RunConfig, inputs: Inputs) -> dict[str, str | None]:
     hashes["chat_template_hash"] = inputs.sources[POLICY].template_hash
     if inputs.held_out:
         hashes["eval_data_hash"] = inputs.held_out.digest
-        if config.task.grading.reward or config.task.agent.agent:
+        if config.task.grading.reward or config.task.agent.agent or own_rewards(config.evaluation.eval_data):
             hashes["eval_data_columns_hash"] = columns_hash(inputs.held_out.problems)
     return hashes
 

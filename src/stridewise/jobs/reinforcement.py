@@ -43,6 +43,7 @@ from stridewise.tasks.graders.manager import RewardManager
 from stridewise.trainer.context import RolloutContext, StepContext
 from stridewise.trainer.curriculum import Curriculum
 from stridewise.trainer.data_order import Order
+from stridewise.trainer.mixture_order import MixtureOrder
 from stridewise.trainer.plan import Plan
 from stridewise.trainer.play import Sampling
 from stridewise.trainer.prefixes import AdaptivePrefixes
@@ -189,8 +190,7 @@ def _rollout_context(config: TrainConfig, inputs: Inputs, ranks: Ranks, order_of
     problems = inputs.problems
     for method in config.method.methods:
         problems = method.prepare(problems, inputs.library, config.seed)
-    kind_of_order = Curriculum if config.batches.curriculum else Order
-    order = kind_of_order(problems, config.batches.fresh_prompts, config.seed, order_offset)
+    order = _order_of(problems, config.batches, config.seed, order_offset)
     sampling = Sampling(
         config.sampling.group_size, config.sampling.max_new_tokens, config.sampling.temperature, keep=needs.branching
     )
@@ -199,6 +199,14 @@ def _rollout_context(config: TrainConfig, inputs: Inputs, ranks: Ranks, order_of
     return RolloutContext(
         env, env.tokenizer, order, sampling, config.seed, finder, ranks, answer_probe, config.length.steps, prefixes
     )
+
+
+def _order_of(problems: Sequence[Problem], batches: TrainBatchSettings, seed: int, offset: int) -> Order[Problem]:
+    if batches.curriculum:
+        return Curriculum(problems, batches.fresh_prompts, seed, offset, batches.data_weights)
+    if batches.data_weights:
+        return MixtureOrder(problems, batches.fresh_prompts, seed, offset, batches.data_weights)
+    return Order(problems, batches.fresh_prompts, seed, offset)
 
 
 def _with_inherited_weights(inputs: Inputs, settings: ModelSettings, folder: RunFolder) -> Sources:

@@ -50,8 +50,9 @@ def hashed_inputs(config: Config) -> dict[str, str]:
 def flat_values(config: Config) -> dict[str, Any]:
     """Return the stored value of each setting. The entries of a dict of inputs take the place of that dict."""
     values = values_of(config)
+    objects = objects_of(config)
     for name, field in fields_of(type(config)):
-        if isinstance(values[name], dict) and any(isinstance(role, Hashed) for role in field.metadata):
+        if isinstance(objects[name], dict) and any(isinstance(role, Hashed) for role in field.metadata):
             values |= {f"{name}.{entry}": value for entry, value in values.pop(name).items()}
     return values
 
@@ -158,5 +159,5 @@ def _refuse_other_names(folder: Path, recorded: Config, config: Config) -> None:
 
 def _is_older(data: str, folder: RunFolder) -> bool:
     """Return whether the data is a file that has not been modified since the run last read it."""
-    file = Path(data).expanduser()
+    file = Path(str(data)).expanduser()
     return file.is_file() and file.stat().st_mtime < (folder.path / folder.MANIFEST).stat().st_mtime

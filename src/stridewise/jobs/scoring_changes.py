@@ -26,7 +26,7 @@ def user_scorers(settings: Mapping[str, Any]) -> list[str]:
 
 def scored_by_user(rewards: Sequence[Spec], problems: Sequence[Problem]) -> bool:
     """Return whether anything but the built-in graders scores these problems."""
-    return bool(problems and (rewards or maker_of(problems[0])))
+    return any(rewards or maker_of(problem) or (problem.own_grading or {}).get("reward") for problem in problems)
 
 
 def held_out_change(folder: RunFolder, rollouts: RolloutContext, held_out: Sequence[Problem]) -> list[str]:

@@ -10,10 +10,11 @@ from pydantic import BeforeValidator, Field, NonNegativeInt, PositiveFloat, Posi
 
 from stridewise.analysis.comparison import held_out_sampling
 from stridewise.config.configs import TrainConfig
+from stridewise.config.mixtures import DataSetting
 from stridewise.config.objects import as_functions
 from stridewise.config.places import fields_of, record_of
 from stridewise.config.resolve import flatten, recipe_values, resolve
-from stridewise.core.settings import ONE_OR_MANY, Role, Settings, SpecSetting
+from stridewise.core.settings import ONE_OR_MANY, Role, Settings
 from stridewise.jobs.length import unsampled_settings
 from stridewise.jobs.study_stage import STAGE, arm_beside, has_stage, stage_config, without_stage
 from stridewise.methods.registry import PRESETS
@@ -41,7 +42,7 @@ class StudySettings(Settings):
     """The rates to try for each stage of `sft` that sets no `sft.lr`, each with every step size of the arm's RL."""
     tuning_seeds: PositiveInt = 3
     """The number of seeds with which each value is tried. Their mean score decides."""
-    validation_data: Annotated[SpecSetting | None, Role.PATH] = None
+    validation_data: Annotated[DataSetting | None, Role.PATH] = None
     """The problems on which the value is chosen. None of them may be in `eval_data`."""
     workers: PositiveInt | None = None
     """The number of runs that train at a time. Unset, it is one for each GPU, or else for each core."""

@@ -64,6 +64,7 @@ ADDED_SETTINGS: list[tuple[str, Any, tuple[str, ...]]] = [
     ("quantize", None, RUNS_AND_EVAL),
     ("optimizer", "adamw", RUNS),
     ("vllm_args", {}, RUNS_AND_EVAL),
+    ("data_weights", {}, TRAIN),
     ("prefix_column", None, TRAIN),
     ("replay.size", 0, TRAIN),
     ("replay.share", 0.5, TRAIN),

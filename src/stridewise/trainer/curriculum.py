@@ -7,7 +7,7 @@ A problem's pass rate p has a Beta posterior, and its weight is the expected var
 m is the recent pass rate of the problem's subject, or of all problems that have none. It alone weighs an unseen one.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -20,6 +20,7 @@ from stridewise.core.rollouts import Group
 from stridewise.core.seeds import generator
 from stridewise.core.verdicts import Reason
 from stridewise.trainer.data_order import Order
+from stridewise.trainer.mixture_order import with_set_shares
 from stridewise.utils import console
 
 PROBLEM_DECAY = 0.5
@@ -35,8 +36,17 @@ class Curriculum(Order[Problem]):
 
     depends_on = ("data",)
 
-    def __init__(self, problems: Sequence[Problem], per_step: int, seed: int, offset: int = 0) -> None:
+    def __init__(
+        self,
+        problems: Sequence[Problem],
+        per_step: int,
+        seed: int,
+        offset: int = 0,
+        weights: Mapping[str, float] | None = None,
+    ) -> None:
+        """With the `weights` of a mixture, each set keeps its share, and the pass rates decide within it."""
         super().__init__(problems, per_step, seed, offset)
+        self._set_weights = weights
         self._places = {id(problem): place for place, problem in enumerate(problems)}
         names, self._subjects = np.unique([problem.subject or "" for problem in problems], return_inverse=True)
         self._counts = np.zeros((len(problems), 2))
@@ -76,6 +86,8 @@ class Curriculum(Order[Problem]):
         a = self._counts[:, 0] + prior
         b = self._counts[:, 1] + 1 - prior
         weights = a * b / ((a + b) * (a + b + 1))
+        if self._set_weights:
+            return with_set_shares(weights, self._records, self._set_weights)
         return weights / weights.sum()
 
     def save(self, folder: Path) -> None:

@@ -9,6 +9,7 @@ from stridewise.commands.check.report import CheckConfig, CheckReport
 from stridewise.commands.check.survey import Survey
 from stridewise.commands.check.trial import try_reward, try_step, try_tools
 from stridewise.commands.options import MoreSettings, TrainOptions
+from stridewise.config.mixtures import own_rewards
 from stridewise.config.places import with_values
 from stridewise.config.resolve import recipe_values, resolve
 from stridewise.engine.settings import BUILTIN, VLLM, ModelSettings
@@ -64,12 +65,11 @@ def check(
         survey = Survey(config, reward_manager, env.questions if env else None)
         report = replace(survey.report(), tools=tools)
         failures = []
-        if config.task.grading.reward and survey.sample:
+        has_functions = bool(config.task.grading.reward or own_rewards(config.batches.data))
+        if has_functions and survey.sample:
             failures = try_reward(reward_manager, survey.sample, decisive=not source)
         if survey.wide_sample and not has_episodes(config):
-            report = report.with_warnings(
-                paid_cheats(reward_manager, survey.wide_sample, bool(config.task.grading.reward))
-            )
+            report = report.with_warnings(paid_cheats(reward_manager, survey.wide_sample, has_functions))
         report = report.with_warnings(failures)
         if source and env and survey.first and report.ok:
             workload = Workload(prompt_tokens or longest_prompt(env, survey.longest), report.eval_problems)

@@ -10,14 +10,14 @@ from stridewise.analysis.duplicates import ProblemIndex
 from stridewise.analysis.overlap import overlap_note
 from stridewise.commands.check.report import CheckConfig, CheckReport
 from stridewise.commands.check.trial import TRIAL_GROUPS
-from stridewise.config.parts import TaskSettings
+from stridewise.config.mixtures import Data
 from stridewise.core.problems import Problem
 from stridewise.jobs.data import gradable_problems, has_environment, unsplit
+from stridewise.jobs.mixtures import SetTask, set_tasks
 from stridewise.jobs.planning.workload import with_most_text
 from stridewise.tasks.data.problems import scan_problems, skips_bad_rows
 from stridewise.tasks.envs.question import QuestionEnv
 from stridewise.tasks.graders.manager import RewardManager
-from stridewise.utils.user_code import Spec
 
 FAULTS_SHOWN = 20
 _BATCH = 256
@@ -44,7 +44,7 @@ class Survey:
         draw = random.Random(config.seed).random
         for number, problem in enumerate(self._usable(config.batches.data, held_out=False)):
             seen.add(problem)
-            graders[config.task.grading.grader or problem.grader] += 1
+            graders[(problem.own_grading or {}).get("grader") or config.task.grading.grader or problem.grader] += 1
             self.first = self.first or problem
             self.longest.append(problem)
             if len(self.longest) > _BATCH:
@@ -79,22 +79,27 @@ class Survey:
             too_long=counts["too long"] if self._env else None,
         )
 
-    def _usable(self, source: Spec, held_out: bool, limit: int | None = None) -> Iterator[Problem]:
-        if self._config.task.agent.agent or has_environment(source, self._config.task):
+    def _usable(self, data: Data, held_out: bool, limit: int | None = None) -> Iterator[Problem]:
+        task = unsplit(self._config.task) if held_out else self._config.task
+        for one in set_tasks(data, task, self._reward_manager):
+            yield from map(one.labelled, self._usable_in(one, held_out, limit))
+
+    def _usable_in(self, one: SetTask, held_out: bool, limit: int | None) -> Iterator[Problem]:
+        if one.task.agent.agent or has_environment(one.source, one.task):
             if self._env:
                 self._env.prompt_faults([])  # It raises a fault that every prompt would have.
-            yield from gradable_problems(source, self._task(held_out), self._reward_manager, held_out, limit).problems
+            yield from gradable_problems(one.source, one.task, one.reward_manager, held_out, limit).problems
             return
         if self._config.method.needs.rewards_optional and not held_out:
-            found = gradable_problems(source, self._config.task, self._reward_manager, held_out, optional=True)
+            found = gradable_problems(one.source, one.task, one.reward_manager, held_out, optional=True)
             yield from self._showable(found.problems)
             return
-        skipped = skips_bad_rows(source, self._config.task.reading)
-        problems = self._readable(source, held_out, skipped)
+        skipped = skips_bad_rows(one.source, one.task.reading)
+        problems = self._readable(one, held_out, skipped)
         taken = islice(problems, limit)
         while batch := list(islice(taken, _BATCH)):
             gradable = []
-            for problem, fault in zip(batch, self._reward_manager.gold_faults(batch), strict=True):
+            for problem, fault in zip(batch, one.reward_manager.gold_faults(batch), strict=True):
                 if fault:
                     self._refuse("ungradable", f"{problem.id}: its gold answer cannot be graded: {fault}.", skipped)
                 else:
@@ -103,12 +108,9 @@ class Survey:
         for _ in problems:  # training reads all of the file, even where it evaluates only its start
             pass
 
-    def _task(self, held_out: bool) -> TaskSettings:
-        return unsplit(self._config.task) if held_out else self._config.task
-
-    def _readable(self, source: Spec, held_out: bool, skipped: bool) -> Iterator[Problem]:
-        reading = self._task(held_out).reading
-        for found in scan_problems(source, reading, held_out, need_answers=self._reward_manager.uses_grader):
+    def _readable(self, one: SetTask, held_out: bool, skipped: bool) -> Iterator[Problem]:
+        need_answers = one.reward_manager.uses_grader
+        for found in scan_problems(one.source, one.task.reading, held_out, need_answers=need_answers):
             if isinstance(found, Problem):
                 yield found
             else:

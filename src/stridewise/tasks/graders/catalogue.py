@@ -37,5 +37,6 @@ GRADERS = {
 
 
 def name_for(problem: Problem, override: str | None) -> str:
-    name = override or problem.grader
+    """The grader of the problem's set comes before the run's `override`, and that before the record's own."""
+    name = (problem.own_grading or {}).get("grader") or override or problem.grader
     return name if name in GRADERS else grader_name(name)

@@ -1,9 +1,9 @@
 """Turn responses into verdicts, by the built-in graders and by users' reward functions."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Self
+from typing import Any, Self
 
 from stridewise.core.problems import Problem
 from stridewise.core.verdicts import Reason, Verdict
@@ -26,11 +26,13 @@ _RUN_CODE = ("code", "code-output", "code-input", "reasoning-gym")
 class RewardManager:
     """Any thread may use it. Processes start when an answer first needs one, and end with the `with` block."""
 
-    def __init__(self, settings: GradingSettings) -> None:
+    def __init__(self, settings: GradingSettings, pool: Pool | None = None) -> None:
         self._settings = settings
         self._rewards = Rewards(settings)
-        self._pool = Pool(settings)
-        self._warnings, self._tried = Warnings(), False
+        self._pool = pool or Pool(settings)
+        self._warnings = Warnings()
+        self._tried = False
+        self._changed: dict[GradingSettings, RewardManager] = {settings: self}
 
     def __enter__(self) -> Self:
         return self
@@ -40,6 +42,18 @@ class RewardManager:
 
     def close(self) -> None:
         self._pool.close()
+
+    def with_changes(self, changes: Mapping[str, Any] | None) -> "RewardManager":
+        """Return the manager of a set that has some grading settings of its own. It shares this one's processes."""
+        if not changes:
+            return self
+        settings = self._settings.model_copy(update=changes)
+        if settings not in self._changed:
+            self._changed[settings] = RewardManager(settings, self._pool)
+        return self._changed[settings]
+
+    def of(self, problem: Problem) -> "RewardManager":
+        return self.with_changes(problem.own_grading)
 
     @property
     def uses_grader(self) -> bool:
@@ -56,9 +70,17 @@ class RewardManager:
         return self._settings.reward_threshold is not None
 
     def judge(self, responses: Sequence[Completion]) -> list[Verdict]:
+        """Judge each response by the rewards of its set. A function gets all of a set's responses in one call."""
+        places: dict[RewardManager, list[int]] = {}
+        for place, response in enumerate(responses):
+            places.setdefault(self.of(response.problem), []).append(place)
+        verdicts: dict[int, Verdict] = {}
+        for manager, share in places.items():
+            verdicts.update(zip(share, manager._judge_alike([responses[place] for place in share]), strict=True))
+        return [verdicts[place] for place in range(len(responses))]
+
+    def _judge_alike(self, responses: Sequence[Completion]) -> list[Verdict]:
         """In an environment, the grader is a term of the reward only if `reward` names it."""
-        if not responses:
-            return []
         is_graded = self.uses_grader and (self.has_functions or responses[0].earned is None)
         verdicts = self.grade(responses) if is_graded else None
         if verdicts is None or self._settings.reward:
@@ -141,7 +163,7 @@ class RewardManager:
             if id(problem) not in faults:
                 faults[id(problem)] = self._fault(problem)
             text = without_thinking(response.text, response.thinking)
-            answer = grader.find(AnswerText(text, response.cut_off, self._settings.strict, problem))
+            answer = grader.find(AnswerText(text, response.cut_off, self.of(problem)._settings.strict, problem))
             answers.append(answer)
             if fault := faults[id(problem)]:
                 outcomes.append(Verdict.of(Reason.GRADER_ERROR, detail=f"the gold answer cannot be used: {fault}"))

@@ -79,8 +79,8 @@ def why_unprobeable(problems: Sequence[Problem], reward_manager: RewardManager, 
     for problem in problems:
         if cue_for(problem, grader) is None:
             return f"{problem.id} is answered by a program or has no gold answer"
-    if not reward_manager.uses_grader:  # Otherwise the golds were checked when they were read.
-        for problem, fault in zip(problems, reward_manager.grader_faults(problems), strict=True):
-            if fault:
-                return f"{problem.id} has no gold answer that a grader can check ({fault})"
+    unchecked = [problem for problem in problems if not reward_manager.of(problem).uses_grader]
+    for problem, fault in zip(unchecked, reward_manager.grader_faults(unchecked), strict=True):
+        if fault:
+            return f"{problem.id} has no gold answer that a grader can check ({fault})"
     return None
