@@ -10,6 +10,7 @@ import pyarrow.parquet as pq
 import pytest
 import tiny
 import torch
+from agent_helpers import ask, user
 from runs_helpers import assert_same_run, metrics
 from scale.ranked import gradients
 from scale.standin import serving
@@ -265,6 +266,23 @@ def test_each_row_of_a_rewritten_context_is_scored_by_itself(student, teacher, s
         model = tiny.plain_model(folder)
         expected = [*plain(model, first, [4]), 0, 0, 0, 0, *plain(model, second, [6, 3])]
         np.testing.assert_allclose(rollout.extras["teacher_logprobs"], expected, atol=1e-4)
+
+
+def test_an_agent_that_rewrites_its_context_is_scored_row_by_row(train, teacher):
+    def agent(row, endpoint):
+        for question in ("say 1 ?", "now say 2 ?"):
+            ask(endpoint, [user(question)])
+        return 0.0
+
+    frozen = tiny.plain_model(teacher)
+    for record in records_of(train(agent=agent, prompts=1, group_size=2)):
+        [start] = record["row_starts"]
+        tokens = record["tokens"]
+        second_turn = record["mask"].index(True, start)
+        first = plain(frozen, record["prompt"], tokens[:start])
+        second = plain(frozen, tokens[start:second_turn], tokens[second_turn:])
+        expected = np.array([*first, *[0] * (second_turn - start), *second]) - record["logprobs"]
+        np.testing.assert_allclose(record["advantage"], expected, atol=1e-4)
 
 
 @pytest.mark.parametrize("of_self", [False, True])
