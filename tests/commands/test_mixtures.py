@@ -84,7 +84,7 @@ def test_each_set_is_read_graded_drawn_and_evaluated_in_its_own_way(recipe, tmp_
     stridewise.train(recipe, steps=2, out=tmp_path / "resumed")
     assert pq.read_table(tmp_path / "resumed" / "rollouts").to_pylist() == rows
     assert "talk" in stridewise.report(run.folder).read_text()
-    assert len(stridewise.credit(run.folder)) == len(rows)
+    assert len(list(stridewise.credit(run.folder))) == len(rows)
     stridewise.train(from_checkpoint=run.folder / "checkpoints" / "step-000002", steps=3, out=tmp_path / "fork")
     assert "subject/talk/reward" in metrics(tmp_path / "fork")[2]
 
