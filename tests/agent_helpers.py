@@ -2,6 +2,7 @@
 
 import json
 import os
+import time
 import urllib.error
 import urllib.request
 from contextlib import closing, contextmanager
@@ -25,6 +26,13 @@ os.environ["OPENAI_AGENTS_DISABLE_TRACING"] = "1"  # Or else openai-agents sends
 
 PARAMETERS = {"type": "object", "properties": {"text": {"type": "string"}}}
 TOOLS = [{"type": "function", "function": {"name": "echo", "description": "Repeat.", "parameters": PARAMETERS}}]
+
+
+def until(condition):
+    deadline = time.monotonic() + 30
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.01)
 
 
 def user(text):

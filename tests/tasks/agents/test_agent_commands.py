@@ -175,7 +175,6 @@ def agent_file(tmp_path):
 
 
 def test_a_run_resumes_exactly_and_not_with_an_edited_agent(tiny_model, tiny_data, tmp_path, agent_file, monkeypatch):
-    monkeypatch.setattr("stridewise.trainer.play.GRACE_SECONDS", 30)
     options = SMALL | {"model": tiny_model, "data": tiny_data, "agent": f"{agent_file}:agent", "steps": 3, "lr": 1e-2}
     stridewise.train(out=tmp_path / "unbroken", **options)
 

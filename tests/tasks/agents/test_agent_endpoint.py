@@ -12,7 +12,7 @@ from pathlib import Path
 import openai
 import pytest
 import tooling
-from agent_helpers import TOOLS, Policy, agent_env, ask, client, play, play_groups, post, problem, user
+from agent_helpers import TOOLS, Policy, agent_env, ask, client, play, play_groups, post, problem, until, user
 
 from stridewise.tasks.agents import loading, server
 from stridewise.tasks.agents.episode import AgentEpisode
@@ -22,13 +22,6 @@ from stridewise.utils.errors import InputError
 
 GO = {"messages": [user("Go.")]}
 CALLS = tooling.call("echo", text="é") + "\n" + tooling.call("echo", text="b")
-
-
-def until(condition):
-    deadline = time.monotonic() + 30
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.01)
 
 
 def test_a_stream_adds_up_to_the_same_response():

@@ -10,7 +10,7 @@ import numpy as np
 import openai
 import pytest
 import tooling
-from agent_helpers import TOOLS, Policy, agent_env, ask, contexts, play, play_groups, problem, user
+from agent_helpers import TOOLS, Policy, agent_env, ask, contexts, play, play_groups, problem, until, user
 
 from stridewise.core.verdicts import Reason
 from stridewise.trainer.continuations import Prefix, continue_and_grade
@@ -65,8 +65,7 @@ def test_what_is_no_result_is_unjudged():
         assert verdict.reward is None and verdict.failures["agent"].startswith("the agent returned")
 
 
-def test_reward_functions_get_the_answers_in_one_call_on_the_trainers_thread(monkeypatch):
-    monkeypatch.setattr("stridewise.trainer.play.GRACE_SECONDS", 30)
+def test_reward_functions_get_the_answers_in_one_call_on_the_trainers_thread():
     calls = []
 
     def length(completions, **_):
@@ -112,7 +111,7 @@ def test_an_agent_that_raises_hangs_or_makes_no_call_costs_only_its_episode(caps
     assert [verdict.metrics["agent/failed"] for verdict in verdicts] == [1] * 5 + [0]
     causes = ["made no call", "raised KeyError at line", "raised SystemExit", "agent_seconds=1.5", "agent_seconds=1.5"]
     assert all(cause in verdict.detail for cause, verdict in zip(causes, verdicts, strict=False))
-    assert sorted(stopped) == ["async", "plain"]
+    until(lambda: sorted(stopped) == ["async", "plain"])
     prompts = [tooling.tokenizer("qwen3").decode(group.prompt) for group in groups]
     assert not any(key in f"{verdicts} {prompts} {capsys.readouterr()}" for key in keys)
 
