@@ -16,7 +16,7 @@ import stridewise
 from stridewise.core.arrays import as_tokens
 from stridewise.utils import files
 
-SETS = {"Ones <b>": "1", "zeros": "0"}
+SETS = {"Only ones": "1", "zeros": "0"}
 STEPS = 5
 
 
@@ -41,7 +41,7 @@ def run(tiny_model, tmp_path_factory):
         steps=STEPS,
         prompts=4,
         group_size=4,
-        max_new_tokens=5,
+        max_new_tokens=10,
     )
     stridewise.report(trained.folder)
     return trained.folder
@@ -123,8 +123,11 @@ def test_each_held_out_set_has_its_curve_and_its_paired_gain(show, run):
 
 def test_sets_have_their_own_verdicts_and_their_own_measures(visit, tmp_path):
     """One set gains, one loses, and one has rewards but no accuracy."""
-    folder = made.run(tmp_path, lines=[made.metrics(1)], eval_data={"up": "a", "down": "b", "style": "c"})
-    for step, rights in {0: {"up": 2, "down": 18, "style": 9}, 1: {"up": 18, "down": 2, "style": 10}}.items():
+    folder = made.run(tmp_path, lines=[made.metrics(1)], eval_data={"better": "a", "dropped": "b", "style": "c"})
+    for step, rights in {
+        0: {"better": 2, "dropped": 18, "style": 9},
+        1: {"better": 18, "dropped": 2, "style": 10},
+    }.items():
         lines = []
         for name, right in rights.items():
             scored = {"reason": "scored", "correct": None} if name == "style" else {}
