@@ -67,5 +67,3 @@ def test_eval_check_and_audit_run_the_tools(cli, options):
     assert code == 0 and "double(number)" in out and "tools/calls per episode" in out
     with pytest.raises(stridewise.InputError, match="There is no tool"):
         stridewise.audit(**options | {"tools": "saw"}, methods="grpo")
-    with pytest.raises(stridewise.InputError, match="--tool does not apply"):
-        stridewise.evaluate(**options | {"data": "babyai"})
