@@ -26,7 +26,7 @@ LONGER_GRPO = "grpo-equal-tokens"
 
 
 def audit() -> None:
-    result = stridewise.audit(RECIPE, methods=AUDITED, forecast=False, limit=24, group_size=2, continuations=4)
+    result = stridewise.audit(RECIPE, methods=AUDITED, forecast=False, limit=64, group_size=2, continuations=4)
     print(f"{result.responses} episodes, {result.steps} turns; reliability {result.reliability}")
     for name, agreement in result.agreement.items():
         print(f"{name}: {agreement}; over the control {result.over_control.get(name)}", flush=True)

@@ -12,7 +12,7 @@ from released import golden_runs
 from runs_helpers import assert_same_run, metrics
 
 import stridewise
-from stridewise.analysis.truth import estimate_truth
+from stridewise.analysis.truth import TRUE_ADVANTAGES, with_truth
 from stridewise.config.resolve import resolve
 from stridewise.core.arrays import as_tokens
 from stridewise.core.env import Env
@@ -121,7 +121,8 @@ def test_a_continuations_value_has_the_bonuses_of_its_whole_episode():
     [group], _ = with_credit(phase.prober.probe(groups, context)[0], phase)
     assert group.rollouts[0].extras["values"].tolist() == [0.5 - 1 + 5, 0.75 - 1 + 10, 0.5 - 1 + 10]
     assert group.rollouts[0].advantage[::2].tolist() == [5.25, -0.25, 0.5]
-    assert estimate_truth(groups, context, 4)[0].advantages.mean(axis=0).tolist() == [5.25, -0.25, 0.5]
+    [audited] = with_truth(groups, context, 4, phase)
+    assert TRUE_ADVANTAGES.of(audited.rollouts[0]).tolist() == [5.25, -0.25, 0.5]
 
 
 def test_a_step_whose_continuations_cannot_be_judged_passes_its_credit_to_the_one_before():

@@ -146,7 +146,7 @@ def test_refill_replaces_only_uniform_groups_and_stops_at_its_cap():
         def __init__(self, supply):
             self.supply = iter(supply)
 
-        def roll_out(self, problems, purpose):
+        def roll_out(self, problems, purpose, reveal):
             return [next(self.supply) for _ in problems]
 
     mixed, fresh, last = group(0, 1), group(1, 0), group(0, 0)

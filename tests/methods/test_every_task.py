@@ -22,6 +22,7 @@ from stridewise.methods.feedback.critiques import Critique
 from stridewise.methods.feedback.verifying import Casebook
 from stridewise.methods.registry import PRESETS
 from stridewise.runs.folder import RunFolder
+from stridewise.trainer import play
 
 GAMES = Path(__file__).with_name("games.py")
 EXAMPLES = Path(__file__).parents[2] / "examples"
@@ -137,7 +138,8 @@ def words(tokens):
 
 
 @pytest.mark.parametrize("kind", ["environment", "agent"])
-def test_a_redirection_resumes_from_its_casebook_and_reads_the_critique_after_the_turns_that_it_keeps(train, kind):
+def test_a_redirection_resumes_exactly_and_reads_the_critique_after_the_turns_that_it_keeps(train, kind, monkeypatch):
+    monkeypatch.setattr(play, "GRACE_SECONDS", 60)  # An agent that misses its batch would change the rounding.
     feedback = {"method": "stride-feedback", **FEEDBACK}
     whole, records = train(kind, "whole", steps=3, **feedback)
     train(kind, "broken", steps=2, **feedback)
@@ -153,6 +155,19 @@ def test_a_redirection_resumes_from_its_casebook_and_reads_the_critique_after_th
             assert words(record["prompt"]).startswith("<s> so ")
 
 
+def test_no_reward_function_sees_the_critique_of_a_redirection(train):
+    texts = []
+
+    def reward(solution_str, **_):
+        texts.append(solution_str)
+        return 0.0
+
+    _, records = train("environment", steps=3, method="stride-feedback", reward=reward, **FEEDBACK)
+    assert records[-1]["review"]["anchor"] == 3 and len(texts) >= len(records)
+    assert "<unk> 3 3 3" in words(records[-1]["prompt"])
+    assert not any("<unk> 3 3 3" in text or "<unk> 2 2 2" in text for text in texts)
+
+
 def test_a_casebook_of_an_earlier_release_loads(tmp_path):
     review = {"case": "4-0", "steps": ["So 1."], "ends": [3], "right": False, "solution": [9, 4, 2]}
     (tmp_path / "casebook.json").write_text(json.dumps({"counts": [1, 0], "failures": [review]}))
@@ -161,10 +176,9 @@ def test_a_casebook_of_an_earlier_release_loads(tmp_path):
     assert (casebook.failures[0].solution, casebook.failures[0].seed) == ((9, 4, 2), None)
 
 
-def test_a_hint_reaches_an_environments_prompt_and_its_replays(train):
-    settings = {"method": "vineppo", "ctrl_r.hint": "3 {phrase} 3", **QUICK["vineppo"]}
-    train("environment", **settings)
-    _, records = train("environment", steps=2, **settings)
+@pytest.mark.parametrize("kind", ["environment", "agent"])
+def test_a_hint_reaches_an_episodes_prompt_and_its_replays(train, kind):
+    _, records = train(kind, method="vineppo", **QUICK["vineppo"], **{"ctrl_r.hint": "3 {phrase} 3"})
     assert all(words(record["prompt"]).endswith("? 3 so 3 </s> now") for record in records)
 
 
@@ -183,7 +197,7 @@ def test_a_credit_by_turn_is_the_same_live_replayed_and_on_arrays(train):
         for found in (record["advantage"], replayed.advantage, applied):
             np.testing.assert_allclose(found, expected, atol=1e-5)
 
-    with pytest.raises(stridewise.InputError, match="'turn_rewards' has 1 values. Give 3, one for each turn"):
+    with pytest.raises(stridewise.InputError, match="Give 3, one for each turn"):
         stridewise.advantages(TO_GO, rewards=rewards, groups=groups, **columns | {"turn_rewards": [[1]] * 4})
 
 
