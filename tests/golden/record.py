@@ -16,6 +16,7 @@ from released import golden_runs
 import stridewise
 
 FOLDER = Path(__file__).resolve().parent
+TEACHER = golden_runs.HERE / "format-1" / "guided" / "model"
 
 BASE = golden_runs.BASE | {"steps": 3}
 SHORT_CYCLE = golden_runs.PROMPTS | {"generator_steps": 1, "rounds": 1, "stuck_samples": 4}
@@ -28,6 +29,7 @@ RUNS = golden_runs.RUNS | {
     "stride-feedback": {"method": "stride-feedback", "prompts": 10, "steps": 4, "feedback": SHORT_CYCLE},
     "frozen-verifier": {"method": "stride-feedback", "prompts": 10, "feedback": SHORT_CYCLE | {"frozen": True}},
     "tango": {"method": "tango", "lora": 2, "feedback": SHORT_CYCLE},
+    "distill": {"method": "distill", "teacher": str(TEACHER), "distill": {"reward_weight": 1}},
 }
 
 

@@ -1,5 +1,6 @@
 """The loop over a run's steps. A signal or a failure saves what is finished."""
 
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -65,7 +66,7 @@ class Loop:
                 while not self._is_over:
                     metrics = self._step()
                     track(self._done, metrics)
-                    progress.update(self._done, progress_line(metrics))
+                    progress.update(self._done, progress_line(metrics), self._likely_last_step)
                     self._interrupts.release()
 
                     held_out = self._evaluate_if_due(track, self._is_over)
@@ -82,6 +83,13 @@ class Loop:
     def _is_over(self) -> bool:
         is_spent = any(budget and self._spent[metric] >= budget for metric, budget in self._length.budgets.items())
         return self._done >= self._length.steps or is_spent
+
+    @property
+    def _likely_last_step(self) -> int:
+        """The last step, or the one at which a budget runs out if the steps go on costing what they have."""
+        shares = [self._spent[metric] / budget for metric, budget in self._length.budgets.items() if budget]
+        spent_by = [max(self._done, math.ceil(self._done / share)) for share in shares if share]
+        return min([self._length.steps, *spent_by])
 
     def _step(self) -> Metrics:
         """Run, record and save the next step. From its update on, a signal waits until it is released."""

@@ -98,12 +98,14 @@ class Progress:
         if self._live:
             self._bar.stop()
 
-    def update(self, done: int, status: str = "") -> None:
+    def update(self, done: int, status: str = "", total: int | None = None) -> None:
+        """`total` is a new estimate of the whole."""
+        self._total = total or self._total
         now = time.monotonic()
         left = (now - self._started) / max(done - self._first, 1) * (self._total - done)
         line = "  ".join(filter(None, [f"{self._unit} {done}/{self._total}", f"{duration(left)} left", status]))
         if self._live:
-            self._bar.update(self._task, completed=done, description=printable(line))
+            self._bar.update(self._task, total=self._total, completed=done, description=printable(line))
         elif now - self._logged >= self._log_every:
             self._logged = now
             note(line)
