@@ -13,7 +13,7 @@ from stridewise.core.arrays import Floats, Mask, as_tokens
 from stridewise.core.columns import read_numbers
 from stridewise.core.problems import Message, Problem
 from stridewise.core.rollouts import Group, Rollout
-from stridewise.jobs.stored_rollouts import stored_verdict, with_turn_rewards
+from stridewise.jobs.stored_rollouts import stored_verdict
 from stridewise.methods.registry import CREDITS, PRESETS, MethodSettings
 from stridewise.methods.spec import STORED, Stored
 from stridewise.trainer.plan import with_credit
@@ -140,7 +140,6 @@ class ArrayCredit:
                 text=str(row.get("text", "")),
                 verdict=stored_verdict(row["rewards"], row.get("correct")),
             )
-            rollout = with_turn_rewards(rollout, row.get("turn_rewards"))
             for column in self.method.columns if rollout.reward is not None else ():
                 if (value := row.get(column.name)) is not None or not column.optional:
                     rollout = column.put(rollout, column.read(value, rollout))

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -52,7 +52,7 @@ def stored_rollout(
         if missing := [n for n in ("group", "tokens", *(() if verdict.reward is None else read)) if get(n) is None]:
             fix = next((column.if_missing for column in credit.columns if column.name in missing), _fix(missing[-1]))
             raise ValueError(f"it has no {' or '.join(map(repr, missing))}, which {name} needs. {fix}")
-        rollout = with_turn_rewards(_rollout(get, verdict), get("turn_rewards"))
+        rollout = _rollout(get, verdict)
         for column in columns:
             if (value := get(column.name)) is not None and (verdict.reward is not None or column not in credit.columns):
                 rollout = column.put(rollout, _converted(column.name, partial(column.read, value, rollout)))
@@ -100,14 +100,6 @@ def _rollout(get: Callable[[str], Any], verdict: Verdict) -> Rollout:
         phrases=None if phrases is None else _converted("phrases", lambda: tuple(Phrase(**p) for p in phrases)),
         row_starts=read_row_starts(get("row_starts"), mask),
     )
-
-
-def with_turn_rewards(rollout: Rollout, value: Any) -> Rollout:
-    """Give the verdict a stored reward for each turn. Without those, the last turn has earned the whole reward."""
-    if value is None or rollout.verdict is None or rollout.reward is None:
-        return rollout
-    rewards = read_numbers("turn_rewards", value, rollout.turns, "turn")
-    return replace(rollout, verdict=replace(rollout.verdict, turn_rewards=tuple(rewards.tolist())))
 
 
 def stored_verdict(reward: Any, correct: Any, bonus: Any = None) -> Verdict:

@@ -187,9 +187,10 @@ def stored_reader(credit: str, rollout: Rollout) -> Reader:
         stored = STORED.of(rollout)
         if name == "turns":
             return rollout.turn_spans
-        if name == "turn_rewards":
+        value = stored.get(name)
+        if value is None and name == "turn_rewards":  # The last turn has then earned the whole reward.
             return _turn_rewards(rollout)
-        if (value := stored.get(name)) is None:
+        if value is None:
             raise InputError(f"The credit {credit} reads '{name}', and {stored.where} has none. {stored.fix(name)}")
         try:
             return _converted(name, value, rollout, read)
@@ -214,6 +215,10 @@ def _converted(name: str, value: Any, rollout: Rollout, read: Reader) -> Any:
         return POTENTIALS.read(value, CUTS.put(rollout, read(CUTS.name)))
     if name == "prompt":
         return read_numbers(name, value, ids=True)
+    if name == "turn_rewards":
+        assert rollout.verdict
+        earned = tuple(read_numbers(name, value, rollout.turns, "turn").tolist())
+        return _turn_rewards(replace(rollout, verdict=replace(rollout.verdict, turn_rewards=earned)))
     if name == "logprobs":
         return read_numbers(name, value, len(rollout.tokens))
     adapter, kind = _KINDS[name]
