@@ -32,9 +32,9 @@ class AgentJudge:
             self._has_paid_below_zero = True
 
         # Without reward functions, answers go to the grader, and the agent's own rewards do not.
-        has_functions = self._reward_manager.has_functions
         batches: dict[bool, dict[Attempt, Completion]] = {True: {}, False: {}}
         for attempt, ending in ended.items():
+            has_functions = self._reward_manager.of(attempt.problem).has_functions
             if isinstance(ending.outcome, Returned) or (has_functions and isinstance(ending.outcome, Unfinished)):
                 completion = _completion(attempt, ending)
                 batches[has_functions or completion.earned is None][attempt] = completion
