@@ -84,7 +84,12 @@ def audit(folders):
         if ground in done:
             continue
         found = stridewise.audit(
-            **task(ground, folder), data=folder / "train.jsonl", methods=list(methods.values()), **BATCHES, **AUDIT
+            **task(ground, folder),
+            data=folder / "train.jsonl",
+            methods=list(methods.values()),
+            out=f"runs/audit-{ground}",
+            **BATCHES,
+            **AUDIT,
         )
         record(
             "audit",
