@@ -5,6 +5,7 @@ import random
 import runpy
 import sys
 import time
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -230,6 +231,13 @@ def test_records_that_differ_in_any_column_are_other_problems():
     rows = [{"prompt": ASK, "key": "first"}, {"prompt": ASK, "key": "second"}, {"prompt": ASK, "key": "first"}]
     first, second, again = (problem.question for problem in problems_of(rows, environment_factory=Counter))
     assert first == again != second and "first" not in first
+
+
+def test_a_set_of_a_mixture_keeps_its_own_grading():
+    [problem] = problems_of([{"prompt": ASK, "start": 5}], environment_factory=Counter)
+    problems = [problem, replace(problem, own_grading={"reward_threshold": 0.5})]
+    with tool_env(tooling.tokenizer("qwen2_5"), environment_factory=Counter) as env:
+        assert [episode.correct for episode in rollouts_of(played(env, problems, ["Done."]))] == [None, True]
 
 
 def test_a_failure_costs_only_its_episode(capfd):

@@ -54,7 +54,7 @@ class _Lease:
 class FactoryEnv(StatefulEnv):
     """An episode ends with the first turn that calls no tool. Instances are reused, unless they have failed."""
 
-    def __init__(self, spec: Spec, questions: ToolEnv, settings: EnvSettings) -> None:
+    def __init__(self, spec: Spec, questions: ToolEnv, settings: EnvSettings, has_reward_functions: bool) -> None:
         super().__init__(questions, settings)
         self._factory = load_function(spec)
         self._toolbox = questions.toolbox
@@ -71,20 +71,19 @@ class FactoryEnv(StatefulEnv):
         self._methods = [name for name in members if name not in ("reset", "get_reward") and not name.startswith("_")]
         self._gives_reward = "get_reward" in members
         self._offers_snapshots = {"_snapshot", "_restore"} <= set(members)
-        self._refuse_faults(members)
+        self._refuse_faults(members, has_reward_functions)
         self._tool_names = [*self._toolbox.names, *self._methods]
         self._schemas = [*self._toolbox.schemas, *(self._toolbox.describe(getattr(first, m)) for m in self._methods)]
         self._prompts = _PromptsWithTools(
             questions.tokenizer, questions.reward_manager, questions.system_prompt, schemas=self._schemas
         )
 
-    def _refuse_faults(self, members: Sequence[str]) -> None:
+    def _refuse_faults(self, members: Sequence[str], has_reward_functions: bool) -> None:
         if "reset" not in members:
             raise InputError(f"The environment {self._name} has no method 'reset'. Define reset(self, **record).")
         if shared := [name for name in self._methods if name in self._toolbox.names]:
             raise InputError(f"A tool and a method of {self._name} have the name {shared[0]}. Rename one.")
-        has_other_rewards = self._questions.reward_manager.has_functions
-        if not (self._gives_reward or has_other_rewards or len(self._settings.environment_factory) > 1):
+        if not (self._gives_reward or has_reward_functions or len(self._settings.environment_factory) > 1):
             raise InputError(
                 f"Nothing rewards the episodes of {self._name}. Give it a method get_reward, or give --reward: a "
                 "function that reads `environments`, or `grader` to compare the last turn with a gold answer."

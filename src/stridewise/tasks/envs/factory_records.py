@@ -104,8 +104,8 @@ def _messages(prompt: Any) -> tuple[Message, ...]:
     """The last message keeps the spaces at its end, since an observation follows them."""
     *earlier, last = (prompt and read_messages(prompt)) or (Message("user", ""),)
     written = prompt[-1].get("content") if isinstance(prompt, list) and prompt else prompt
-    spaces = written[len(written.rstrip(" ")) :] if isinstance(written, str) else ""
-    return *earlier, replace(last, content=last.content.rstrip(" ") + spaces)
+    spaces = written[len(written.rstrip()) :] if isinstance(written, str) else ""
+    return *earlier, replace(last, content=last.content.rstrip() + spaces)
 
 
 def _usable(source: Spec, read: Sequence[Problem | RowError], skip: bool) -> list[Problem]:

@@ -144,10 +144,10 @@ class MultiTurnEnv(StatefulEnv):
 
     def _scored(self, completions: Mapping[Episode, Completion], done: bool) -> list[Completion | Failure]:
         """Beside reward functions, earning nothing need not mean that an episode is lost."""
-        rewards = self._questions.reward_manager
         scored: list[Completion | Failure] = []
         for episode, completion in completions.items():
             progress = self._progress[episode]
+            rewards = self._questions.reward_manager.of(episode.problem)
             won = progress.won
             if won is None and not (rewards.has_functions or rewards.has_threshold):
                 won = _won_by_rewards(progress.rewards, done)

@@ -118,7 +118,7 @@ class StatefulEnv(Env):
             return Failure(
                 f"its first observation makes {len(prompt):,} tokens, and the model's context is {context:,}"
             )
-        self._progress[episode] = Progress(posed)
+        self._progress[episode] = Progress(replace(posed, own_grading=episode.problem.own_grading))
         return prompt
 
     def _answer(self, attempts: Sequence[Attempt], outcomes: Sequence[Outcome | Failure]) -> list[Reply]:

@@ -41,7 +41,7 @@ class TaskEnv(Env):
             return self._agent or self.questions
         key = maker.factory if isinstance(maker, FactoryRecord) else maker
         if key not in self._environments:
-            self._environments[key] = self._opened(key)
+            self._environments[key] = self._opened(key, problem)
         return self._environments[key]
 
     def begin(self, episodes: Sequence[Episode]) -> Replies:
@@ -79,10 +79,11 @@ class TaskEnv(Env):
             _, environment = self._environments.popitem()
             environment.close()
 
-    def _opened(self, key: EnvSpec | str) -> StatefulEnv:
+    def _opened(self, key: EnvSpec | str, problem: Problem) -> StatefulEnv:
         if isinstance(key, EnvSpec):
             return MultiTurnEnv(key, self.questions, self._settings)
-        return FactoryEnv(self._settings.environment_factory[key], self.questions, self._settings)
+        has_functions = self.reward_manager.of(problem).has_functions
+        return FactoryEnv(self._settings.environment_factory[key], self.questions, self._settings, has_functions)
 
     def _ask(self, items: Sequence[Item], call: Callable[[Env, Sequence[Item]], Sequence[Answer]]) -> list[Answer]:
         replies: dict[Item, Answer] = {}
