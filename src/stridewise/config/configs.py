@@ -19,6 +19,7 @@ from stridewise.tasks.data.problems import ReadingSettings
 from stridewise.tasks.envs.settings import EnvSettings
 from stridewise.trainer.play import Sampling
 from stridewise.utils.errors import InputError
+from stridewise.utils.user_code import Spec
 
 LENGTHS = ("steps", "epochs")
 """The settings of which either says how long a run is."""
@@ -114,6 +115,11 @@ class SftConfig(RunConfig):
         if isinstance(self.batches.data, Mixture):
             raise ValueError("sft learns from one source, and not a mixture. Put the records into one file or folder")
         return self
+
+    @property
+    def source(self) -> Spec:
+        assert not isinstance(self.batches.data, Mixture)
+        return self.batches.data
 
 
 class TrainConfig(RunConfig):

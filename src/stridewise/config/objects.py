@@ -69,6 +69,8 @@ def _records(name: str, value: Any) -> Any:
     if callable(value) and not isinstance(value, Sized):
         return _named(value)  # an environment's class
     kind = type(value).__name__
+    if hasattr(value, "reset") and hasattr(value, "step"):
+        raise InputError(f"{name} is one instance of {kind}, and each episode needs its own. Give {name}={kind}.")
     if isinstance(value, Mapping):
         first = next(iter(value), "train")
         fix = f"Pick one split, as in {name}=dataset[{first!r}]." if "Dataset" in kind else f"Give {_KINDS}."

@@ -123,7 +123,8 @@ def _with_sets_gathered(values: Mapping[str, Any]) -> dict[str, Any]:
             del gathered[key]
             sets = gathered[setting] if isinstance(gathered.get(setting), dict) else {}
             name, own_key = [*inner, SOURCE][:2]
-            table = sets.get(name) if isinstance(sets.get(name), dict) else {SOURCE: sets.get(name)}
+            earlier = sets.get(name)
+            table = earlier if isinstance(earlier, dict) else {SOURCE: earlier}
             gathered[setting] = as_data(setting, {**sets, name: {**table, own_key: value}})
     return gathered
 

@@ -25,7 +25,7 @@ from stridewise.utils.errors import InputError
 
 def read_lessons(config: SftConfig) -> ProblemSet | RunFolder | list[Demonstration]:
     """Return an environment's problems, an earlier run, or a file's records, before a tokenizer loads."""
-    data = config.batches.data
+    data = config.source
     if is_environment(data):
         return environment_problems(data, config.task, held_out=False, needs_expert=True)
     if isinstance(data, str) and (earlier := RunFolder(Path(data).expanduser())).begun:
@@ -40,13 +40,13 @@ def examples_of(
     data: RunFolder | Sequence[Demonstration], config: SftConfig, tokenizer: Tokenizer, tools: Sequence[Schema]
 ) -> list[Group]:
     """Tokenize a run's right rollouts or a file's records."""
-    name = str(config.batches.data)
+    name = str(config.source)
     if isinstance(data, RunFolder):
         stored = [str(data.rollouts(step)) for step in data.steps("rollouts")]
         rows = (row for file in stored for row in read_rows(file, Reading(exact_floats=True)))
         examples = list(from_rollouts(rows, tokenizer))
     else:
-        skips = skips_bad_rows(config.batches.data, config.task.reading)
+        skips = skips_bad_rows(config.source, config.task.reading)
         records = _taught(data, config.teaching, name, skips, config.seed) if config.teaching.on else data
         examples = _tokenized(records, name, skips, tokenizer, config.task.system_prompt, tools)
     return _fitting(examples, name, config.task.reading.skip_bad_rows, tokenizer.context)

@@ -46,7 +46,7 @@ def set_tasks(data: Data, task: TaskSettings, reward_manager: RewardManager) -> 
 
 def mixed(mixture: Mixture, tasks: Sequence[SetTask], sets: Sequence[ProblemSet]) -> ProblemSet:
     """Join the sets. The digest covers how each is graded, but not where its reward functions lie."""
-    problems = []
+    problems: list[Problem] = []
     described = []
     for task, found in zip(tasks, sets, strict=True):
         problems += map(task.labelled, found.problems)
