@@ -73,6 +73,10 @@ def test_equal_rewards_are_no_lack_of_signal_under_a_teacher():
     assert list(diagnose([made.metrics(1, uniform_groups=1.0, **{"distill/kl": 0.5})])) == []
 
 
+def test_the_gap_of_replayed_groups_is_no_fault_of_the_sampler():
+    assert list(diagnose([made.metrics(1, logprob_gap=0.3, **{"replay/share": 0.5})])) == []
+
+
 def test_curves_keep_phases_apart_and_average_long_runs():
     lines = [{"step": 1, "reward": 0.0}, {"step": 2, "reward": 1.0}, {"step": 3, "reward": 1.8, "phase": "verifier"}]
     curves = metric_curves([[*lines, {"step": 4, "reward": float("nan")}]], width=2)["reward"]

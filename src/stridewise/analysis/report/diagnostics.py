@@ -74,7 +74,8 @@ def diagnose(lines: Sequence[Line]) -> Iterator[Diagnostic]:
             "Read them under the outcome 'not judged', and run `stridewise check` with the same settings.",
             "missing_rewards",
         )
-    if not (gap := trend(lines, "logprob_gap")):
+    replays = any(_values(lines, "replay/share"))  # Older weights sampled those groups, so a gap is expected.
+    if replays or not (gap := trend(lines, "logprob_gap")):
         return
     growing = gap.late > max(2 * gap.early, NOTABLE_GAP)
     if growing or gap.late > LARGE_GAP:

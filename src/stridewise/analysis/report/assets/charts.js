@@ -45,8 +45,9 @@ function layOut(lines) {
   return { data: uPlot.join(tables), series, bands, columns };
 }
 
-/** The options are the `format` of y, the `xName`, `whole` if x counts things, a `yRange`, no `legend`, a `note`, and `onPick(x)`. */
-function chart(title, given, { format = figure, xName = "step", whole = true, yRange, legend = true, note = outOf(given), onPick } = {}) {
+/** The options are the `format` of y, the `xName`, `whole` if x counts things, a `yRange`, no `legend`, `named` for a legend
+ * even of one line, a `note`, and `onPick(x)`. */
+function chart(title, given, { format = figure, xName = "step", whole = true, yRange, legend = true, named = false, note = outOf(given), onPick } = {}) {
   const lines = given.map((line, place) => ({ ...look(place), ...line })).filter((line) => line.x?.length);
   if (!lines.length) return null;
   const { data, series, bands, columns } = layOut(lines);
@@ -107,7 +108,7 @@ function chart(title, given, { format = figure, xName = "step", whole = true, yR
     plot.over.addEventListener("click", pick);
     holder.addEventListener("keydown", (event) => event.key === "Enter" && pick());
   }
-  const key = legend && (lines.length > 1 || lines[0].of != null) && lines.map((line) => el("span", null, swatch(line), line.label));
+  const key = legend && (named || lines.length > 1 || lines[0].of != null) && lines.map((line) => el("span", null, swatch(line), line.label));
   return el("figure.card", null, el("figcaption", null, el("b", null, title), key), holder,
     el("div.axis", null, el("span", null, note), xName));
 }

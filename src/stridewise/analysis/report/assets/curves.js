@@ -76,19 +76,27 @@ function heldOutChart(title, readers, { of, ...options }) {
   return chart(title, lines, { format: percent, onPick: picking(), ...options });
 }
 
+/** A subject with no accuracy is drawn by its mean reward, in a chart of its own. */
+function subjectCharts(subjects) {
+  const names = Object.keys(subjects);
+  const readers = (key, chosen) => chosen.map((name) => [`${name} (${subjects[name].problems})`, (one) => one.subjects[name]?.[key]]);
+  const [judged, scored] = [true, false].map((hasAccuracy) => names.filter((name) => (subjects[name].accuracy != null) === hasAccuracy));
+  return names.length > 1 && [
+    heldOutChart(scoreTitle("accuracy by subject"), readers("accuracy", judged), { of: "each subject's problems, whose number is in brackets" }),
+    heldOutChart(scoreTitle("mean reward by subject"), readers("reward", scored), { format: figure, named: true }),
+  ];
+}
+
 function heldOutCharts() {
   const evaluations = evaluationsByStep(), [first] = evaluations, { settings } = content;
   if (!first) return null;
   const of = `${count(first.problems * first.samples, "response")} to ${count(first.problems, PROBLEM)}`;
-  const subjects = Object.keys(first.subjects ?? {});
   const seeksPatterns = settings["ctrl_r.guide"] || settings["ctrl_r.bonus"] || settings["ctrl_r.hint"] || settings.patterns;
   return [
     evaluations.length > 2 && (evaluations.every((result) => result.accuracy != null)
       ? heldOutChart(scoreTitle("accuracy"), [["right", (one) => one.accuracy, (one) => one.accuracy_interval]], { of })
       : heldOutChart(scoreTitle("mean reward"), [["reward", (one) => one.reward, (one) => one.reward_interval]], { format: figure })),
-    subjects.length > 1 && !content.held_out_sets.length && heldOutChart(scoreTitle("accuracy by subject"),
-      subjects.map((name) => [`${name} (${first.subjects[name].problems})`, (one) => one.subjects[name]?.accuracy]),
-      { of: "each subject's problems, whose number is in brackets" }),
+    !content.held_out_sets.length && subjectCharts(first.subjects ?? {}),
     Boolean(seeksPatterns) && heldOutChart("Unguided responses that use each pattern",
       Object.keys(first.pattern_use).map((name) => [name, (one) => one.pattern_use[name]]), { of }),
   ];
@@ -127,7 +135,7 @@ function curves() {
     chart("Seconds per step", [...times, { label: "all", colour: "--muted", smooth: true, ...overAllPhases("seconds") }], { yRange: [0, null], onPick }),
     METHOD_CURVES.filter(([, pattern]) => content.job !== "sft" || !pattern.test("clip_fraction")).map(([title, pattern]) => {
       const found = keys.filter((key) => pattern.test(key));
-      return chart(title, found.flatMap((key) => linesOf(key, key.match(pattern)[0])), { format: formatOf(found[0] ?? ""), onPick });
+      return chart(title, found.flatMap((key) => linesOf(key, key.match(pattern)[0])), { format: formatOf(found[0] ?? ""), named: /^(reward|subject)\//.test(found[0]), onPick });
     })));
 }
 
