@@ -10,12 +10,17 @@ from stridewise.analysis.claims import Finding, findings
 from stridewise.analysis.evaluation import Answered, judged_by_grader
 from stridewise.analysis.overlap import overlap_note
 from stridewise.analysis.standings import Scores, Standing
+from stridewise.analysis.tables import COLUMNS, Ranking, claim_record, claims_table, standing_records, standing_rows
 from stridewise.analysis.views import Mixture, Point, Trace, View, last_shared_step, views_of
 from stridewise.runs.study_manifest import At, RecordedClaim
 from stridewise.utils.errors import InputError
 from stridewise.utils.secrets import redacted
+from stridewise.utils.table_formats import Table, as_csv, as_latex, as_markdown
 
 Arms = Mapping[str, Sequence[Trace]]
+
+_LEGEND = "Differences are paired by problem, with 95% intervals; ± is the spread over seeds."
+_CLAIMS_LEGEND = "Each claim is one comparison, with a plain 95% interval."
 
 
 @dataclass(frozen=True)
@@ -56,6 +61,65 @@ class Comparison:
     """Each named held-out set, in the default view."""
     patterns_named: bool = False
     """Whether any run was given `patterns`. Only then do tables show their use."""
+    comparisons: int = 1
+    """The number of comparisons for which the arms' intervals hold at once."""
+
+    def to_csv(self) -> str:
+        """Return a row for each claim, and for each view, set, arm and measure. Numbers are not rounded."""
+        records = [claim_record(found, self.measure) for found in self.claims]
+        for ranking in self._rankings():
+            records += standing_records(ranking, self.measure, self.k, self.comparisons)
+        return as_csv(COLUMNS, records)
+
+    def to_latex(self) -> str:
+        """Return the tables for a document that uses the packages booktabs and graphicx."""
+        return as_latex(self.tables(), self.notes)
+
+    def to_markdown(self) -> str:
+        return as_markdown(self.tables(), self.footnotes())
+
+    def tables(self) -> list[Table]:
+        """Return the claims, the default view, each named set in that view, and then the other views."""
+        tables = [claims_table(self.claims, self.measure, _CLAIMS_LEGEND)] if self.claims else []
+        caption = " ".join([_LEGEND, *bonferroni_notes(self.comparisons, has_claims=False)])
+        claimed = self.claimed_arms()
+        for ranking in self._rankings():
+            rows = standing_rows(ranking.standings, self.k, self.patterns_named, claimed)
+            tables.append(Table(self._title(ranking), rows, caption))
+        return tables
+
+    def footnotes(self) -> list[str]:
+        return [_LEGEND, *self.notes]
+
+    def claimed_arms(self) -> list[str]:
+        """Return the arms whose score a claim compares with the baseline's. That claim says how many seeds it needs."""
+        pairs = [(found.arm, found.against) for found in self.claims if found.measure == "accuracy"]
+        return [arm for pair in pairs if self.baseline in pair for arm in pair if arm != self.baseline]
+
+    def _rankings(self) -> list[Ranking]:
+        views = {
+            "steps": Ranking("steps", self.step, None, self.problems, self.equal_steps),
+            "tokens": Ranking("tokens", self.sampled_tokens or 0, None, self.problems, self.equal_tokens),
+            "compute": Ranking("compute", self.flops or 0, None, self.problems, self.equal_compute),
+        }
+        first = views.pop(self.default_view)
+        on_sets = [
+            replace(first, subject=name, problems=subject.problems, standings=subject.standings)
+            for name, subject in self.subjects.items()
+        ]
+        return [first, *on_sets, *(view for view in views.values() if view.standings)]
+
+    def _title(self, ranking: Ranking) -> str:
+        opening = f"{ranking.where}, against" if ranking.amount else "Compared against"
+        count = f"{ranking.problems:,} problems"
+        problems = f"the {count} of {ranking.subject}" if ranking.subject else count
+        return f"{opening} {self.baseline}, on {problems}" + ("" if self.held_out else " that are not held out")
+
+
+def bonferroni_notes(comparisons: int, has_claims: bool) -> list[str]:
+    whose = "The arms' intervals" if has_claims else "Intervals"
+    note = f"{whose} are 95% for all {comparisons} comparisons of a measure at once (Bonferroni)."
+    return [note] if comparisons > 1 else []
 
 
 def held_out_sampling(settings: Mapping[str, Any]) -> dict[str, Any]:
@@ -123,7 +187,8 @@ def _compare(arms: Arms, claims: Mapping[str, RecordedClaim] | None, dropped_arm
     found = findings(claims or {}, lambda at, subject: scores(at, subject).tables() if at in views else {}, notes)
 
     notes += _reward_notes(points, scored)
-    notes += _interval_notes(arms, comparisons, has_claims=bool(found))
+    notes += _single_seed_notes(arms)
+    notes += bonferroni_notes(comparisons, has_claims=bool(found))
     return Comparison(
         baseline=next(iter(arms)),
         problems=len(problems),
@@ -139,6 +204,7 @@ def _compare(arms: Arms, claims: Mapping[str, RecordedClaim] | None, dropped_arm
         notes=notes,
         measure="reward" if scored else "accuracy",
         claims=found,
+        comparisons=comparisons,
         patterns_named=any(trace.manifest.settings.get("patterns") for trace in traces if trace.manifest),
     )
 
@@ -174,17 +240,13 @@ def _reward_notes(points: Sequence[Point], scored: bool) -> list[str]:
     return notes
 
 
-def _interval_notes(arms: Arms, comparisons: int, has_claims: bool) -> list[str]:
-    notes = []
-    if single := [name for name, seeds in arms.items() if len(seeds) == 1]:
-        notes.append(
-            f"With one seed ({', '.join(single)}), a verdict speaks of these two models and not of the methods: "
-            "another seed may reverse it. Run a study of three seeds or more."
-        )
-    if comparisons > 1:
-        whose = "The arms' intervals" if has_claims else "Intervals"
-        notes.append(f"{whose} are 95% for all {comparisons} comparisons of a measure at once (Bonferroni).")
-    return notes
+def _single_seed_notes(arms: Arms) -> list[str]:
+    single = [name for name, seeds in arms.items() if len(seeds) == 1]
+    note = (
+        f"With one seed ({', '.join(single)}), a verdict speaks of these two models and not of the methods: "
+        "another seed may reverse it. Run a study of three seeds or more."
+    )
+    return [note] if single else []
 
 
 def _check_comparable(traces: Sequence[Trace]) -> Sequence[Answered]:

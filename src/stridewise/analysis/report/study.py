@@ -8,7 +8,7 @@ from statistics import fmean
 from typing import Literal
 
 from stridewise.analysis.arms import compare_folders, study_runs
-from stridewise.analysis.comparison import Comparison
+from stridewise.analysis.comparison import Comparison, bonferroni_notes
 from stridewise.analysis.compute import Spending, shared_training
 from stridewise.analysis.estimates import Interval, mean_interval
 from stridewise.analysis.overlap import keys_in_training, overlap_note
@@ -64,6 +64,8 @@ class StudyPage:
     held_out: bool
     """False if the scores include problems that are also in training."""
     comparison: Comparison | None
+    claimed_arms: Sequence[str]
+    """The arms whose claims say how many seeds they need."""
     notes: Sequence[str]
     arms: Sequence[Arm]
     diagnostics: Sequence[Diagnostic]
@@ -97,6 +99,7 @@ def study_page(folder: Path) -> StudyPage:
         scored=scored,
         held_out=held_out,
         comparison=comparison,
+        claimed_arms=comparison.claimed_arms() if comparison else [],
         notes=notes,
         arms=[_arm(arm, len(folders[arm]), arms[arm], spendings[arm], comparison, width) for arm in arms],
         diagnostics=_diagnostics(arms),
@@ -118,7 +121,9 @@ def _comparison(study: Path, runs: Mapping[str, Sequence[RunFolder]]) -> tuple[C
     except InputError as error:
         return None, [*notes, *changes, str(error)]
     about_one_run = tuple(str(run.path) for seeds in runs.values() for run in seeds)  # The page sums these up itself.
-    return comparison, [*notes, *(note for note in comparison.notes if not note.startswith(about_one_run))]
+    with_their_tables = bonferroni_notes(comparison.comparisons, bool(comparison.claims))
+    general = [note for note in comparison.notes if not note.startswith((*about_one_run, *with_their_tables))]
+    return comparison, [*notes, *general]
 
 
 def _shown_step(comparison: Comparison) -> int:

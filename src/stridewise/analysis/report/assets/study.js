@@ -53,16 +53,30 @@ function claims(found) {
     ])));
 }
 
+/** Says a claim's verdict as a sentence with both arms, the measure and the view. */
+function claimSentence({ arm, against, measure, at, subject, verdict, effect }) {
+  const onLength = measure === "tokens";
+  const what = onLength ? "response length" : scoreName();
+  const gain = onLength ? `${effect}% of tokens saved` : content.scored ? `${effect / 100} in mean reward` : `${effect} points of accuracy`;
+  const sentences = {
+    better: onLength ? `${arm} has shorter responses than ${against}` : `${arm} is better than ${against} in ${what}`,
+    worse: onLength ? `${arm} has longer responses than ${against}` : `${arm} is worse than ${against} in ${what}`,
+    "cannot tell": `${arm} cannot be distinguished from ${against} in ${what}`,
+  };
+  const sentence = sentences[verdict] ?? `${arm} has no gain above ${gain} over ${against}`;
+  return `${sentence}${subject ? ` on ${subject}` : ""}, at equal ${at}`;
+}
+
 function studyHeadline(comparison) {
   const { baseline, default_view: at, claims: named } = comparison;
-  if (named.length) return named.map((one) => `${one.claim}: ${one.verdict}`).join("; ");
+  if (named.length) return named.map((one) => el("div", null, claimSentence(one)));
   const [, ...others] = viewsOf(comparison)[at].standings;
   const found = ["better", "worse"].flatMap((word) => {
     const arms = others.filter((standing) => gainOf(standing).verdict === word).map((standing) => standing.arm);
     return arms.length ? [`${new Intl.ListFormat("en").format(arms)} ${arms.length > 1 ? "are" : "is"} ${word} than ${baseline}`] : [];
   });
   const unseeded = others.some((standing) => gainOf(standing).over === "problems");
-  return `At equal ${at}${unseeded ? " and on one seed" : ""}, ${found.join("; ") || `no arm can be distinguished from ${baseline}`}`;
+  return `At equal ${at}${unseeded ? " and on one seed" : ""}, ${found.join("; ") || `no arm can be distinguished from ${baseline}`} in ${scoreName()}`;
 }
 
 function levels() {
@@ -78,19 +92,20 @@ function levels() {
 }
 
 function differences(title, [baseline, ...others], problems) {
-  const { k } = content.comparison;
+  const { k, comparisons } = content.comparison;
   const reach = Math.max(1e-9, ...others.flatMap((standing) => gainOf(standing).interval.map(Math.abs)));
   const cell = (found, format) => (found ? withInterval(found.mean, found.interval, format) : DASH);
   const passes = k > 1 && baseline.pass_at_k != null;
   const unit = content.scored ? "" : ", points";
   const ratio = (standing, cost) => (baseline[cost] && standing[cost] != null ? `${fixed(standing[cost] / baseline[cost])}×` : DASH);
-  return section(title, `Each arm minus ${baseline.arm}, on ${count(problems, "problem")}.`, table(
+  const widened = comparisons > 1 ? ` for all ${comparisons} comparisons of a measure at once (Bonferroni)` : "";
+  return section(title, `Each arm minus ${baseline.arm}, on ${count(problems, "problem")}. Intervals are 95%${widened}.`, table(
     ["Arm", `Δ ${scoreName()}${unit}`, "Interval around no change", "Verdict", "Δ tokens", ...(passes ? [`Δ pass@${k}${unit}`] : []), "Compute", "Training time"],
     others.map((standing) => [
       armName(standing.arm),
       cell(gainOf(standing), formatGain),
       whisker(gainOf(standing), reach),
-      verdictWords(gainOf(standing)),
+      verdictWords(gainOf(standing), content.claimed_arms.includes(standing.arm)),
       cell(standing.tokens_difference, (value) => signed(value, 1)),
       ...(passes ? [cell(standing.pass_at_k_difference, formatGain)] : []),
       ratio(standing, "flops"),
@@ -104,10 +119,12 @@ function whisker({ mean, interval: [low, high], verdict }, reach) {
     el("i", { style: `left:${at(low)}%;width:${at(high) - at(low)}%` }), el("b", { style: `left:${at(mean)}%` }));
 }
 
-function verdictWords({ verdict, over, seeds_needed: seeds, needs_more_problems: crowded }) {
+/** An arm that has a claim gets its one count of seeds from that. */
+function verdictWords({ verdict, over, seeds_needed: seeds, needs_more_problems: tooFewProblems }, hasClaim) {
   if (verdict !== "cannot tell") return el(verdict === "better" ? "span.badge.right" : "span.badge.wrong", null, verdict);
-  const need = seeds ? `needs about ${seeds} seeds${crowded ? ", more problems" : ""}` : "needs over 1,000 seeds";
-  return [verdict, over !== "problems" && el("small", null, need)];
+  if (hasClaim) return [verdict, el("small", null, "see its claim")];
+  const need = seeds ? `about ${seeds} seeds${tooFewProblems ? " and more problems" : ""}` : "over 1,000 seeds";
+  return [verdict, over !== "problems" && el("small", null, `a difference of this size needs ${need}`)];
 }
 
 function studyCurves() {
