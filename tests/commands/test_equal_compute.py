@@ -172,3 +172,15 @@ def test_the_default_view_is_printed_first(cli, finished):
 def test_an_adapter_goes_on_from_its_stage(study, tmp_path):
     result = study(tmp_path, seeds=1, lora=2, settings={"max_flops": "none"}, steps=2)
     assert result.comparison.equal_steps[1].flops == spent(tmp_path / "warm" / "seed-0")[-1]
+
+
+def test_named_sets_get_their_verdicts_after_a_mixture(study, tiny_data, tmp_path):
+    sets = {name: tmp_path / f"{name}.jsonl" for name in ("Short", "long")}
+    for words, file in enumerate(sets.values(), 1):
+        files.write_lines(file, [{"question": f"{'so ' * words}say {n} ?", "answer": str(n)} for n in range(2 + words)])
+    mixture = {"data": {"one": tiny_data, "other": tiny_data}, "eval_data": sets}
+    claims = {"warm": {"subject": "Short", "at": "steps"}}
+    stage = {"data": tiny_data, "steps": 1}
+    result = study(tmp_path / "out", stage, {"max_flops": "none"}, steps=1, claims=claims, **mixture).comparison
+    assert {name: subject.problems for name, subject in result.subjects.items()} == {"Short": 3, "long": 4}
+    assert [found.subject for found in result.claims] == ["Short"]
