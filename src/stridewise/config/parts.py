@@ -160,6 +160,8 @@ class CheckpointSettings(Settings):
 class RecordSettings(Settings):
     store_entropy: Annotated[bool, Role.FREE] = False
     """Whether vLLM's rollouts are stored with entropies, for `credit` and the report, even if the method reads none."""
+    log_completions: Annotated[int, Role.FREE] = Field(0, ge=0)
+    """The number of steps between printed groups of responses, which are coloured by credit; 0 prints none."""
     tracker: Annotated[Literal["tensorboard", "wandb"] | None, Role.FREE] = None
     """A second place for the metrics: `tensorboard` or `wandb`. The default is the run's folder alone."""
 

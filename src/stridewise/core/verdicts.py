@@ -49,11 +49,19 @@ class Verdict:
         return None if unknown else self.reason is Reason.RIGHT
 
     @property
+    def scores(self) -> dict[str, float]:
+        """The unweighted score of each term of the reward, by its name."""
+        return {key.removeprefix("reward/"): score for key, score in self.metrics.items() if key.startswith("reward/")}
+
+    @property
     def stated_reason(self) -> Reason:
         """The reason from which accuracies and counts of right answers are made."""
         return Reason.SCORED if self.inferred else self.reason
 
 
+TRACKED_ACCURACY = "grader/accuracy"
+TRACKED_NO_ANSWER = "grader/no_answer"
+"""The keys in `Verdict.metrics` of what the grader says when it is no part of the reward. No method reads them."""
 NO_REWARD = ""
 """The key in `Verdict.failures` if no function failed, but none applied to the response."""
 AGENT = "agent"

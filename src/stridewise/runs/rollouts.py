@@ -56,6 +56,7 @@ _SCHEMA = pa.schema(
         "detail": pa.string(),
         "revealed": pa.int32(),
         "replayed": pa.bool_(),
+        "scores": pa.string(),
     }
 )
 
@@ -104,6 +105,7 @@ def write_rollouts(
             "detail": _detail(r.verdict),
             "revealed": r.revealed or None,
             "replayed": group.replayed,
+            "scores": json.dumps(scores) if r.verdict and (scores := r.verdict.scores) else None,
             **{column.name: _stored(column.get(r), column.kind) for column in columns},
         }
         for number, group in enumerate(groups)

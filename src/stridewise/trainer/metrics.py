@@ -6,14 +6,16 @@ from collections.abc import Iterable, Mapping, Sequence
 import numpy as np
 
 from stridewise.core.arrays import Metrics
-from stridewise.core.rollouts import Group, rollouts_of
-from stridewise.core.verdicts import Reason, Verdict
+from stridewise.core.rollouts import Group, Rollout, rollouts_of
+from stridewise.core.verdicts import TRACKED_ACCURACY, Reason, Verdict
 from stridewise.utils import console
 
 IDLE_STEPS = 3
-_SHOWN = {
-    "phase": "s",
-    "reward": ".3f",
+NGRAM = 4
+"""The number of tokens in the n-grams by which repetition is measured."""
+_HASH_FACTOR = np.uint64(0x9E3779B97F4A7C15)
+_SHOWN_FIRST = {"phase": "s", "accuracy": ".0%", TRACKED_ACCURACY: ".0%", "reward": ".3f"}
+_SHOWN_LAST = {
     "loss": ".4f",
     "response_tokens": ".0f",
     "cut_off": ".0%",
@@ -48,6 +50,7 @@ def describe(groups: Sequence[Group]) -> Metrics:
         "entropy": mean(entropy[np.isfinite(entropy)].tolist()),
         "cut_off": mean(r.cut_off for r in rollouts),
         "no_answer": reasons[Reason.NO_ANSWER] / len(rollouts) if rollouts else None,
+        "repetition": repetition(rollouts),
         "uniform_groups": mean(group.uniform for group in groups),
         "time_outs": reasons[Reason.TIME_OUT],
         "missing_rewards": sum(verdict.reward is None for verdict in verdicts),
@@ -58,6 +61,22 @@ def describe(groups: Sequence[Group]) -> Metrics:
     if any(r.turns > 1 for r in rollouts):
         metrics["turns"] = mean(r.turns for r in rollouts)
     return metrics | _by_subject(groups)
+
+
+def repetition(rollouts: Sequence[Rollout]) -> float | None:
+    """Return the share of the policy's n-grams that repeat an earlier one of the same turn."""
+    if not rollouts:
+        return None
+    tokens = np.concatenate([r.tokens for r in rollouts]).astype(np.uint64)
+    mask = np.concatenate([r.mask for r in rollouts])
+    lengths = [len(r.tokens) for r in rollouts]
+    turns = np.repeat(np.arange(len(rollouts)), lengths) + np.cumsum(~mask)  # Each turn has a number of its own.
+    count = max(0, len(tokens) - NGRAM + 1)
+    hashes = turns[:count].astype(np.uint64)
+    for shift in range(NGRAM):
+        hashes = hashes * _HASH_FACTOR + tokens[shift : shift + count]
+    hashes = np.sort(hashes[mask[:count] & (turns[:count] == turns[NGRAM - 1 :])])
+    return float(np.count_nonzero(hashes[1:] == hashes[:-1]) / len(hashes)) if len(hashes) else None
 
 
 def _by_subject(groups: Sequence[Group]) -> Metrics:
@@ -78,7 +97,9 @@ def _scores(verdicts: Sequence[Verdict]) -> Metrics:
 
 
 def progress_line(metrics: Metrics) -> str:
-    shown = (f"{key} {metrics[key]:{form}}" for key, form in _SHOWN.items() if metrics.get(key) is not None)
+    rewards = {key: ".3g" for key in metrics if key.startswith("reward/")}
+    forms = _SHOWN_FIRST | rewards | _SHOWN_LAST
+    shown = (f"{key} {metrics[key]:{form}}" for key, form in forms.items() if metrics.get(key) is not None)
     skipped = (f"{key} {count}" for key, count in metrics.items() if key.startswith("skipped_") and count)
     return "  ".join([*shown, *skipped])
 

@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Any, Self
 
 from stridewise.core.problems import Problem
-from stridewise.core.verdicts import Reason, Verdict
+from stridewise.core.verdicts import TRACKED_ACCURACY, TRACKED_NO_ANSWER, Reason, Verdict
 from stridewise.tasks.graders.catalogue import GRADERS, Grader, name_for
 from stridewise.tasks.graders.markers import AnswerText, without_thinking
 from stridewise.tasks.graders.pool import Pool
@@ -14,8 +14,8 @@ from stridewise.tasks.graders.reward_arguments import Completion
 from stridewise.tasks.graders.rewards import Rewards
 from stridewise.tasks.graders.settings import UNGRADED, GradingSettings
 from stridewise.tasks.graders.work import Work
-from stridewise.utils.console import Warnings
-from stridewise.utils.errors import InputError
+from stridewise.utils import console
+from stridewise.utils.errors import InputError, brief
 
 __all__ = ["Completion", "RewardManager"]
 
@@ -30,8 +30,9 @@ class RewardManager:
         self._settings = settings
         self._rewards = Rewards(settings)
         self._pool = pool or Pool(settings)
-        self._warnings = Warnings()
+        self._warnings = console.Warnings()
         self._tried = False
+        self._tracks_accuracy = True
         self._changed: dict[GradingSettings, RewardManager] = {settings: self}
 
     def __enter__(self) -> Self:
@@ -88,7 +89,35 @@ class RewardManager:
         for response, verdict in zip(responses, verdicts, strict=True):
             if verdict.reward is None:
                 self._warn_once(response.problem, verdict.detail)
-        return verdicts
+        return verdicts if is_graded else self._with_tracked_accuracy(responses, verdicts)
+
+    def _with_tracked_accuracy(self, responses: Sequence[Completion], verdicts: list[Verdict]) -> list[Verdict]:
+        """Add what the grader says to the metrics alone. The reward does not need it, so its failure stops nothing."""
+        if not self._tracks_accuracy:
+            return verdicts
+        try:
+            places = [place for place, response in enumerate(responses) if self._can_track(response.problem)]
+            graded = self.grade([responses[place] for place in places]) if places else []
+        except Exception as error:
+            self._tracks_accuracy = False
+            console.note(f"The grader's accuracy is not tracked beside the reward: {brief(error)}")
+            return verdicts
+        tracked = list(verdicts)
+        for place, verdict in zip(places, graded, strict=True):
+            if verdict.correct is not None:
+                metrics = {
+                    **verdicts[place].metrics,
+                    TRACKED_ACCURACY: float(verdict.correct),
+                    TRACKED_NO_ANSWER: float(verdict.reason is Reason.NO_ANSWER),
+                }
+                tracked[place] = replace(verdicts[place], metrics=metrics)
+        return tracked
+
+    def _can_track(self, problem: Problem) -> bool:
+        """Say whether the problem has a gold answer, with a grader that runs nothing that the model wrote."""
+        if problem.grader == UNGRADED or not problem.answer.strip():
+            return False
+        return name_for(problem, self._settings.grader) not in _RUN_CODE
 
     def try_functions(self, problems: Sequence[Problem]) -> None:
         """Refuse a reward that returns the wrong number of values, once, before a model loads."""
