@@ -32,8 +32,8 @@ HEALTHY = {
     "own-reward": {"reward": f"{REWARDS}:exact"},
 }
 SETS = {
-    "tuning": [(name, seed) for seed, name in enumerate([*FAULTS, *HEALTHY], 100)],
-    "faulty": [(name, seed) for seed, name in enumerate([*FAULTS] * 2, 200)],
+    "tuning": [(name, seed) for seed, name in enumerate([*FAULTS, "grpo"], 100)],
+    "faulty": [(name, seed) for seed, name in enumerate(FAULTS, 200)],
     "healthy": list(zip(cycle(HEALTHY), range(300, 340))),
 }
 

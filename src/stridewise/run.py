@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 
+from stridewise.analysis.diagnosis.watch import diagnose_run
 from stridewise.analysis.evaluation import Evaluation
 from stridewise.config.configs import RunConfig, SftConfig, TrainConfig
 from stridewise.core.ranks import Ranks
@@ -24,6 +25,7 @@ from stridewise.jobs.opening import begin_work, checked_manifest, is_finished, w
 from stridewise.jobs.restoring import restore
 from stridewise.jobs.scores import stored_evaluation
 from stridewise.jobs.start import Start, resolve_start
+from stridewise.jobs.watching import DiagnosisPrinter, Watcher
 from stridewise.runs.folder import RunFolder
 from stridewise.runs.locking import claim
 from stridewise.runs.manifest import Manifest
@@ -46,7 +48,7 @@ class Run:
     """The starting model's score on the held-out problems, if the run has any. `after` is the trained model's."""
     after: Evaluation | None
     warnings: tuple[str, ...] = field(default=(), compare=False)
-    """The warnings of this call, those about the data among them."""
+    """The diagnoses of the whole run, the likeliest cause first, and then the other warnings of this call."""
 
 
 def run(
@@ -65,6 +67,7 @@ def run(
         stack.enter_context(ranks.leading(partial(claim, folder.path, RunFolder.MANIFEST)))
         refuse_unshared(folder.path, ranks)
         warnings = stack.enter_context(console.collected())
+        printer = DiagnosisPrinter()
 
         # Resolve: what the folder already holds decides where the run starts, and with which settings.
         start, config = resolve_start(config, folder, from_checkpoint, ranks)
@@ -83,7 +86,7 @@ def run(
             manifest = with_recorded_sampler(manifest, config)
 
             begin_work(manifest, inputs, start, ranks)
-            _train(config, manifest, inputs, start, ranks, stack, on_step, shared_starts)
+            _train(config, manifest, inputs, start, ranks, stack, on_step, shared_starts, printer)
             release_freed_memory()
             ranks.lead(lambda: export_result(folder, inputs.sources))
 
@@ -92,7 +95,11 @@ def run(
         if inputs.held_out:
             before = ranks.lead(lambda: stored_evaluation(folder, 0))
             after = ranks.lead(lambda: stored_evaluation(folder, steps))
-        return Run(folder.path, folder.model, steps, before, after, tuple(warnings))
+        diagnoses = ranks.lead(lambda: diagnose_run(folder))
+        printer.show(diagnostic for diagnostic in diagnoses if str(diagnostic) not in warnings)
+        texts = [str(diagnostic) for diagnostic in diagnoses]
+        texts += [warning for warning in warnings if warning not in texts]
+        return Run(folder.path, folder.model, steps, before, after, tuple(texts))
 
 
 def _train(
@@ -104,6 +111,7 @@ def _train(
     stack: ExitStack,
     on_step: OnStep | None,
     shared_starts: Path | None,
+    printer: DiagnosisPrinter,
 ) -> None:
     """Build and loop. The models are freed when this returns, or the export would hold them twice."""
     try:
@@ -118,7 +126,8 @@ def _train(
     curve = HeldOutCurve.of(config, inputs, start.folder, trainer, shared_starts)
     with keeping_freed_memory() if _is_on_cpu(config) else nullcontext():
         done = restore(config, manifest, inputs, start, trainer, checkpoints, curve)
-        loop = Loop(trainer, checkpoints, curve, config.length, on_step, done)
+        watcher = None if ranks.index else Watcher(start.folder, trainer, config.records.log_completions, printer)
+        loop = Loop(trainer, checkpoints, curve, config.length, on_step, done, watcher)
         loop.run(config.records.tracker, manifest)
 
 

@@ -7,6 +7,7 @@ from dataclasses import asdict
 from typing import TYPE_CHECKING, Any
 
 from stridewise.cli import json_stream
+from stridewise.core.verdicts import TRACKED_ACCURACY
 from stridewise.utils.console import printable
 
 if TYPE_CHECKING:
@@ -81,7 +82,7 @@ def print_evaluations(named: Sequence[tuple[str, "Evaluation"]], title: str, wit
 
 def _has_own_reward(result: "Evaluation") -> bool:
     """Say whether the mean reward tells more than the accuracy, as it does with part credit."""
-    scored = any(not name.startswith("tools/") for name in result.metrics)
+    scored = any(not name.startswith(("tools/", "grader/")) for name in result.metrics)
     return result.accuracy is None or scored or abs((result.reward or 0) - result.accuracy) > 1e-9
 
 
@@ -92,6 +93,8 @@ def _evaluation_row(result: "Evaluation", results: Sequence["Evaluation"]) -> di
         row["accuracy"] = estimate(result.accuracy, result.accuracy_interval)
     if any(map(_has_own_reward, results)):
         row["mean reward"] = estimate(result.reward, result.reward_interval, ".3f")
+    if any(TRACKED_ACCURACY in other.metrics for other in results):
+        row["grader's accuracy"] = estimate(result.metrics.get(TRACKED_ACCURACY))
     if has_accuracy and (k := results[0].samples) > 1:
         row[f"pass@{k}"] = estimate(result.pass_at_k.get(k), result.pass_at_k_intervals.get(k))
         row["majority"] = estimate(result.majority, result.majority_interval)

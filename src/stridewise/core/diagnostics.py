@@ -17,7 +17,7 @@ class Diagnostic:
     """The name of the curve that shows the problem."""
 
     def __str__(self) -> str:
-        return f"{self.title}. {self.finding} {self.advice}"
+        return f"{self.title}. {self.finding} {self.advice}".rstrip()
 
 
 @dataclass(frozen=True)

@@ -12,6 +12,7 @@ from stridewise.config.places import record_of
 from stridewise.core.arrays import Metrics
 from stridewise.core.protocols import POLICY
 from stridewise.core.seeds import derive
+from stridewise.core.verdicts import TRACKED_ACCURACY
 from stridewise.jobs.inputs import Inputs
 from stridewise.jobs.scores import scoring_of, stored_evaluation
 from stridewise.jobs.scoring_changes import scored_by_user, user_scorers
@@ -104,6 +105,8 @@ def forget_starts(shared: Path) -> None:
 def _reported(result: Evaluation) -> Metrics:
     """Print an evaluation's main figures, and return all of them as metrics."""
     figures = {name: getattr(result, name) for name in ("accuracy", "reward", "tokens", "cut_off")}
+    if TRACKED_ACCURACY in result.metrics:
+        figures = {TRACKED_ACCURACY: result.metrics[TRACKED_ACCURACY], **figures}
     label = "held-out" if result.held_out else "not held out"
     console.note("  ".join([label, *(f"{name} {value:.3f}" for name, value in figures.items() if value is not None)]))
     for subject, score in result.subjects.items():

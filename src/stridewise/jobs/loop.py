@@ -7,14 +7,14 @@ from functools import partial
 
 from stridewise.config.parts import LengthSettings
 from stridewise.core.arrays import Metrics
-from stridewise.core.diagnostics import IdleWatch
 from stridewise.jobs.checkpoints import Checkpoints
 from stridewise.jobs.held_out import HeldOutCurve
+from stridewise.jobs.watching import Watcher
 from stridewise.runs.interrupts import Abandoned, Interrupts
 from stridewise.runs.manifest import Manifest
 from stridewise.runs.rollouts import write_rollouts
 from stridewise.runs.trackers import Track, tracking
-from stridewise.trainer.metrics import IdleSteps, progress_line
+from stridewise.trainer.metrics import progress_line
 from stridewise.trainer.on_step import OnStep, asks_to_stop
 from stridewise.trainer.rescoring import ScoredBatch
 from stridewise.trainer.trainer import StepResult, Trainer
@@ -31,12 +31,15 @@ class Loop:
         length: LengthSettings,
         on_step: OnStep | None,
         done: int,
+        watcher: Watcher | None,
     ) -> None:
+        """Only the first rank has a watcher."""
         self._trainer = trainer
         self._checkpoints = checkpoints
         self._curve = curve
         self._length = length
         self._on_step = on_step
+        self._watcher = watcher
         self._folder = checkpoints.folder
         self._ranks = trainer.rollouts.ranks
         self._interrupts = Interrupts(self._ranks)
@@ -50,9 +53,6 @@ class Loop:
 
         lines = self._ranks.lead(lambda: files.read_lines(self._folder.metrics))
         self._spent = {metric: sum(line.get(metric) or 0 for line in lines) for metric in length.budgets}
-        self._idle_method = IdleWatch(trainer.idle_checks, lines)
-        self._idle_steps = IdleSteps()
-        self._warnings = console.Warnings()
 
     def run(self, tracker: str | None, manifest: Manifest) -> None:
         """Go on to the last step, or until `on_step` stops the run."""
@@ -105,7 +105,8 @@ class Loop:
         self._scored = collected.scored or self._scored
         for metric in self._spent:
             self._spent[metric] += int(result.metrics[metric] or 0)
-        self._warn_if_idle(result)
+        if self._watcher:
+            self._watcher.after_step(step, result)
         if self._checkpoints.is_due(step) or self._is_over:
             self._save()
         return result.metrics
@@ -116,16 +117,13 @@ class Loop:
             write_rollouts(self._folder, step, result.groups, self._trainer.plan.phase(step).model, columns)
         files.append_lines(self._folder.metrics, [{"step": step, **result.metrics}])
 
-    def _warn_if_idle(self, result: StepResult) -> None:
-        self._idle_steps.count(result.groups, result.metrics)
-        for diagnostic in self._idle_method.add({"step": self._done, **result.metrics}):
-            self._warnings.once(diagnostic.title, str(diagnostic))
-
     def _evaluate_if_due(self, track: Track, is_last: bool) -> Metrics:
         if not (self._curve and (is_last or self._curve.is_due(self._done))) or self._curve.has(self._done):
             return {}
         metrics = self._curve.evaluate(self._done)
         track(self._done, metrics)
+        if self._watcher:
+            self._watcher.after_evaluation(self._done)
         if self._checkpoints.is_best(self._done):
             self._interrupts.hold()
             self._save()

@@ -131,6 +131,8 @@ def why_no_signal(groups: Sequence[Group]) -> str:
         return "A group of one response has nothing to be compared with: raise --group-size."
     if sum(verdict.reward is None for verdict in verdicts) > total / 2:
         return "Most responses could not be judged: fix the reward function or the gold answers."
+    if sum(r.cut_off and bool(r.verdict and (r.verdict.reward or 0) > 0) for r in rollouts_of(groups)) > total / 2:
+        return "Most responses were cut off and still earned a reward: check that it does not pay for length."
     if reasons[Reason.CUT_OFF] > total / 2:
         return "Most responses were cut off: raise --max-new-tokens, or ask for brevity with --system-prompt."
     if reasons[Reason.NO_ANSWER] > total / 2:

@@ -269,6 +269,13 @@ def _beside(taken: Mapping[str, Any], values: dict[str, Any], function: str) -> 
     return {f"{key}/{function}" if key in taken else key: value for key, value in values.items()}
 
 
+def weights_by_name(terms: Sequence[Spec]) -> dict[str, float]:
+    """Return the weight of each function of `reward`, by the name that it has in the metrics."""
+    functions = [(spec, weight) for spec, weight in map(split_weight, terms) if spec != "grader"]
+    names = _metric_names([spec for spec, _ in functions])
+    return {name: weight for name, (_, weight) in zip(names, functions, strict=True)}
+
+
 def _metric_names(specs: Sequence[Spec]) -> list[str]:
     """Name each function. Those that share a name get their file's name too, and then a number."""
     counts = Counter(["grader", *map(function_name, specs)])

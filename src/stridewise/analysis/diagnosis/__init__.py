@@ -1,0 +1,1 @@
+"""Say what went wrong in a run, from its stored records. Each diagnosis is one function, and `watch` lists them."""
