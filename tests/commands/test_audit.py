@@ -179,6 +179,17 @@ def test_other_inputs_are_refused_and_moved_ones_are_not(coin, saved, tmp_path):
     assert contents(saved) == before
 
 
+def test_a_teacher_and_an_adapter_are_audited_on_a_scripts_records(coin, tmp_path):
+    """The teacher is the model before its lessons, so following it loses reward or gains none."""
+    task = coin.task | {"data": [{"question": "say", "answer": "1"}] * 4, "continuations": 1, "lora": 2}
+    distill = f"distill,distill.teacher={coin.home / 'model'}"
+    result = stridewise.audit(**task, method=distill, out=tmp_path)
+    assert result.forecast_over_grpo[distill].interval[1] < 0
+    assert "raft" in stridewise.audit(tmp_path, method="raft").agreement
+    with pytest.raises(stridewise.InputError, match="data came from a script"):
+        stridewise.audit(tmp_path, method="shape")
+
+
 def test_a_folder_of_something_else_is_left_alone(coin):
     with pytest.raises(stridewise.InputError, match="already holds something else"):
         stridewise.audit(**coin.task, out=coin.home / "sft")

@@ -5,7 +5,6 @@ Each batch is written as soon as it is there, and one that the folder has alread
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Any
 
 from stridewise.analysis.truth import with_truth
 from stridewise.core.problems import Problem
@@ -53,13 +52,13 @@ class AuditSampler:
             for step, problems in enumerate(self._task.batches(), 1):
                 groups = self._audited(problems, StepContext(self._plain, actors, step))
                 batches.append(groups)
-                probed: dict[Any, list[Group]] = {}  # Methods that probe in the same way share their probes.
+                probed: dict[str, list[Group]] = {}
                 for name, arm in self._arms.items():
-                    key = arm.phase.prober, arm.phase.bonuses
-                    if key not in probed:
+                    prober = self._first_to_probe_as(arm)
+                    if prober == name:
                         context = StepContext(self._contexts[name], actors, step, bonuses=arm.phase.bonuses)
-                        probed[key] = self._probed(groups, arm, context)
-                    credited[name].append(with_credit(probed[key], arm.phase)[0])
+                        probed[name] = self._probed(groups, arm, context)
+                    credited[name].append(with_credit(probed[prober], arm.phase)[0])
                 progress.update(sum(map(len, batches)), f"{self.sampled_tokens:,} tokens sampled")
         return batches, credited
 
@@ -100,6 +99,11 @@ class AuditSampler:
         folder.write_vocabulary(POLICY, task.env.tokenizer.token_bytes)
         if scored_by_user(manifest.settings["reward"], task.problems):
             ScoredBatch(first_groups, self._plain.trainer_state(0)).save(folder.scored(TRAINING), task.problems)
+
+    def _first_to_probe_as(self, arm: Arm) -> str:
+        """Methods that probe in the same way share the probes of the first of them."""
+        way = arm.phase.prober, arm.phase.bonuses
+        return next(name for name, other in self._arms.items() if (other.phase.prober, other.phase.bonuses) == way)
 
     def _probed(self, groups: Sequence[Group], arm: Arm, context: StepContext) -> list[Group]:
         groups = with_bonuses(groups, arm.phase)

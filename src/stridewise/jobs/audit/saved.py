@@ -15,12 +15,15 @@ from stridewise.jobs.code import fingerprints, refuse_edited_code
 from stridewise.jobs.resume import dated
 from stridewise.runs.audit_folder import AuditFolder
 from stridewise.runs.manifest import Fingerprints, Manifest, refuse_changes
+from stridewise.utils.errors import InputError
 from stridewise.utils.paths import PathLike
+from stridewise.utils.user_code import ScriptObject
 
 NEW_FOLDER = "choose another --out to audit again"
 _TRAINING_PARTS = ("method", "learner", "length", "evaluation", "checkpoints", "records")
 """The parts of the config on which no rollout depends."""
 _STAMPS = "input_stamps"
+_FROM_SCRIPT = "from_script"
 
 
 def saved_manifest(folder: AuditFolder) -> Manifest | None:
@@ -56,14 +59,24 @@ def inputs_are_known(folder: AuditFolder, saved: Manifest, config: AuditConfig) 
     return all(stamp and stamp == saved.hashes[_STAMPS].get(name) for name, stamp in stamps.items())
 
 
+def refuse_missing_objects(folder: AuditFolder, saved: Manifest, config: AuditConfig) -> None:
+    """Of data or a function from a script, the folder has only the name."""
+    if missing := [name for name in saved.hashes.get(_FROM_SCRIPT, ()) if name not in config.given]:
+        raise InputError(
+            f"This needs the model and the task of {folder.path}, whose {' and '.join(missing)} came from a script. "
+            f"Call stridewise.audit with {', '.join(f'{name}=...' for name in missing)} as before."
+        )
+
+
 def new_manifest(config: AuditConfig, hashes: Mapping[str, Any], code: Fingerprints) -> Manifest:
     """Inputs are recorded with absolute paths, so that the audit goes on from anywhere."""
     objects = objects_of(config)
     paths = {name: str(path.resolve()) for name in _inputs() if (path := _path(objects[name]))}
+    from_script = [name for name in _fixed() if _holds_object(objects[name])]
     return Manifest(
         job="audit",
         settings=record_of(with_values(config, paths)),
-        hashes={**hashes, _STAMPS: _stamps(config, _inputs())},
+        hashes={**hashes, _STAMPS: _stamps(config, _inputs()), _FROM_SCRIPT: from_script},
         given=tuple(sorted(config.given)),
         code=code,
         created=datetime.now(UTC).isoformat(timespec="seconds"),
@@ -102,6 +115,11 @@ def _stamp(source: Any) -> str | None:
     found = [entry for entry in (path, *sorted(path.rglob("*"))) if entry.is_file()]
     described = [f"{entry.name} {entry.stat().st_size} {entry.stat().st_mtime_ns}" for entry in found]
     return f"{derive(member, *described):016x}"
+
+
+def _holds_object(value: Any) -> bool:
+    members = value.values() if isinstance(value, dict) else value if isinstance(value, tuple) else [value]
+    return any(isinstance(member, ScriptObject) for member in members)
 
 
 def _path(source: Any) -> Path | None:

@@ -11,7 +11,7 @@ from stridewise.config.places import with_values
 from stridewise.core.problems import Problem
 from stridewise.core.protocols import POLICY
 from stridewise.jobs.audit.arms import Arm, named_models
-from stridewise.jobs.audit.saved import NEW_FOLDER, new_manifest, saved_manifest
+from stridewise.jobs.audit.saved import NEW_FOLDER, new_manifest, refuse_missing_objects, saved_manifest
 from stridewise.jobs.code import columns_hash, refuse_edited_code, running_code
 from stridewise.jobs.data import answer_probe_for, fitting_problems, gradable_problems, task_for
 from stridewise.jobs.models import Sources, sources_for
@@ -75,6 +75,8 @@ class AuditTask:
 def open_task(config: AuditConfig, arms: Sequence[Arm], folder: AuditFolder) -> Iterator[AuditTask]:
     """Yield the task for these arms. Inputs that differ from a saved audit's are refused."""
     saved = saved_manifest(folder)
+    if saved:
+        refuse_missing_objects(folder, saved, config)
     models = named_models(arms)
     with ExitStack() as stack:
         code = stack.enter_context(running_code(config.task))
