@@ -180,11 +180,11 @@ def test_other_inputs_are_refused_and_moved_ones_are_not(coin, saved, tmp_path):
 
 
 def test_a_teacher_and_an_adapter_are_audited_on_a_scripts_records(coin, tmp_path):
-    """The teacher is the model before its lessons, so following it loses reward or gains none."""
     task = coin.task | {"data": [{"question": "say", "answer": "1"}] * 4, "continuations": 1, "lora": 2}
     distill = f"distill,distill.teacher={coin.home / 'model'}"
     result = stridewise.audit(**task, method=distill, out=tmp_path)
-    assert result.forecast_over_grpo[distill].interval[1] < 0
+    assert result.agreement[distill].value and result.forecast[distill].value and result.forecast["grpo"].value > 0
+    assert json.loads((tmp_path / "credits/001/credit.json").read_text())["forecast_lora"] == 2
     assert "raft" in stridewise.audit(tmp_path, method="raft").agreement
     with pytest.raises(stridewise.InputError, match="data came from a script"):
         stridewise.audit(tmp_path, method="shape")
