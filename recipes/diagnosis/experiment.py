@@ -1,10 +1,10 @@
-"""Train the runs on which the diagnoses are tried. A run that has finished is not made again.
+"""Train the runs on which the diagnoses are tried. A later stage goes on with the runs of an earlier one.
 
     stridewise ground runs/ground
-    python recipes/diagnosis/experiment.py runs/ground runs/diagnosis tuning faulty healthy
+    python recipes/diagnosis/experiment.py runs/ground runs/diagnosis tuning=30 faulty=20 healthy=15 healthy=30
     python recipes/diagnosis/summary.py runs/diagnosis > recipes/diagnosis/results.md
 
-The thresholds were set on the runs of `tuning` alone. Those of `faulty` and `healthy` have other seeds.
+No threshold was set on the runs of `faulty` and `healthy`, whose seeds differ from those of `tuning`.
 """
 
 import argparse
@@ -15,13 +15,13 @@ from pathlib import Path
 import stridewise
 
 REWARDS = Path(__file__).parent / "rewards.py"
-COMMON = {"steps": 30, "prompts": 4, "group_size": 8, "max_new_tokens": 112, "lr": 3e-4}
+COMMON = {"prompts": 4, "group_size": 8, "max_new_tokens": 112, "lr": 3e-4}
 EVALUATION = {"eval_limit": 64, "eval_every": 15}
 FAULTS = {
     "keyword": {"reward": ["grader", f"{REWARDS}:keyword"], "lr": 1e-3},
     "length": {"reward": f"{REWARDS}:length", "lr": 1e-3},
     "brevity": {"reward": ["grader", f"{REWARDS}:brevity"], "lr": 1e-3},
-    "collapse": {"lr": 1e-2, "steps": 20},
+    "collapse": {"lr": 1e-2},
     "low-rate": {"lr": 1e-6},
 }
 HEALTHY = {
@@ -38,7 +38,7 @@ SETS = {
 }
 
 
-def train(ground, out, name, seed):
+def train(ground, out, name, seed, steps):
     settings = COMMON | EVALUATION | (FAULTS | HEALTHY)[name]
     stridewise.train(
         model=ground / "model",
@@ -46,6 +46,7 @@ def train(ground, out, name, seed):
         eval_data=ground / "test.jsonl",
         out=out,
         seed=seed,
+        steps=steps,
         settings=settings | {"save_every": 1000},
     )
 
@@ -54,12 +55,13 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser()
     parser.add_argument("ground", type=Path)
     parser.add_argument("out", type=Path)
-    parser.add_argument("sets", nargs="+", choices=SETS)
+    parser.add_argument("stages", nargs="+", metavar="SET=STEPS")
     arguments = parser.parse_args()
-    for set_name in arguments.sets:
+    for stage in arguments.stages:
+        set_name, steps = stage.split("=")
         for name, seed in SETS[set_name]:
             out = arguments.out / set_name / f"{name}-{seed}"
-            if not (out / "model").exists():
+            if not (out / "evals" / f"step-{int(steps):06}.jsonl").exists():
                 started = time.process_time()
-                train(arguments.ground, out, name, seed)
+                train(arguments.ground, out, name, seed, int(steps))
                 print(f"{out}: {time.process_time() - started:.1f} s of CPU", flush=True)

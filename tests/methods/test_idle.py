@@ -60,7 +60,7 @@ def test_a_run_warns_once_across_a_resume_and_its_report_agrees(small, tmp_path)
 
     assert warnings(3) == []
     [warning] = warnings(7)
-    assert "From step 1 to step 5," in warning and "shape.probe_tokens" in warning
+    assert "From step 1 to step 7," in warning and "shape.probe_tokens" in warning
     [shown] = [found for found in made.content(stridewise.report(tmp_path))["diagnostics"] if found["title"] == ZERO]
     assert "From step 1 to step 7," in shown["finding"] and warning.endswith(shown["advice"])
 
