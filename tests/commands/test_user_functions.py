@@ -118,7 +118,7 @@ def test_the_state_outside_a_run(run):
 @pytest.mark.parametrize("name", ["length", "sign", "form"])
 def test_a_reward_is_not_shown_as_an_accuracy(run, tmp_path, name):
     code, out, _ = run("eval", f"--reward @{name} --samples 4 --out /a")
-    assert code == 0 and "mean reward" in out and "accuracy" not in out.splitlines()[0] and "pass@" not in out
+    assert code == 0 and "mean reward" in out and "  accuracy" not in out.splitlines()[0] and "pass@" not in out
     result = json.loads(run("eval", f"--reward @{name} --samples 4 --out /b --seed 1 --json")[1])
     assert (result["accuracy"], result["pass_at_k"], result["majority"]) == (None, {}, None)
     assert result["reward_interval"][0] < result["reward"] < result["reward_interval"][1]

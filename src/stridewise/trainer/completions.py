@@ -31,15 +31,14 @@ def print_group(step: int, groups: Sequence[Group], vocabulary: Vocabulary) -> N
     if not groups:
         return
     group = min(groups, key=lambda candidate: (candidate.replayed, candidate.uniform))
-    terminal = Console(file=sys.stderr, highlight=False, soft_wrap=True)
+    terminal = Console(file=sys.stderr, force_jupyter=False, highlight=False, soft_wrap=True)
     in_colour = terminal.color_system is not None and not terminal.no_color
     text = group_text(step, group, vocabulary, in_colour)
     if (safe := redacted(text.plain)) != text.plain:  # A key spans many tokens, so it is found only in the whole.
         text = Text(safe)
-    if in_colour:
-        terminal.print(text)
-    else:
-        print(text.plain, file=sys.stderr, flush=True)
+    with terminal.capture() as rendered:  # Printing through `sys.stderr` keeps the text above a live progress bar.
+        terminal.print(text, end="")
+    print(rendered.get(), file=sys.stderr, flush=True)
 
 
 def group_text(step: int, group: Group, vocabulary: Vocabulary, in_colour: bool) -> Text:

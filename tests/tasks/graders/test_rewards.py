@@ -107,7 +107,8 @@ def test_each_function_has_a_metric_of_its_own(file):
 
 def test_logs_that_cannot_be_used_are_named_and_cost_no_reward(file, capsys):
     first, second = verdicts([f"{file}:logs"], "1", "nan")
-    assert (first.reward, first.metrics) == (0.5, {"reward/logs": 0.5, "logged/size": 3})
+    assert (first.reward, first.scores) == (0.5, {"logs": 0.5})
+    assert {name: value for name, value in first.metrics.items() if "logged" in name} == {"logged/size": 3}
     assert (first.logged, second.logged) == ({"number": 1}, {"number": None})
     said = capsys.readouterr().err
     assert "'word'" in said and "'short'" in said
@@ -239,4 +240,4 @@ def test_a_rewards_name_is_never_its_weight(name, weight, tmp_path):
     file.write_text('{"response": "1", "answer": "1"}\n')
     [verdict] = stridewise.grade(file, reward=[reward if weight is None else (reward, weight)])
     assert verdict.reward == (weight or 1)
-    assert verdict.metrics == {f"reward/{name}": 1.0}
+    assert verdict.scores == {name: 1.0}
