@@ -64,6 +64,7 @@ ADDED_SETTINGS: list[tuple[str, Any, tuple[str, ...]]] = [
     ("quantize", None, RUNS_AND_EVAL),
     ("optimizer", "adamw", RUNS),
     ("vllm_args", {}, RUNS_AND_EVAL),
+    ("log_completions", 0, RUNS),
     ("keep_graphs", None, RUNS),
     ("environment_factory", {}, RUNS_AND_EVAL),
     ("agent", None, RUNS_AND_EVAL),
