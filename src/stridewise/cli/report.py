@@ -17,11 +17,12 @@ def report(
     problem: Annotated[
         list[str] | None, Option(metavar="TEXT", help="Text in the id or question of the problems to show. Repeatable.")
     ] = None,
+    watch: Annotated[bool, Option("--watch", help="Serve the page on loopback, and keep it up to date.")] = False,
     as_json: o.Json = False,
 ) -> None:
     """Write one HTML page that shows what a run learned, and which tokens got the credit."""
     ranges = [_range(part) for text in step or [] for part in text.split(",")]
-    page = stridewise.report(folder, out=out, steps=chain(*ranges), problems=problem or [])
+    page = stridewise.report(folder, out=out, steps=chain(*ranges), problems=problem or [], watch=watch)
     print_path("report", page, as_json)
 
 

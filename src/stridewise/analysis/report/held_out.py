@@ -7,15 +7,17 @@ from dataclasses import dataclass, replace
 from functools import cache, partial
 
 from stridewise.analysis.comparison import compare_arms, held_out_sampling
-from stridewise.analysis.evaluation import Answered, Evaluation
+from stridewise.analysis.evaluation import Answered, Evaluation, Reply
 from stridewise.analysis.overlap import summarise_held_out
 from stridewise.analysis.standings import Standing
 from stridewise.analysis.views import Point, Trace
+from stridewise.core.verdicts import Reason
 from stridewise.runs.folder import RunFolder
 from stridewise.trainer.play import Sampling
 from stridewise.utils import files
 from stridewise.utils.errors import InputError
 
+GRADER_ACCURACY = "grader/accuracy"
 MAX_EVALUATIONS = 25
 """If a run has more, only evenly spaced ones are read."""
 
@@ -29,16 +31,23 @@ class HeldOutSet:
 
 
 class Scores:
-    """A reader of a run's evaluations, which leaves out the problems whose keys are `in_training`."""
+    """A reader of a run's evaluations, which leaves out the problems whose keys are `in_training`.
 
-    def __init__(self, run: RunFolder, in_training: Collection[str]) -> None:
+    With `by_grader`, the grader's verdict stands in for the reward's, wherever it was recorded beside that.
+    """
+
+    def __init__(self, run: RunFolder, in_training: Collection[str], by_grader: bool = False) -> None:
+        self._by_grader = by_grader
         self._run = run
         self._in_training = frozenset(in_training)
         self._settings = run.manifest().settings
 
     def answered(self, step: int, subject: str | None = None) -> list[Answered]:
         lines = files.read_lines(self._run.evaluation(step))
-        return [Answered.restored(line, self._settings) for line in lines if subject in (None, line.get("subject"))]
+        answered = [Answered.restored(line, self._settings) for line in lines if subject in (None, line.get("subject"))]
+        if not self._by_grader:
+            return answered
+        return [replace(problem, responses=tuple(map(_as_graded, problem.responses))) for problem in answered]
 
     def summary(self, answered: Sequence[Answered]) -> Evaluation:
         held_out = held_out_sampling(self._settings)
@@ -63,6 +72,26 @@ class Scores:
             return compare_arms(arms, dropped_arms=comparisons - 1).equal_steps[1]
         except InputError:
             return None
+
+
+def _as_graded(reply: Reply) -> Reply:
+    if GRADER_ACCURACY not in reply.metrics:
+        return reply
+    correct = bool(reply.metrics[GRADER_ACCURACY])
+    return replace(reply, correct=correct, reason=Reason.RIGHT if correct else Reason.WRONG)
+
+
+def graders_accuracy(
+    run: RunFolder, in_training: Collection[str], evaluations: Mapping[int, Evaluation]
+) -> HeldOutSet | None:
+    """Score a run by the grader, if that is no part of its reward but has judged every evaluation."""
+    if not (evaluations and all(GRADER_ACCURACY in result.metrics for result in evaluations.values())):
+        return None
+    scores = Scores(run, in_training, by_grader=True)
+    results = scores.by_step(list(evaluations))
+    if any(result.accuracy is None for result in results.values()):
+        return None
+    return HeldOutSet("grader", results, scores.change(results))
 
 
 def evaluated_steps(run: RunFolder, needed: int) -> list[int]:

@@ -17,11 +17,13 @@ import numpy as np
 
 from stridewise.utils.console import printable
 
-STYLES = ("vendor/uPlot.min.css", "report.css", "turns.css")
+STYLES = ("vendor/uPlot.min.css", "report.css", "turns.css", "print.css")
 SCRIPTS = (
     "vendor/uPlot.iife.min.js",
     "dom.js",
+    "place.js",
     "charts.js",
+    "saving.js",
     "rates.js",
     "curves.js",
     "verdict.js",
@@ -31,12 +33,14 @@ SCRIPTS = (
     "turns.js",
     "responses.js",
     "browser.js",
+    "held_out.js",
     "patterns.js",
     "segments.js",
     "guide.js",
     "critiques.js",
     "audit.js",
     "main.js",
+    "watch.js",
 )
 """They are joined in this order, and share one scope."""
 
@@ -51,8 +55,11 @@ def is_report(file: Path) -> bool:
         return bool(_HEAD.match(stream.read(4096)))
 
 
-def render(title: str, content: Any) -> str:
-    """Return the HTML. Its content security policy lets only its own script run, and forbids all requests."""
+def render(title: str, content: Any, version: str = "") -> str:
+    """Return the HTML. Its content security policy lets only its own script run, and forbids all requests.
+
+    A page that is watched has a `version`, and may ask its own server for the latest one.
+    """
     script = "\n".join([f"/* {_asset('vendor/uPlot.LICENSE')} */", *map(_asset, SCRIPTS)])
     return Template(_asset("page.html")).substitute(
         title=html.escape(printable(title)),
@@ -60,6 +67,8 @@ def render(title: str, content: Any) -> str:
         script=script,
         script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
         content=encode(content),
+        version=version,
+        connections="'self'" if version else "'none'",
     )
 
 
@@ -68,12 +77,16 @@ def encode(value: Any) -> str:
     return json.dumps(_plain(value), ensure_ascii=False, separators=(",", ":")).replace("<", "\\u003c")
 
 
+def encoded_size(value: Any) -> int:
+    return len(encode(value).encode())
+
+
 def _plain(value: Any) -> Any:
     """Convert to JSON types. Control characters are escaped, and arrays, which are per token, keep three decimals."""
     if isinstance(value, str):
         return value if value.isprintable() else printable(value)
     if isinstance(value, float):
-        return float(f"{value:.7g}") if math.isfinite(value) else None
+        return float(value) if math.isfinite(value) else None
     if isinstance(value, np.ndarray):
         numbers = value.astype(np.float64).round(3).astype(object)
         numbers[~np.isfinite(value)] = None

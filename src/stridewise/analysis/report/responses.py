@@ -3,6 +3,7 @@
 The page leaves out the context that an episode's rows repeat, so every index in the result counts the kept tokens only.
 """
 
+import json
 from collections.abc import Mapping, Sequence
 from itertools import compress, pairwise
 from typing import Any
@@ -48,6 +49,7 @@ def show_response(record: StoredRollout, prompt_tokens: Sequence[str], decoder: 
         **({"tokens": kept_tokens} if vocabulary else {"text": record["text"]}),
         **_indices(record, decoder, kept_before),
         "credits": _credits(record, kept) or None,
+        "scores": json.loads(record["scores"]) if record.get("scores") else None,
         "length": int(mask.sum()),
         "turns": kept_turns,
         "rows": rows or None,

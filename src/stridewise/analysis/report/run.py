@@ -12,7 +12,9 @@ from stridewise.analysis.report.curves import GENERATOR, Curve, known, metric_cu
 from stridewise.analysis.report.decoder import Decoder
 from stridewise.analysis.report.diagnostics import diagnose
 from stridewise.analysis.report.feedback import FeedbackSummary, Reviews
-from stridewise.analysis.report.held_out import HeldOutSet, Scores, by_reward, evaluated_steps, named_sets
+from stridewise.analysis.report.held_out import HeldOutSet, Scores, by_reward, evaluated_steps, graders_accuracy, named_sets
+from stridewise.analysis.report.held_out_responses import HeldOutResponses, held_out_responses
+from stridewise.analysis.report.page import encoded_size
 from stridewise.analysis.report.sample import ShownRollouts, draw_sample, explain, stored_steps
 from stridewise.analysis.report.totals import step_totals
 from stridewise.analysis.standings import Standing
@@ -75,7 +77,10 @@ class RunPage:
     """Whether the responses of training, or those of one of its data sets, are right or wrong."""
     change: Standing | None
     """The last evaluation against the first."""
+    by_grader: HeldOutSet | None
+    """The held-out scores by the grader, if that is no part of the reward."""
     held_out_sets: Sequence[HeldOutSet]
+    held_out_responses: HeldOutResponses | None
     best: BestStep | None
     feedback: FeedbackSummary | None
     patterns: Sequence[Pattern]
@@ -100,7 +105,11 @@ def run_page(
     decoder = Decoder(run)
     progress = progress.without_accuracy() if progress.scored else progress
     phases = {line["step"]: phase_of(line) for line in progress.metrics}
-    sample = draw_sample(run, decoder, {step: phases.get(step, GENERATOR) for step in asked or stored}, problems)
+    by_grader = graders_accuracy(run, in_training, progress.evaluations)
+    judge = Scores(run, in_training, by_grader=by_grader is not None)
+    answers = held_out_responses(judge, list(progress.evaluations), in_training, len(run.steps("evals")))
+    wanted = {step: phases.get(step, GENERATOR) for step in asked or stored}
+    sample = draw_sample(run, decoder, wanted, problems, taken=encoded_size(answers))
     width = steps_per_point(progress.step, MAX_POINTS)
     curves = metric_curves([progress.metrics], width)
     reviews = Reviews(run, progress.metrics)
@@ -123,7 +132,9 @@ def run_page(
         totals=metric_curves([totals], width),
         has_accuracy=any(re.fullmatch(r"(subject/.*/)?accuracy", key, re.DOTALL) for key in curves),
         change=Scores(run, in_training).change(progress.evaluations),
+        by_grader=by_grader,
         held_out_sets=named_sets(run, in_training, list(progress.evaluations)),
+        held_out_responses=answers,
         best=best,
         feedback=reviews.summary(),
         patterns=decoder.patterns,

@@ -11,13 +11,13 @@ import pyarrow as pa
 
 from stridewise.analysis.report.decoder import Decoder
 from stridewise.analysis.report.groups import ShownGroup, show_group
-from stridewise.analysis.report.page import encode
+from stridewise.analysis.report.page import encoded_size
 from stridewise.analysis.report.stored import StoredRollout, data_uri, read_table
 from stridewise.runs.folder import RunFolder
 from stridewise.utils.errors import InputError
 
 MAX_BYTES = 16_000_000
-"""A page holds at most this many bytes of rollouts and images."""
+"""A page holds at most this many bytes of rollouts, images and held-out responses."""
 STEPS = 20
 """The bytes are shared among this many steps, and more steps follow while some are left."""
 
@@ -50,8 +50,12 @@ def draw_sample(
     phases: Mapping[int, str],
     problems: Sequence[str],
     read_step: Callable[[int], pa.Table] | None = None,
+    taken: int = 0,
 ) -> ShownRollouts:
-    """Choose from the steps in `phases`, which gives the phase of each. `read_step` may add columns to a step's."""
+    """Choose from the steps in `phases`, which gives the phase of each. `read_step` may add columns to a step's.
+
+    `taken` is the part of the page's room that other responses have.
+    """
     groups: list[ShownGroup] = []
     images: dict[str, str] = {}
     wanted = _matcher(problems)
@@ -62,14 +66,16 @@ def draw_sample(
             f"No problem in {where}{run.path} matches {' or '.join(map(repr, problems))}. "
             "Give --problem text from a problem's id or question."
         )
-    left, whole = MAX_BYTES, True
+    room = MAX_BYTES - taken
+    left = room
+    whole = True
     for step in _by_priority(steps, phases):
-        share = MAX_BYTES / min(STEPS, len(steps))
+        share = room / min(STEPS, len(steps))
         table = read_step(step) if read_step else read_table(run.rollouts(step))
         for bundle in _bundles(run, decoder, step, table, wanted):
             names = {name for group in bundle for name in group.images} - images.keys()
             found = {name: uri for name in sorted(names) if (uri := data_uri(run.images, name))}
-            size = len(encode([bundle, found]).encode())
+            size = encoded_size([bundle, found])
             if size > left:
                 return ShownRollouts(sorted(groups, key=_STEP), images, whole=False)
             if size > share and groups and groups[-1].step == step:
@@ -87,6 +93,7 @@ def explain(
 ) -> str:
     """Say how the sample was chosen. `steps` and `problems` are what was asked for, if anything."""
     job, part, parts = ("audit", "batch", "batches") if of_audit else ("run", "step", "steps")
+    responses = "responses" if of_audit else "training responses"
     fresh = sum(len(group.responses) for group in sample.groups if group.age is None)
     replayed = sum(len(group.responses) for group in sample.groups if group.age is not None)
     replays = f" Another {replayed:,} are replays of earlier responses." if replayed else ""
@@ -101,8 +108,8 @@ def explain(
     ]
     scope = f" It is limited to {', and to '.join(asked)}." if asked else ""
     if sample.whole and not asked:
-        return f"This page holds all {fresh:,} responses of the {job}.{replays}"
-    counts = f"This page holds {fresh:,} responses, from {shown:,} of the {job}'s {stored:,} {parts}.{replays}{scope}"
+        return f"This page holds all {fresh:,} {responses} of the {job}.{replays}"
+    counts = f"This page holds {fresh:,} {responses}, from {shown:,} of the {job}'s {stored:,} {parts}.{replays}{scope}"
     if sample.whole:
         return counts
     return (
@@ -117,10 +124,10 @@ def _by_priority(steps: Sequence[int], phases: Mapping[int, str]) -> list[int]:
     by_phase = defaultdict(list)
     for step in steps:
         by_phase[phases[step]].append(step)
-    return [step for step in chain(*zip_longest(*map(_halving, by_phase.values()))) if step is not None]
+    return [step for step in chain(*zip_longest(*map(halving, by_phase.values()))) if step is not None]
 
 
-def _halving(steps: Sequence[int]) -> Iterator[int]:
+def halving(steps: Sequence[int]) -> Iterator[int]:
     """Order the steps so that any prefix of them is spread over the run."""
     yield from dict.fromkeys([steps[-1], steps[0]])
     gaps = deque([(0, len(steps) - 1)])

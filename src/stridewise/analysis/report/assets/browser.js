@@ -10,6 +10,12 @@ const searchPattern = () => filters.search && new RegExp(filters.search.replace(
 const holds = (text, pattern) => text.search(pattern) >= 0;
 const isMixed = (group) => group.responses.some((response) => response.grpo !== 0);
 
+/** Marks what the search finds in a text. */
+function marked(text) {
+  const pattern = searchPattern();
+  return pattern ? text.split(new RegExp(`(${pattern.source})`, "i")).map((part, place) => (place % 2 ? el("mark", null, part) : part)) : text;
+}
+
 function hasOutcome(response, group, outcome) {
   if (outcome === "all" || outcome === "mixed") return outcome === "all" || isMixed(group);
   if (response.isCritique && ["right", "wrong"].includes(outcome)) return outcome === solutionOutcome(response);
@@ -49,6 +55,12 @@ function outcomeOptions(groups) {
   return [["all", "All outcomes"], ["mixed", "Groups whose rewards differ"], ...[...outcomes].sort().map((name) => [name, `Only: ${name}`])];
 }
 
+function whyMissing(id) {
+  if (content.sample.groups.some((group) => group.id === id)) return `Group ${id} has nothing for this view, so another is shown.`;
+  const step = id.match(/^(\d+)-\d+$/)?.[1];
+  return [`Group ${id} is not on this page, so another is shown. `, step && ["If it exists, ", el("code", null, `report --step ${step}`), " takes its rollouts."]];
+}
+
 function browser(name, view, groupId) {
   const groups = content.sample.groups.filter(view.accepts);
   const [unit, units] = view.stepName ?? ["step", "steps"];
@@ -64,6 +76,7 @@ function browser(name, view, groupId) {
   view.colourings ??= COLOURINGS;
   const colourings = Object.entries(view.colourings).filter(([key]) => present[key] ?? true);
   let current = named ? bundle(named)[0] : opening(leading), listed = [], steps = [];
+  let missing = groupId && named?.id !== groupId && missingNotice(whyMissing(groupId));
   view.colouring ??= "credit";
   const choices = asked(), outcomes = outcomeOptions(content.sample.groups);
   if (colourings.some(([value]) => value === choices.get("colour"))) {
@@ -106,7 +119,7 @@ function browser(name, view, groupId) {
     hideTip();
     if (!group) {
       for (const node of [stepName, problems, key]) fill(node);
-      return fill(detail, el("p.card.empty", null, "No response on this page matches. Change the search or the outcome."));
+      return fill(detail, missing, el("p.card.empty", null, "No response on this page matches. Change the search or the outcome."));
     }
     current = lastGroup = group;
     const phase = content.phases[group.step] ?? "generator", hadFocus = problems.contains(document.activeElement);
@@ -117,35 +130,28 @@ function browser(name, view, groupId) {
       el("button", { type: "button", "aria-current": other === group, onclick: () => open(other) },
         el("span.excerpt", null, other.question.slice(0, 200)), outcomeDots(bundle(other).flatMap((g) => g.responses)), replayBadge(other))));
     if (hadFocus) problems.querySelector("[aria-current=true]").focus();
-    requestAnimationFrame(keepInSight);
+    requestAnimationFrame(() => keepInSight(problems));
     draw();
     if (scrollY > detail.offsetTop) scrollTo(0, 0);
-  }
-
-  /** The list scrolls sideways in a narrow window, and downwards in a wide one. The page itself stays where it is. */
-  function keepInSight() {
-    const chosen = problems.querySelector("[aria-current=true]")?.getBoundingClientRect(), side = problems.parentElement;
-    if (!chosen) return;
-    const beyond = (start, end, [from, to]) => Math.min(0, start - from) || Math.max(0, end - to);
-    const [row, column] = [problems.getBoundingClientRect(), side.getBoundingClientRect()];
-    problems.scrollLeft += beyond(chosen.left, chosen.right, [row.left, row.right]);
-    side.scrollTop += beyond(chosen.top, chosen.bottom, [column.top, column.bottom]);
   }
 
   function draw() {
     remember(name, current, { colour: view.colouring, ...filters, outcome: filters.outcome === "all" ? null : filters.outcome });
     const colouring = scaled(view.colourings, view.colouring, bundle(current).flatMap((group) => group.responses));
     fill(key, current.prompt != null && colourKey(colouring));
-    fill(detail, problemCard(current, !view.ownPrompts?.(current)), view.draw(current, { colouring, found: foundTokens, responses: passing(current) }));
+    placesInView = [`group ${current.id}`];
+    fill(detail, missing, problemCard(current, !view.ownPrompts?.(current)), view.draw(current, { colouring, found: foundTokens, responses: passing(current) }));
+    missing = null;
+    exposeHits(detail);
   }
 
   function colour(colouring) {
     view.colouring = colouring;
     for (const input of switcher.querySelectorAll("input")) input.checked = input.value === colouring;
     if (!listed.length) return;
-    const unfolded = [...detail.querySelectorAll("details")].map((fold) => fold.open);
+    const place = placeIn(detail);
     draw();
-    detail.querySelectorAll("details").forEach((fold, place) => (fold.open = unfolded[place]));
+    restorePlace(detail, place);
   }
 
   const openStep = (place) => place in steps && open(opening(listed.filter((group) => group.step === steps[place])));

@@ -1,10 +1,12 @@
 // uPlot draws the line charts. A line is {label, x, y}, and may have `low` and `high` for a band.
 // A rate's line also says what it is out `of`. With `counted`, its `totals` are exact.
 
+const NARROWEST_SHARES = 0.05; // A percent axis spans at least this much, so that noise does not look like change.
 const HUES = 7;
 const DASHES = [[], [7, 4], [2, 3]];
 const WHOLE_STEPS = Array.from({ length: 14 }, (_, power) => [1, 2, 5].map((digit) => digit * 10 ** power)).flat();
-const plots = new Set();
+/** Each plot on the page has its `card`, and what is `drawn` in it. */
+const plots = new Map();
 
 const cssColour = (name) => getComputedStyle(document.documentElement).getPropertyValue(name).trim();
 
@@ -13,6 +15,18 @@ const look = (place) => ({ colour: `--hue-${place % HUES}`, dash: Math.floor(pla
 
 const swatch = ({ colour, dash }) =>
   el("span.swatch", { style: `border-color:var(${colour});border-top-style:${["solid", "dashed", "dotted"][dash ?? 0]}` });
+
+const isSmoothed = (line) => Boolean(line.smooth) && line.x.length >= 30;
+const hasDots = (line) => line.x.length < 18;
+
+/** Fits a percent axis to its data, with a margin that does not pass 0 or 100%. */
+function shareRange(_, low, high) {
+  if (low == null) return [0, 1];
+  const [floor, ceiling] = [Math.min(0, low), Math.max(1, high)];
+  const span = Math.min(ceiling - floor, Math.max(NARROWEST_SHARES, 1.2 * (high - low)));
+  const start = Math.max(floor, Math.min(ceiling - span, (low + high - span) / 2));
+  return [start, start + span];
+}
 
 function movingAverage(values) {
   const reach = Math.round(values.length / 25);
@@ -34,11 +48,11 @@ function layOut(lines) {
       const edge = { stroke: colour("00"), width: 0 };
       bands.push({ series: [add(line.high, edge), add(line.low, edge)], fill: colour("22") });
     }
-    if (line.smooth && line.x.length >= 30) {
+    if (isSmoothed(line)) {
       columns.push(add(line.y, { stroke: colour("55"), width: 1 }));
       add(movingAverage(line.y), bold);
     } else {
-      const points = { show: line.x.length < 18, size: (line.x.length === 1 ? 11 : 6) + 3 * under, fill: colour(), stroke: colour() };
+      const points = { show: hasDots(line), size: (line.x.length === 1 ? 11 : 6) + 3 * under, fill: colour(), stroke: colour() };
       columns.push(add(line.y, { ...bold, points }));
     }
   }
@@ -65,7 +79,7 @@ function chart(title, given, { format = figure, xName = "step", whole = true, yR
       return value != null && [[swatch(line), line.label], [format(value), band, counted]];
     });
     const box = plot.over.getBoundingClientRect();
-    showTip({ left: box.left + plot.cursor.left, top: box.top, bottom: box.bottom + 16 },
+    showTip({ left: box.left + plot.cursor.left, top: box.top, bottom: holder.parentElement.getBoundingClientRect().bottom - 8 },
       el("b", null, `${xName} ${data[0][at].toLocaleString("en", { maximumFractionDigits: 1 })}`), definitions(rows));
   }
 
@@ -80,17 +94,23 @@ function chart(title, given, { format = figure, xName = "step", whole = true, yR
     const margin = (high - low) * (whole ? 0.015 : 0.08) || 1;
     return [low - margin, high + margin];
   };
+  const drawn = { title, lines, xName, note, x: { ticks: [] }, y: { ticks: [] } };
+  const labelled = (name, write) => (plot, values) => {
+    const { min, max } = plot.scales[name];
+    drawn[name] = { min, max, ticks: values.map((value) => [value, write(value)]) };
+    return values.map(write);
+  };
   const plot = new uPlot({
     width: 300, height: 190, series, bands,
     padding: [10, 16, 0, 0],
     legend: { show: false },
     cursor: { y: false, points: { show: false }, drag: { x: false, setScale: false } },
-    scales: { x: { time: false, range: padded }, y: format === percent || yRange ? { range: yRange ?? [0, 1] } : {} },
+    scales: { x: { time: false, range: padded }, y: format === percent || yRange ? { range: yRange ?? shareRange } : {} },
     axes: [
-      { ...axis, size: 26, values: (_, xs) => xs.map(figure), ...(whole && { incrs: WHOLE_STEPS }) },
-      { ...axis, size: 52, space: 28, values: (_, ys) => ys.map(tick) },
+      { ...axis, size: 26, values: labelled("x", figure), ...(whole && { incrs: WHOLE_STEPS }) },
+      { ...axis, size: 52, space: 28, values: labelled("y", tick) },
     ],
-    hooks: { setCursor: [tell], draw: [({ scales }) => (holder.dataset.top = scales.y.max)] },
+    hooks: { setCursor: [tell], draw: [({ scales }) => Object.assign(holder.dataset, { bottom: scales.y.min, top: scales.y.max })] },
   }, data, holder);
 
   const resizing = new ResizeObserver(() => {
@@ -100,19 +120,34 @@ function chart(title, given, { format = figure, xName = "step", whole = true, yR
     plot.destroy();
   });
   resizing.observe(holder);
-  plots.add(plot);
   walkable(holder, data[0].length, (at) => plot.setCursor({ left: plot.valToPos(data[0][at], "x"), top: 10 }));
-  if (onPick) {
-    const pick = () => plot.cursor.idx != null && onPick(data[0][plot.cursor.idx]);
-    holder.classList.add("pickable");
-    plot.over.addEventListener("click", pick);
-    holder.addEventListener("keydown", (event) => event.key === "Enter" && pick());
-  }
+  const openStep = answerTaps(plot, holder, onPick);
   const key = legend && (named || lines.length > 1 || lines[0].of != null) && lines.map((line) => el("span", null, swatch(line), line.label));
-  return el("figure.card", null, el("figcaption", null, el("b", null, title), key), holder,
-    el("div.axis", null, el("span", null, note), xName));
+  const card = el("figure.card", null, el("figcaption", null, el("b", null, title), key), holder, el("div.printed"),
+    el("div.axis", null, el("span", null, note), xName, saveButtons(drawn)), openStep);
+  plots.set(plot, { card, drawn });
+  return card;
+}
+
+/** A click or Enter picks a step. A tap only shows its values, since nothing hovers on a touch screen, and then the returned button picks it. */
+function answerTaps(plot, holder, onPick) {
+  const stepAtCursor = () => plot.data[0][plot.cursor.idx];
+  const pick = () => onPick && stepAtCursor() != null && onPick(stepAtCursor());
+  const button = el("button.open-step", { type: "button", hidden: "", onclick: () => onPick(Number(button.value)) });
+  let touched = false;
+  plot.over.addEventListener("pointerdown", (event) => (touched = event.pointerType !== "mouse"));
+  plot.over.addEventListener("click", (event) => {
+    if (!touched) return pick();
+    button.hidden = !onPick; // It is shown first, so that the tooltip stands clear of it.
+    plot.setCursor({ left: event.clientX - plot.over.getBoundingClientRect().left, top: 10 });
+    button.value = stepAtCursor();
+    fill(button, `Read step ${stepAtCursor()}`);
+  });
+  holder.addEventListener("keydown", (event) => event.key === "Enter" && pick());
+  holder.classList.toggle("pickable", Boolean(onPick));
+  return button;
 }
 
 function repaintPlots() {
-  for (const plot of plots) plot.redraw(false);
+  for (const plot of plots.keys()) plot.redraw(false);
 }

@@ -11,12 +11,6 @@ for (const group of content.sample?.groups ?? []) {
 }
 const sameCase = (group) => cases.get(reviewOf(group).case);
 
-/** Marks what the search finds in a text. */
-function marked(text) {
-  const pattern = searchPattern();
-  return pattern ? text.split(new RegExp(`(${pattern.source})`, "i")).map((part, place) => (place % 2 ? el("mark", null, part) : part)) : text;
-}
-
 /** `branches(step)` gives what to show under a step, counted from 1. */
 function critiquedSolution(review, branches = () => null) {
   const failure = review.verdicts.indexOf(false);
@@ -35,7 +29,7 @@ function critiquedSolution(review, branches = () => null) {
     el("ol", null, steps));
 }
 
-const rawCritique = (review) => el("details", null, el("summary", null, "The critique as it was written"), el("div.text", null, review.critique));
+const rawCritique = (review) => el("details", null, el("summary", null, "The critique as it was written"), el("div.text", null, marked(review.critique)));
 
 function redirections(group, paint) {
   const review = reviewOf(group);

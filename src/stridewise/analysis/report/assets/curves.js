@@ -3,6 +3,7 @@
 const MAIN_CURVES = [
   ["reward", "Reward"],
   ["accuracy", "Accuracy in training"],
+  ["grader/accuracy", "The grader's accuracy"],
   ["response_tokens", "Tokens per response"],
   ["entropy", "Entropy, nats per token"],
 ];
@@ -12,6 +13,7 @@ const METHOD_CURVES = [
   ["Responses whose teacher had a hint", /^distill\/hinted$/],
   ["Replayed groups", /^replay\/share$/],
   ["Age of replayed groups, in steps", /(?<=^replay\/)age$/],
+  ["Repetition", /^repetition$/],
   ["Clip fraction", /^clip_fraction$/],
   ["Each reward function", /(?<=^reward\/).*/s],
   ["Accuracy by subject", /^subject\/.*\/accuracy$/s],
@@ -73,7 +75,7 @@ function heldOutChart(title, readers, { of, ...options }) {
   const lines = readers.map(([label, read, ends]) => ({
     label, x, of, y: column(read), ...(ends && { low: column((one) => ends(one)?.[0]), high: column((one) => ends(one)?.[1]) }),
   }));
-  return chart(title, lines, { format: percent, onPick: picking(), ...options });
+  return chart(title, lines, { format: percent, onPick: openHeldOut, ...options });
 }
 
 /** A subject with no accuracy is drawn by its mean reward, in a chart of its own. */
@@ -91,11 +93,14 @@ function heldOutCharts() {
   const evaluations = evaluationsByStep(), [first] = evaluations, { settings } = content;
   if (!first) return null;
   const of = `${count(first.problems * first.samples, "response")} to ${count(first.problems, PROBLEM)}`;
+  const graded = content.by_grader?.evaluations;
   const seeksPatterns = settings["ctrl_r.guide"] || settings["ctrl_r.bonus"] || settings["ctrl_r.hint"] || settings.patterns;
   return [
     evaluations.length > 2 && (evaluations.every((result) => result.accuracy != null)
       ? heldOutChart(scoreTitle("accuracy"), [["right", (one) => one.accuracy, (one) => one.accuracy_interval]], { of })
       : heldOutChart(scoreTitle("mean reward"), [["reward", (one) => one.reward, (one) => one.reward_interval]], { format: figure })),
+    evaluations.length > 2 && graded && heldOutChart(scoreTitle("accuracy by the grader"),
+      [["right", ({ step }) => graded[step].accuracy, ({ step }) => graded[step].accuracy_interval]], { of }),
     !content.held_out_sets.length && subjectCharts(first.subjects ?? {}),
     Boolean(seeksPatterns) && heldOutChart("Unguided responses that use each pattern",
       Object.keys(first.pattern_use).map((name) => [name, (one) => one.pattern_use[name]]), { of }),
@@ -123,14 +128,14 @@ function curves() {
     all["replay/share"] && "Replayed groups count only in the step that sampled them.",
     settings["ctrl_r.guide"] && !settings.eval_every &&
       `Unguided responses come from the evaluations. To follow them step by step, set ${settings.eval_data ? "" : "eval_data and "}eval_every.`,
-    onPick && "Click a step to read its rollouts.",
+    onPick && "Click a step to read its responses.",
   ];
   return section("Curves", notes.filter(Boolean).join(" "), el("div.charts", null,
     heldOutCharts(),
     content.job === "sft" && chart("Loss", main("loss")),
     MAIN_CURVES.map(([key, title]) => chart(title, key === "reward" ? rewardLines() : main(key), { format: formatOf(key), onPick })),
     chart("Share of the worked solution revealed", main("prefix/share"), { format: percent, onPick }),
-    chart("Lost signal", ["uniform_groups", "cut_off", "no_answer"].flatMap(main), { format: percent, onPick }),
+    chart("Lost signal", ["uniform_groups", "cut_off", "no_answer", "grader/no_answer"].flatMap(main), { format: percent, onPick }),
     unjudged.some(({ y }) => y.some(Boolean)) && chart("Responses that could not be judged", unjudged, { yRange: [0, null], onPick }),
     chart("Seconds per step", [...times, { label: "all", colour: "--muted", smooth: true, ...overAllPhases("seconds") }], { yRange: [0, null], onPick }),
     METHOD_CURVES.filter(([, pattern]) => content.job !== "sft" || !pattern.test("clip_fraction")).map(([title, pattern]) => {

@@ -98,16 +98,23 @@ function hideTip() {
   tip.hidden = true;
 }
 
-/** Lets the arrow keys, Home and End walk over `size` things while `node` has the focus. */
+addEventListener("touchmove", hideTip, { passive: true });
+
+/** Lets the arrow keys, Home and End walk over `size` things while `node` has the focus. A "walk" event goes to one. */
 function walkable(node, size, visit) {
-  let place = -1;
+  const walk = (wanted) => {
+    const place = Math.max(0, Math.min(size - 1, wanted));
+    node.dataset.walked = place;
+    visit(place);
+  };
   node.tabIndex = 0;
   node.addEventListener("keydown", (event) => {
+    const place = Number(node.dataset.walked ?? -1);
     const next = { ArrowRight: place + 1, ArrowLeft: place - 1, Home: 0, End: size - 1 }[event.key];
     if (next === undefined || !size || event.altKey || event.metaKey) return;
     event.preventDefault();
-    place = Math.max(0, Math.min(size - 1, next));
-    visit(place);
+    walk(next);
   });
+  node.addEventListener("walk", (event) => walk(event.detail));
   node.addEventListener("blur", hideTip);
 }

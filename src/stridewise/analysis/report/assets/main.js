@@ -8,6 +8,7 @@ function runViews() {
   return [
     { name: "overview", title: "Overview", draw: overview },
     browsing("rollouts", "Rollouts", rolloutsView),
+    content.held_out_responses && { name: "held-out", title: "Held-out", draw: heldOutView },
     content.patterns.length > 0 && { name: "patterns", title: "N-grams", draw: patternsView },
     browsing("segments", "Segments", segmentsView),
     browsing("guide", "Guide", guideView),
@@ -43,8 +44,9 @@ function route() {
   const view = views.find((other) => other.name === name) ?? views[0];
   for (const tab of nav.children) tab.setAttribute("aria-current", tab.hash === `#${view.name}` && "page");
   viewKeys = {};
+  placesInView = [];
   hideTip();
-  fill(main, view.draw(group));
+  fill(main, name && view.name !== name ? missingNotice(`This page has no view "${name}", so its overview is shown.`) : null, view.draw(group));
   main.dataset.view = view.name;
   scrollTo(0, 0);
   main.querySelector(".found")?.scrollIntoView({ block: "nearest" });

@@ -3,7 +3,8 @@
 function overview() {
   const { sample } = content;
   return [verdict(diagnosticList(content.diagnostics, content.step)), heldOutSets(), feedbackSummary(), curves(), anyMetric(),
-    sample.groups.length > 0 && section("Rollouts", content.sample_note)];
+    sample.groups.length > 0 && section("Rollouts", content.sample_note),
+    content.held_out_responses && section("Held-out responses", heldOutNote())];
 }
 
 function feedbackSummary() {

@@ -3,6 +3,8 @@
 /** Each has the pattern of its metrics, its name, what it is out of, and the curve of `content.totals` that counts those. */
 const RATES = [
   [/^accuracy$/, "right", "judged responses", "judged"],
+  [/^grader\/accuracy$/, "right", "responses", "responses"],
+  [/^grader\/no_answer$/, "with no answer for the grader", "responses", "responses"],
   [/^cut_off$/, "cut off at the length limit", "responses", "responses"],
   [/^no_answer$/, "with no answer", "responses", "responses"],
   [/^uniform_groups$/, "one reward throughout", "groups", "groups"],

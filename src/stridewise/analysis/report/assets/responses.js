@@ -47,7 +47,7 @@ function problemCard(group, withPrompt) {
     : el("span.note", null, `Image ${place + 1} is missing, or too large for this page.`));
   const shown = group.responses.length;
   return el("div.card.problem", null,
-    el("div.question", { tabindex: group.question.length > 400 ? 0 : null }, group.question),
+    el("div.question", { tabindex: group.question.length > 400 ? 0 : null }, marked(group.question)),
     group.images.length > 0 && el("div.images", null, group.images.map(picture)),
     el("p.facts", null,
       replayBadge(group),
@@ -61,6 +61,13 @@ function problemCard(group, withPrompt) {
       "Tokens cannot be coloured, because this run has no vocabulary file. The same train command again writes it."));
 }
 
+/** Lists each reward function's unweighted score, unless there is only one, and that is the reward. */
+function scoreFacts({ scores, reward }) {
+  const named = Object.entries(scores ?? {});
+  if (named.length === 1 && named[0][1] === reward) return null;
+  return named.map(([name, score]) => el("span.score", null, el("code", null, name), ` ${figure(score)}`));
+}
+
 function responseCard(response, paint, body = responseText(response, paint)) {
   const { correct, cut_off: cutOff, extracted, reward, bonus, pattern } = response;
   return el("article.card.response", null,
@@ -69,6 +76,7 @@ function responseCard(response, paint, body = responseText(response, paint)) {
       cutOff && reasonOf(response) !== "cut off" && el("span.badge", null, "cut off"),
       extracted != null && el("span", null, "answer ", el("code", null, extracted)),
       reward != null && el("span", null, `reward ${figure(reward)}${bonus ? `, ${signed(bonus)} of it a bonus` : ""}`),
+      scoreFacts(response),
       el("span", null, count(response.length, "token")),
       response.revealed > 0 && el("span", null, `after ${response.revealed.toLocaleString("en")} revealed`),
       response.rows && el("span", null, count(response.rows.length + (response.rows[0].turn > 0), "row")),

@@ -110,7 +110,7 @@ function tellToken(span) {
     field("entropy", response.entropy, (value) => fixed(value, 3)),
     field("probability", response.student_logprobs ?? response.logprobs, probability),
     field("teacher's probability", response.teacher_logprobs, probability),
-    field("log π − log μ", response.guide_logratio, precise),
+    field("guide's push", response.guide_logratio, (logRatio) => precise(0 - logRatio)),
     segment >= 0 && [`segment ${segment + 1}`, `potential ${potentialsOf(response).slice(segment, segment + 2).map((p) => fixed(p)).join(" → ")}`],
     phrase && ["phrase of", phrase.pattern],
   ]);
@@ -125,7 +125,8 @@ function inspectable(node) {
   const spans = node.querySelectorAll(".token");
   if (!spans.length) return node;
   const leave = () => node.querySelector(".cursor")?.classList.remove("cursor");
-  node.addEventListener("mouseover", ({ target }) => (tokenOfSpan.has(target) ? tellToken(target) : hideTip()));
+  // A tap also moves the focus, which hides the tooltip that its "mouseover" has shown.
+  for (const kind of ["mouseover", "click"]) node.addEventListener(kind, ({ target }) => (tokenOfSpan.has(target) ? tellToken(target) : hideTip()));
   node.addEventListener("mouseleave", hideTip);
   node.addEventListener("blur", leave);
   walkable(node, spans.length, (place) => {

@@ -38,7 +38,7 @@ function unjudgedNote(before, after) {
 }
 
 function verdict(warnings) {
-  const { change } = content;
+  const { change, by_grader: byGrader } = content;
   const { before, after, step } = endsOf(content.evaluations);
   const any = after ?? before;
   if (!any) {
@@ -53,17 +53,28 @@ function verdict(warnings) {
   const sampling = any.temperature ? `${count(any.samples, "response")} to each at temperature ${any.temperature}` : "greedy";
   return el("section", null,
     el("h2.headline", null, changeInWords(sets > 1 ? `${title} over ${sets} sets` : title, content)),
+    byGrader && el("p.by-grader", null, changeInWords("The grader is no part of the reward. Its accuracy", byGrader), "."),
     content.overlap_note && el("p.note", null, el("b", null, content.overlap_note)),
     warnings,
     el("p.note", null, `${count(any.problems, "problem")}, ${sampling}. Intervals are 95%, over problems, and changes `,
       "are paired. One run speaks of these two models, not of the method.", unjudgedNote(before, after)),
     el("div.tiles", null,
       tile(title, read(before), read(after), step, format, change && gainOf(change), formatGain, unit),
+      byGrader && graderTile(byGrader),
       any.samples > 1 && !scored &&
         tile(`pass@${any.samples}`, passes(before), passes(after), step, percent, change?.pass_at_k_difference, formatGain, unit),
       tile("Tokens per response", tokens(before), tokens(after), step, (value) => fixed(value, 1),
         change?.tokens_difference, (value) => signed(value, 1), " tokens"),
-      content.best && bestTile(content.best, format)));
+      content.best && bestTile(content.best, format)),
+    changeLinks());
+}
+
+/** Links to the lists of the problems that changed between the first evaluation and the last. */
+function changeLinks() {
+  const { evaluations } = content.held_out_responses;
+  if (evaluations.length < 2) return el("p.links", null, link("held-out", null, "Read the responses"));
+  return el("p.links", null, ["better", "worse"].map((change) =>
+    el("a", { href: `#held-out?change=${change}` }, `${changeNames()[change]}: ${count(evaluations.at(-1).changes[change] ?? 0, "problem")}`)));
 }
 
 const changeLine = (difference, format, unit) => [el("b", null, format(difference.mean), unit), ` (${interval(difference.interval, format)})`];
@@ -74,6 +85,12 @@ function tile(title, before, after, step, format, difference, formatChange, unit
     el("h3", null, title),
     el("div.sides", null, side("Before", before), before && after && el("span.arrow", null, "→"), side(`After step ${step}`, after)),
     difference && el("p.change", null, changeLine(difference, formatChange, unit)));
+}
+
+function graderTile({ evaluations, change }) {
+  const { before, after, step } = endsOf(evaluations);
+  const { format, formatGain, unit, read } = measureOf(after ?? before);
+  return tile(scoreTitle("accuracy by the grader"), read(before), read(after), step, format, change && gainOf(change), formatGain, unit);
 }
 
 const bestTile = ({ step, score, saved }, format) =>
@@ -96,7 +113,7 @@ function heldOutSet(set, place) {
     high: scores.map(([, ends]) => ends?.[1] ?? null),
   };
   const size = `${count(any.problems * any.samples, "response")} to ${count(any.problems, "problem")}`;
-  const card = chart(set.name, [line], { format, note: scored ? `The mean of ${size}.` : `Out of ${size}.`, onPick: picking() });
+  const card = chart(set.name, [line], { format, note: scored ? `The mean of ${size}.` : `Out of ${size}.`, onPick: (step) => openHeldOut(step, set.name) });
   const gain = set.change && gainOf(set.change);
   const badge = { better: "span.badge.right", worse: "span.badge.wrong" }[gain?.verdict] ?? "span.badge";
   if (gain) card.querySelector("figcaption").append(el(badge, null, gain.verdict));
