@@ -1,5 +1,6 @@
 """Ways to read a page in the browser."""
 
+import json
 import re
 from collections import defaultdict
 
@@ -33,6 +34,10 @@ def read_chart(page, title):
 
 def percent(share):
     return f"{np.floor(1000 * share + 0.5) / 10:.1f}%"
+
+
+def stored_answers(run, step):
+    return [json.loads(line) for line in (run / "evals" / f"step-{step:06}.jsonl").read_text().splitlines()]
 
 
 def numbers(texts):

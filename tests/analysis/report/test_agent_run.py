@@ -1,57 +1,19 @@
 """The page of a real agent's run. The agent trims its context, rewards each turn, and sometimes raises."""
 
-import json
 import re
 from itertools import groupby, pairwise
 
 import numpy as np
 import pyarrow.parquet as pq
 import pytest
-import tiny
 from analysis.report.reading import card, expect, fits_the_window, numbers, read_chart, response_card
+from analysis.report.trained import FAILURE
 from runs_helpers import metrics
 
-import stridewise
 
-TEMPLATE = "{% for m in messages %}<s> {{ m.content }} </s> {% endfor %}{% if add_generation_prompt %}<s>{% endif %}"
-FAILURE = "<img src=x onerror=console.log(1)> was said"
-
-
-def agent(row, endpoint):
-    import httpx
-
-    opening = [{"role": "user", "content": "now so and ? " * 5 + row["question"]}]
-    history, rewards = [], []
-    with httpx.Client(headers={"Authorization": f"Bearer {endpoint.api_key}"}, verify=False, trust_env=False) as client:
-        for turn in range(4):
-            call = {"model": endpoint.model, "messages": opening + history[-2:]}
-            message = client.post(f"{endpoint.base_url}/chat/completions", json=call).json()["choices"][0]["message"]
-            said = message["content"] or ""
-            if turn == 1 and said.strip().startswith(("0", "say")):
-                raise ValueError(FAILURE)
-            rewards.append(0.25 * said.count("1") - 0.5 * said.count("2"))
-            history += [{"role": "assistant", "content": said}, {"role": "user", "content": f"so {turn} ?"}]
-    return {"reward": sum(rewards), "turn_rewards": rewards}
-
-
-def rewards_to_go(group):
-    advantages = [np.zeros(len(response.tokens)) for response in group]
-    for response, advantage in zip(group, advantages, strict=True):
-        for turn, (start, stop) in enumerate(response.turns if response.reward is not None else ()):
-            advantage[start:stop] = sum(response.turn_rewards[turn:])
-    return advantages
-
-
-@pytest.fixture(scope="module")
-def run(tiny_data, tmp_path_factory):
-    folder = tmp_path_factory.mktemp("agent")
-    model = tiny.save_model(folder / "model", template=TEMPLATE)
-    (folder / "held-out.jsonl").write_text("".join(json.dumps({"question": f"say {n}"}) + "\n" for n in range(3)))
-    data = {"data": tiny_data, "eval_data": folder / "held-out.jsonl", "out": folder / "run"}
-    sizes = {"steps": 2, "prompts": 2, "group_size": 6, "max_new_tokens": 4}
-    trained = stridewise.train(model=model, agent=agent, method=rewards_to_go, **data, **sizes)
-    stridewise.report(trained.folder)
-    return trained.folder
+@pytest.fixture
+def run(agent_run):
+    return agent_run
 
 
 def records(run):

@@ -86,11 +86,11 @@ def test_curves_keep_phases_apart_and_average_long_runs():
 def test_a_sample_spreads_over_the_run_and_says_so(tmp_path, monkeypatch):
     lines = [made.metrics(step, phase="verifier" if step == 7 else None) for step in range(1, 42)]
     folder = made.run(tmp_path, [made.plain_step()] * 41, lines)
-    assert shown(folder)["sample_note"] == "This page holds all 164 responses of the run."
+    assert shown(folder)["sample_note"] == "This page holds all 164 training responses of the run."
     monkeypatch.setattr(sample, "MAX_BYTES", 8000)
     page = shown(folder)
     assert [group["id"] for group in page["sample"]["groups"]] == ["1-1", "7-1", "11-1", "21-1", "31-1", "41-1"]
-    assert "12 responses, from 6 of the run's 41 steps" in page["sample_note"]
+    assert "12 training responses, from 6 of the run's 41 steps" in page["sample_note"]
     assert "whose rewards differ come first" in page["sample_note"]
 
 

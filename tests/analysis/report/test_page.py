@@ -171,7 +171,7 @@ def test_every_view_fits_a_narrow_dark_window(visit, everything):
     page.emulate_media(color_scheme="dark")
     expect(page.locator("html")).to_have_attribute("data-theme", "dark")
     views = page.locator("nav a").evaluate_all("(tabs) => tabs.map((tab) => tab.hash.slice(1))")
-    assert views == ["overview", "rollouts", "patterns", "segments", "guide", "critiques", "settings"]
+    assert views == ["overview", "rollouts", "held-out", "patterns", "segments", "guide", "critiques", "settings"]
     for view in views:
         go(page, view)
         assert page.evaluate("document.documentElement.scrollWidth") <= 360, view

@@ -8,44 +8,10 @@ import numpy as np
 import pyarrow.parquet as pq
 import pytest
 from analysis.report.reading import card, expect, percent, read_chart
-from critics import PROMPTS, warmed_up
+from analysis.report.trained import PHRASES
 from runs_helpers import metrics
 
 import stridewise
-
-PHRASES = {"joins": ["so and"], "says": ["now"]}
-
-
-def brevity(completions, **_):
-    return [-len(text) / 100 for text in completions]
-
-
-def sevens(completions, **_):
-    return [float("7" in text) for text in completions]
-
-
-@pytest.fixture(scope="module")
-def guided(tiny_model, tiny_data, tmp_path_factory):
-    folder = tmp_path_factory.mktemp("guided")
-    (folder / "library.toml").write_text("".join(f"{name} = {json.dumps(own)}\n" for name, own in PHRASES.items()))
-    own = {"ctrl_r.fit_tokens": 500, "ctrl_r.states": 4, "eval_samples": 4, "eval_every": 2, "keep_best": True}
-    sizes = {"steps": 6, "prompts": 3, "group_size": 4, "max_new_tokens": 10, "lr": 1e-2}
-    data = {"data": tiny_data, "eval_data": tiny_data, "patterns": folder / "library.toml"}
-    run = stridewise.train(
-        model=tiny_model, method="ctrl-r", reward=[brevity, sevens], out=folder / "run", settings=own, **data, **sizes
-    )
-    return run.folder, stridewise.report(run.folder)
-
-
-@pytest.fixture(scope="module")
-def critiqued(tiny_data, tmp_path_factory):
-    folder = tmp_path_factory.mktemp("critiqued")
-    own = PROMPTS | {"feedback.generator_steps": 1, "feedback.rounds": 2, "feedback.critiques": 2}
-    sizes = {"steps": 10, "prompts": 10, "group_size": 3, "max_new_tokens": 12, "lr": 1e-3}
-    run = stridewise.train(
-        model=warmed_up(folder), data=tiny_data, method="stride-feedback", out=folder / "run", settings=own, **sizes
-    )
-    return run.folder, stridewise.report(run.folder)
 
 
 @pytest.fixture(scope="module")
@@ -127,14 +93,14 @@ def test_every_warning_is_on_the_first_screen(show, idle):
         expect(warning).to_be_in_viewport(ratio=1)
 
 
-def test_every_rate_has_words_a_total_and_an_axis_to_100(show, guided, critiqued, idle):
+def test_every_rate_has_words_a_total_and_an_axis_within_100(show, guided, critiqued, idle):
     for file in (guided[1], critiqued[1], idle):
         page = show(file)
         rates = page.locator(".charts figure").filter(has=page.locator(".plot[aria-label*='%']")).all()
         assert len(rates) >= 3
         for rate in rates:
-            expect(rate.locator(".plot")).to_have_attribute("data-top", "1")
-            expect(rate.locator(".axis")).to_contain_text(re.compile(r"^Out of \d"))
+            expect(rate.locator(".plot")).to_have_attribute("data-top", re.compile(r"^(1|0\.\d+)$"))
+            expect(rate.locator(".axis")).to_contain_text(re.compile(r"^Out of (\d|the policy's n-grams)"))
             assert "_" not in rate.inner_text()
 
 

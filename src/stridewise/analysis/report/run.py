@@ -12,7 +12,14 @@ from stridewise.analysis.report.curves import GENERATOR, Curve, known, metric_cu
 from stridewise.analysis.report.decoder import Decoder
 from stridewise.analysis.report.diagnostics import diagnose
 from stridewise.analysis.report.feedback import FeedbackSummary, Reviews
-from stridewise.analysis.report.held_out import HeldOutSet, Scores, by_reward, evaluated_steps, graders_accuracy, named_sets
+from stridewise.analysis.report.held_out import (
+    HeldOutSet,
+    Scores,
+    by_reward,
+    evaluated_steps,
+    graders_accuracy,
+    named_sets,
+)
 from stridewise.analysis.report.held_out_responses import HeldOutResponses, held_out_responses
 from stridewise.analysis.report.page import encoded_size
 from stridewise.analysis.report.sample import ShownRollouts, draw_sample, explain, stored_steps

@@ -8,6 +8,7 @@ const RATES = [
   [/^cut_off$/, "cut off at the length limit", "responses", "responses"],
   [/^no_answer$/, "with no answer", "responses", "responses"],
   [/^uniform_groups$/, "one reward throughout", "groups", "groups"],
+  [/^repetition$/, "repeated within a turn", "the policy's n-grams"],
   [/^clip_fraction$/, "clipped", "trained tokens", "trained_tokens"],
   [/^truncated$/, "importance weight capped", "trained tokens", "trained_tokens"],
   [/^effective_share$/, "effective sample size", "responses", "responses"],
