@@ -11,7 +11,6 @@ from analysis.report import made
 import stridewise
 from stridewise.analysis.report import groups, sample
 from stridewise.analysis.report.curves import metric_curves
-from stridewise.analysis.report.diagnostics import diagnose
 from stridewise.core.token_text import decode_prompt, decode_tokens
 
 
@@ -49,32 +48,6 @@ def test_plain_grpo_leaves_out_the_bonus_and_the_unjudged(tmp_path):
     ]
     responses = shown(made.run(tmp_path, [[made.group(rows)]]))["sample"]["groups"][0]["responses"]
     assert [r["grpo"] for r in responses] == pytest.approx([0.577, 0.577, -1.154, 0], abs=1e-3)
-
-
-@pytest.mark.parametrize(
-    ("late", "title"),
-    [
-        ({"entropy": 0.1}, "Entropy collapsed"),
-        ({"cut_off": 0.5}, "Many responses were cut off"),
-        ({"uniform_groups": 0.9}, "Many groups gave no signal"),
-        ({"time_outs": 1}, "The grader timed out"),
-        ({"missing_rewards": 1}, "Some responses got no reward"),
-        ({"logprob_gap": 0.02}, "The log-prob gap is growing"),
-    ],
-)
-def test_warnings_come_from_the_generator_alone(late, title):
-    early = [made.metrics(step) for step in range(1, 11)]
-    assert list(diagnose(early)) == []
-    assert [s.title for s in diagnose(early + [made.metrics(11, **late)] * 5)] == [title]
-    assert list(diagnose(early + [made.metrics(11, phase="verifier", **late)] * 5)) == []
-
-
-def test_equal_rewards_are_no_lack_of_signal_under_a_teacher():
-    assert list(diagnose([made.metrics(1, uniform_groups=1.0, **{"distill/kl": 0.5})])) == []
-
-
-def test_the_gap_of_replayed_groups_is_no_fault_of_the_sampler():
-    assert list(diagnose([made.metrics(1, logprob_gap=0.3, **{"replay/share": 0.5})])) == []
 
 
 def test_curves_keep_phases_apart_and_average_long_runs():

@@ -259,7 +259,7 @@ def test_text_stays_text(visit, tmp_path):
 def test_a_study_compares_its_arms(visit, tmp_path):
     study = made.study(tmp_path, {"grpo": 6, "shape": 17, "het": 7})
     page = visit(stridewise.report(study))
-    expect(page.locator(".headline")).to_have_text("At equal steps, shape is better than grpo")
+    expect(page.locator(".headline")).to_have_text("At equal steps, shape is better than grpo in accuracy")
     expect(page.locator("section", has_text="Paired differences at 4 steps").locator("tbody tr")).to_contain_text(
         ["+55.0+25.2 to +84.8better", "cannot tell"]
     )
@@ -273,7 +273,7 @@ def test_a_study_compares_its_arms(visit, tmp_path):
     (study / "study.json").write_text(json.dumps(manifest | {"claims": {"gain": claim}, "fewer_seeds": {"het": 2}}))
     visit(stridewise.report(study, out=tmp_path / "claimed.html"))
     [found] = stridewise.compare(study).claims
-    expect(page.locator(".headline")).to_have_text("gain: better")
+    expect(page.locator(".headline")).to_have_text("shape is better than grpo in accuracy, at equal steps")
     expect(page.locator("section", has_text="Each claim is one comparison").locator("tbody td")).to_contain_text(
         ["named after results were seen", f"+55.0{found.interval[0]:+.1f} to {found.interval[1]:+.1f}"]
     )

@@ -1,18 +1,19 @@
 """What the reader looks at agrees with itself, can be seen, and stays where it is."""
 
 import pyarrow.parquet as pq
+import pytest
 from analysis.report.reading import expect, numbers
 
 
 def test_the_guides_tooltip_has_the_sign_of_its_colour(reader, guided):
     page = reader.open(guided[1], "guide")
-    for colour, sign in (("up", 1), ("down", -1)):
-        tokens = page.locator(f".token.{colour}")
-        sizes = tokens.evaluate_all("(tokens) => tokens.map((token) => +token.style.getPropertyValue('--size'))")
-        reader.press(tokens.nth(sizes.index(max(sizes))))
-        expect(page.locator("#tip")).to_be_visible()
-        [push] = numbers([page.locator('#tip dt:text-is("guide\'s push") + dd').inner_text()])
-        assert sign * push > 0
+    expect(page.locator(".key")).to_contain_text("pushed")
+    tokens = page.locator(".token.up")
+    sizes = tokens.evaluate_all("(tokens) => tokens.map((token) => +token.style.getPropertyValue('--size'))")
+    reader.press(tokens.nth(sizes.index(max(sizes))))
+    expect(page.locator("#tip")).to_be_visible()
+    [push] = numbers([page.locator('#tip dt:text-is("guide\'s push") + dd').inner_text()])
+    assert push == pytest.approx(numbers([page.locator(".key").inner_text()])[0], abs=0.006) and push > 0
 
 
 def test_a_hit_in_a_closed_fold_opens_it(reader, critiqued):

@@ -7,7 +7,7 @@ from collections import defaultdict
 import numpy as np
 import pyarrow.parquet as pq
 import pytest
-from analysis.report.reading import card, expect, percent, read_chart
+from analysis.report.reading import card, expect, numbers, percent, read_chart, response_card
 from analysis.report.trained import PHRASES
 from runs_helpers import metrics
 
@@ -77,6 +77,12 @@ def test_reward_functions_the_clip_fraction_and_the_best_checkpoint(show, guided
     clipped = [(line["clip_fraction"], line["trained_tokens"]) for line in lines]
     wanted = [f"{percent(share)}{round(share * total)} of {total}" for share, total in clipped]
     assert list(read_chart(page, "Clip fraction")["clipped"].values()) == wanted
+    page.evaluate("location.hash = 'rollouts/1-0'")
+    scores = json.loads(pq.read_table(guided[0] / "rollouts")["scores"][0].as_py())
+    shown = response_card(page, 1).locator(".score")
+    expect(shown).to_contain_text(list(scores))
+    assert numbers(shown.all_text_contents()) == pytest.approx(list(scores.values()), rel=1e-3)
+    page.evaluate("location.hash = 'overview'")
     rewards = {}
     for step in (2, 4, 6):
         lines = (guided[0] / "evals" / f"step-{step:06}.jsonl").read_text().splitlines()

@@ -78,9 +78,7 @@ def test_a_replayed_group_has_its_age_and_is_counted_once(show, run):
         verdicts = [record["correct"] for record in fresh if record["step"] == step]
         wanted[step] = f"{percent(np.mean(verdicts))}{sum(verdicts)} of {len(verdicts)}"
     assert read_chart(page, "Accuracy in training") == {"right": wanted}
-    expect(page.locator("main")).to_contain_text(
-        f"{len(fresh)} training responses of the run. Another {len(replayed)} "
-    )
+    expect(page.locator("main")).to_contain_text(f"{len(fresh)} training responses of the run. Another {len(replayed)}")
 
     again = replayed[-1]
     [first] = [record for record in fresh if record["logprobs"] == again["logprobs"]]

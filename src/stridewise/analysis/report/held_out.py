@@ -11,13 +11,12 @@ from stridewise.analysis.evaluation import Answered, Evaluation, Reply
 from stridewise.analysis.overlap import summarise_held_out
 from stridewise.analysis.standings import Standing
 from stridewise.analysis.views import Point, Trace
-from stridewise.core.verdicts import Reason
+from stridewise.core.verdicts import TRACKED_ACCURACY, Reason
 from stridewise.runs.folder import RunFolder
 from stridewise.trainer.play import Sampling
 from stridewise.utils import files
 from stridewise.utils.errors import InputError
 
-GRADER_ACCURACY = "grader/accuracy"
 MAX_EVALUATIONS = 25
 """If a run has more, only evenly spaced ones are read."""
 
@@ -75,9 +74,9 @@ class Scores:
 
 
 def _as_graded(reply: Reply) -> Reply:
-    if GRADER_ACCURACY not in reply.metrics:
+    if TRACKED_ACCURACY not in reply.metrics:
         return reply
-    correct = bool(reply.metrics[GRADER_ACCURACY])
+    correct = bool(reply.metrics[TRACKED_ACCURACY])
     return replace(reply, correct=correct, reason=Reason.RIGHT if correct else Reason.WRONG)
 
 
@@ -85,7 +84,7 @@ def graders_accuracy(
     run: RunFolder, in_training: Collection[str], evaluations: Mapping[int, Evaluation]
 ) -> HeldOutSet | None:
     """Score a run by the grader, if that is no part of its reward but has judged every evaluation."""
-    if not (evaluations and all(GRADER_ACCURACY in result.metrics for result in evaluations.values())):
+    if not (evaluations and all(TRACKED_ACCURACY in result.metrics for result in evaluations.values())):
         return None
     scores = Scores(run, in_training, by_grader=True)
     results = scores.by_step(list(evaluations))

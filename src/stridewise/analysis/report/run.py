@@ -6,11 +6,11 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal
 
+from stridewise.analysis.diagnosis.watch import diagnose_run
 from stridewise.analysis.evaluation import Evaluation, may_have_accuracy
 from stridewise.analysis.overlap import keys_in_training, overlap_note
 from stridewise.analysis.report.curves import GENERATOR, Curve, known, metric_curves, phase_of, steps_per_point
 from stridewise.analysis.report.decoder import Decoder
-from stridewise.analysis.report.diagnostics import diagnose
 from stridewise.analysis.report.feedback import FeedbackSummary, Reviews
 from stridewise.analysis.report.held_out import (
     HeldOutSet,
@@ -27,7 +27,6 @@ from stridewise.analysis.report.totals import step_totals
 from stridewise.analysis.standings import Standing
 from stridewise.core.diagnostics import Diagnostic, Line
 from stridewise.methods.ngram.table import Pattern
-from stridewise.methods.registry import idle_parts
 from stridewise.runs.folder import RunFolder, StudyFolder
 from stridewise.runs.record_migrations import migrate_metrics
 from stridewise.utils import files
@@ -161,7 +160,7 @@ def read_progress(run: RunFolder, in_training: Collection[str], needed: int = 0)
         migrate_metrics(line, may_have_accuracy(settings)) if phase_of(line) == GENERATOR else line
         for line in files.read_lines(run.metrics)
     ]
-    return RunProgress(metrics, evaluations, [*idle_parts(settings, metrics), *diagnose(metrics)])
+    return RunProgress(metrics, evaluations, diagnose_run(run))
 
 
 def page_name(path: Path) -> str:

@@ -133,7 +133,7 @@ function chart(title, given, { format = figure, xName = "step", whole = true, yR
 function answerTaps(plot, holder, onPick) {
   const stepAtCursor = () => plot.data[0][plot.cursor.idx];
   const pick = () => onPick && stepAtCursor() != null && onPick(stepAtCursor());
-  const button = el("button.open-step", { type: "button", hidden: "", onclick: () => onPick(Number(button.value)) });
+  const button = el("button.open-step", { type: "button", hidden: "", onclick: () => onPick(Number(button.value)) }, "Read step");
   let touched = false;
   plot.over.addEventListener("pointerdown", (event) => (touched = event.pointerType !== "mouse"));
   plot.over.addEventListener("click", (event) => {

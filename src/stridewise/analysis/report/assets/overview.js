@@ -29,7 +29,7 @@ function diagnosticList(diagnostics, steps) {
   if (!diagnostics.length) {
     const watched = content.job !== "sft" && steps > 0;
     return watched && el("p.card.calm", null, el("b", null, "No warnings. "),
-      "Entropy, cut-off responses, groups with no signal, the grader, the log-prob gap and the method's own metrics are all within bounds.");
+      "There is no sign of a gamed reward, a collapse or a policy that does not move, and the other checks are within bounds.");
   }
   const reveal = (metric) => {
     const menu = document.querySelector("select[aria-label=Metric]");

@@ -1,7 +1,7 @@
 // A chart is saved as SVG, with its title, legend and axes, and its numbers as CSV. The SVG is also what is printed.
 // A `drawn` chart has its `title`, `lines`, `xName` and `note`, and for `x` and `y` the range and the ticks on the screen.
 
-const SHEET = { width: 560, left: 62, right: 18, plotHeight: 250, lineHeight: 17, fontSize: 12 };
+const SHEET = { width: 440, left: 58, right: 18, plotHeight: 210, lineHeight: 17, fontSize: 12 };
 const LETTER_WIDTH = 0.58; // The mean width of a letter as a share of the font's size, rounded up.
 
 function svgNode(tag, attributes, ...children) {
@@ -42,7 +42,7 @@ function svgHeading({ title, lines }) {
     wrapped(line.label, width - 54, fontSize).forEach((row, number) => nodes.push(svgText(x + 28, (y += number && lineHeight), row)));
     x += length;
   }
-  return { nodes, bottom: y + 14 };
+  return { nodes, bottom: y + 18 };
 }
 
 function svgLine(line, toX, toY) {
