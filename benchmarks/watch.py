@@ -64,9 +64,7 @@ def main():
         stridewise.train(out=folder, on_step=on_step, **options)
 
     wall, training, watching = (last - first for first, last in zip(clocks[0], clocks[-1], strict=True))
-    print(
-        f"{len(clocks) - 1} steps took {wall:.0f} s, and {training:.0f} CPU s. The page had {len(editions)} editions."
-    )
+    print(f"The steps took {wall:.0f} s and {training:.0f} CPU s, with {len(editions)} editions of the page.")
     print(f"The watcher took {watching:.2f} CPU s: {watching / wall:.1%} of the steps' time.")
 
 

@@ -28,18 +28,18 @@ def assert_shows_the_stored_responses(page, run, step):
     return number
 
 
-def test_the_verdict_leads_to_the_problems_that_became_right_or_wrong(reader, tool_run):
-    changes = gains(tool_run, 3, "correct")
+def test_the_verdict_leads_to_the_problems_that_became_right_or_wrong(reader, taught_run):
+    changes = gains(taught_run, STEPS, "correct")
     assert changes.any()
-    page = reader.open(tool_run / "report.html")
-    reader.press(page.get_by_role("link", name=f"Became right: {(changes > 0).sum()} problem"))
-    for name, changed in {"Became right": changes > 0, "Became wrong": changes < 0}.items():
+    page = reader.open(taught_run / "report.html")
+    reader.press(page.get_by_role("link", name=f"Right more often: {(changes > 0).sum()} problem"))
+    for name, changed in {"Right more often": changes > 0, "Right less often": changes < 0}.items():
         reader.press(page.get_by_text(f"{name} ({changed.sum()})"))
         expect(page.locator(".problems button")).to_have_count(changed.sum())
         listed = []
         for button in page.locator(".problems button").all()[:3]:
             reader.press(button)
-            listed.append(assert_shows_the_stored_responses(page, tool_run, 3))
+            listed.append(assert_shows_the_stored_responses(page, taught_run, STEPS))
         assert listed == (np.flatnonzero(changed) + 1).tolist()[:3]
     assert fits_the_window(page)
 
@@ -57,10 +57,11 @@ def test_a_held_out_curve_leads_to_that_sets_responses(reader, taught_run):
     expect(page.locator(".changes")).to_contain_text(f"right more often {(gains(taught_run, 2, 'correct') > 0).sum()}")
 
 
-def test_an_agents_problems_are_compared_by_their_rewards(visit, agent_run):
-    page = visit(agent_run / "report.html", "held-out")
-    expect(page.locator(".kinds")).to_contain_text("Scored higher")
-    assert_shows_the_stored_responses(page, agent_run, 2)
+def test_episodes_are_shown_and_the_lists_are_named_by_what_was_measured(visit, agent_run, tool_run):
+    for run, step, name in ((agent_run, 2, "Scored higher"), (tool_run, 3, "Became right")):
+        page = visit(run / "report.html", "held-out")
+        expect(page.locator(".kinds")).to_contain_text(name)
+        assert_shows_the_stored_responses(page, run, step)
 
 
 def test_problems_that_changed_come_first_when_not_all_fit_and_the_counts_stay_whole(visit, tmp_path, monkeypatch):

@@ -122,9 +122,8 @@ def critiqued(tiny_data, tmp_path_factory):
 def tool_run(tiny_data, tmp_path_factory):
     folder = tmp_path_factory.mktemp("tools")
     model = tooling.save_model(folder / "model", tooling.call("calculator", expression="3 - 2"))
-    files.write_lines(folder / "held-out.jsonl", ({"question": "so " * n + "say", "answer": "1"} for n in range(40)))
-    data = {"data": tiny_data, "eval_data": folder / "held-out.jsonl", "out": folder / "run"}
-    sizes = {"steps": 3, "prompts": 4, "group_size": 8, "max_new_tokens": 6, "lr": 3e-2}
+    data = {"data": tiny_data, "eval_data": tiny_data, "out": folder / "run"}
+    sizes = {"steps": 3, "prompts": 3, "group_size": 4, "max_new_tokens": 6, "lr": 3e-2}
     trained = stridewise.train(model=model, tools=["calculator"], **data, **sizes)
     stridewise.report(trained.folder)
     return trained.folder

@@ -8,7 +8,7 @@ function runViews() {
   return [
     { name: "overview", title: "Overview", draw: overview },
     browsing("rollouts", "Rollouts", rolloutsView),
-    content.held_out_responses && { name: "held-out", title: "Held-out", draw: heldOutView },
+    content.held_out_responses && { name: "held-out", title: content.held_out ? "Held-out" : "Evaluations", draw: heldOutView },
     content.patterns.length > 0 && { name: "patterns", title: "N-grams", draw: patternsView },
     browsing("segments", "Segments", segmentsView),
     browsing("guide", "Guide", guideView),

@@ -4,7 +4,7 @@ function overview() {
   const { sample } = content;
   return [verdict(diagnosticList(content.diagnostics, content.step)), heldOutSets(), feedbackSummary(), curves(), anyMetric(),
     sample.groups.length > 0 && section("Rollouts", content.sample_note),
-    content.held_out_responses && section("Held-out responses", heldOutNote())];
+    content.held_out_responses && section(scoreTitle("responses"), heldOutNote())];
 }
 
 function feedbackSummary() {
