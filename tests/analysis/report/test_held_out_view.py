@@ -35,7 +35,7 @@ def test_the_verdict_leads_to_the_problems_that_became_right_or_wrong(reader, ta
     reader.press(page.get_by_role("link", name=f"Right more often: {(changes > 0).sum()} problem"))
     for name, changed in {"Right more often": changes > 0, "Right less often": changes < 0}.items():
         reader.press(page.get_by_text(f"{name} ({changed.sum()})"))
-        expect(page.locator(".problems button")).to_have_count(changed.sum())
+        expect(page.locator(".problems button")).to_have_count(int(changed.sum()))
         listed = []
         for button in page.locator(".problems button").all()[:3]:
             reader.press(button)
