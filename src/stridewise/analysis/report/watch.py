@@ -22,8 +22,8 @@ from stridewise.utils.errors import InputError
 Page = RunPage | StudyPage | AuditPage
 
 SHORTEST_PAUSE = 2.0
-PAUSE_FACTOR = 75
-"""After some work, the watcher pauses this many times as long. So it takes under 2% of one core, for any run."""
+PAUSE_FACTOR = 100
+"""After some work, the watcher pauses this many times as long. So it takes about 1% of one core, for any run."""
 
 
 @dataclass(frozen=True)
