@@ -12,13 +12,13 @@ SAME_TEXTS = 0.8
 """Evaluations draw the same random numbers. With this share of responses unchanged, the policy is much as it was."""
 FEWEST_TEXTS = 20
 FEWEST_FLAT_STEPS = 30
-PRECISION = 0.03
-"""A flat curve of entropy or length counts once the standard error of its change is at most this share of it."""
+PRECISION = 0.025
+"""Flat curves count once the standard error of the change in entropy, the steadiest, is at most this share of it."""
+FLAT_ERRORS = 2.5
 MOVED_ERRORS = 2.0
 LEAST_SIGNAL = 0.25
 """With a smaller share of groups whose rewards differ, the rate is not what holds the policy back."""
-_PRECISE = ("entropy", "response_tokens")
-_WATCHED = ("reward", *_PRECISE, "distill/kl", "prefix/share")
+_WATCHED = ("reward", "entropy", "response_tokens", "distill/kl", "prefix/share")
 
 
 def unmoved_policy(records: Records) -> Diagnostic | None:
@@ -64,11 +64,11 @@ def _same_texts(records: Records) -> tuple[str, float] | None:
 
 
 def _is_flat(records: Records) -> bool:
-    if len(records.steps) < FEWEST_FLAT_STEPS or records.is_steered or _has_moved(records, MOVED_ERRORS):
+    if len(records.steps) < FEWEST_FLAT_STEPS or records.is_steered or _has_moved(records, FLAT_ERRORS):
         return False
     half = len(records.steps) // 2
-    halves = [records.change(metric, records.between(0, half), records.between(half)) for metric in _PRECISE]
-    return all(change and change.error <= PRECISION * change.before.mean for change in halves)
+    entropy = records.change("entropy", records.between(0, half), records.between(half))
+    return bool(entropy and entropy.error <= PRECISION * entropy.before.mean)
 
 
 def _has_moved(records: Records, errors: float) -> bool:
