@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from stridewise.analysis.diagnosis.records import WINDOW, Records, in_words
 from stridewise.analysis.diagnosis.series import CLEAR, Change
 
-LOST_SHARE = 0.25
+LOST_SHARE = 0.2
 """Accuracy has fallen once this share of it is lost, and at least `LEAST_FALL`."""
 LEAST_FALL = 0.05
 HELD_OUT_ERRORS = 3.0

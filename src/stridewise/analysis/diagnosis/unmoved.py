@@ -16,7 +16,7 @@ PRECISION = 0.025
 """Flat curves count once the standard error of the change in entropy, the steadiest, is at most this share of it."""
 FLAT_ERRORS = 2.5
 MOVED_ERRORS = 2.0
-LEAST_SIGNAL = 0.25
+LEAST_SIGNAL = 0.4
 """With a smaller share of groups whose rewards differ, the rate is not what holds the policy back."""
 _WATCHED = ("reward", "entropy", "response_tokens", "distill/kl", "prefix/share")
 
