@@ -71,6 +71,7 @@ _HOMES = {
     "verify": "commands.verify",
 }
 __all__ = list(_HOMES)
+_CALLS = [name for name, home in _HOMES.items() if name.islower() and home.startswith("commands.")]
 
 if not TYPE_CHECKING:  # so that a type checker still catches a misspelt name
 
@@ -79,7 +80,12 @@ if not TYPE_CHECKING:  # so that a type checker still catches a misspelt name
             return importlib.import_module("stridewise.trl")
         if name not in _HOMES:
             raise AttributeError(f"module 'stridewise' has no attribute '{name}'")
-        return getattr(importlib.import_module(f"stridewise.{_HOMES[name]}"), name)
+        public = getattr(importlib.import_module(f"stridewise.{_HOMES[name]}"), name)
+        if name in _CALLS:
+            public = importlib.import_module("stridewise.commands.calls").python_call(public, _CALLS)
+            public.__module__ = __name__  # where pickle finds it
+            globals()[name] = public
+        return public
 
     def __dir__() -> list[str]:
         return __all__

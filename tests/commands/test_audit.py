@@ -172,7 +172,7 @@ def test_other_inputs_are_refused_and_moved_ones_are_not(coin, saved, tmp_path):
         ({"data": moved}, "The data is not the one"),
         ({"model": coin.home / "model"}, "The model is not the one"),
         ({"temperature": 0.5}, "temperature was 1.0 and is now 0.5"),
-        ({"out": tmp_path / "other"}, "Leave --out out"),
+        ({"out": tmp_path / "other"}, "Leave out=... out"),
     ]:
         with pytest.raises(stridewise.InputError, match=message):
             stridewise.audit(saved, method="raft", **change)

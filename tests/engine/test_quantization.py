@@ -143,7 +143,7 @@ def test_a_run_resumes_exactly_and_each_export_is_the_trained_policy(installed, 
         quantize = {}
         in_transformers(original, **stored).save_pretrained(base)
         tiny.tokenizer().save_pretrained(base)
-        with pytest.raises(InputError, match="--lora"):
+        with pytest.raises(InputError, match="Give lora="):
             stridewise.train(model=base, data=tiny_data, out=tmp_path / "refused", steps=1)
     settings = {"model": base, "data": tiny_data, "lora": 2, "lr": 0.02, "max_new_tokens": 12} | quantize
     run = stridewise.train(**settings, out=tmp_path / "run", steps=2)

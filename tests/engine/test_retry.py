@@ -76,5 +76,5 @@ def test_a_run_that_ran_out_of_memory_ends_as_an_unbroken_one(tiny_model, tiny_d
 
 def test_a_response_that_never_fits_ends_the_run_with_a_fix(tiny_model, tiny_data, tmp_path, monkeypatch):
     plant(monkeypatch, lambda **_: True)
-    with pytest.raises(stridewise.RunError, match=r"not enough memory to learn.*--lora"):
+    with pytest.raises(stridewise.RunError, match=r"not enough memory to learn.*lora="):
         stridewise.train(model=tiny_model, data=tiny_data, out=tmp_path / "run", settings=SETTINGS)

@@ -45,7 +45,7 @@ def test_a_decaying_run_resumes_but_is_not_lengthened(options, tmp_path):
     stridewise.train(**options, steps=4)
     assert [line["lr"] for line in metrics(tmp_path)] == pytest.approx([0.01, 0.0075, 0.005, 0.0025])
     assert stridewise.train(**options, steps=4).steps == 4
-    with pytest.raises(stridewise.InputError, match=r"lr_schedule=linear toward steps=4.*--from"):
+    with pytest.raises(stridewise.InputError, match=r"lr_schedule=linear toward steps=4.*from_checkpoint="):
         stridewise.train(**options, steps=6)
 
 
@@ -55,7 +55,7 @@ def test_epochs_follow_from_the_data(options, tmp_path, cli):
     assert stridewise.train(**options, epochs=1, out=tmp_path / "run").steps == 3
     assert_same_run(tmp_path / "run", stridewise.train(**options, steps=3, out=tmp_path / "steps").folder)
     assert json.loads((tmp_path / "run/run.json").read_text())["settings"]["steps"] == 3
-    with pytest.raises(stridewise.InputError, match="Raise --epochs"):
+    with pytest.raises(stridewise.InputError, match="Raise epochs="):
         stridewise.train(**options, epochs=0.5, out=tmp_path / "run")
 
     (tmp_path / "r.toml").write_text(f'model = "{options["model"]}"\ndata = "{options["data"]}"\nsteps = 50\n')
@@ -93,7 +93,7 @@ def test_no_field_of_a_lora_config_is_dropped_in_silence(options, tmp_path, caps
     ):
         with pytest.raises(stridewise.InputError, match=named):
             stridewise.train(**options, lora=config, out=tmp_path / "run")
-    with pytest.raises(stridewise.InputError, match="--lora RANK"):
+    with pytest.raises(stridewise.InputError, match="Give lora="):
         stridewise.train(**options, settings={"lora_alpha": 4}, out=tmp_path / "run")
     config = LoraConfig(lora_dropout=0.05)
     stridewise.train(**options, lora=config, steps=2, settings={"dtype": "bfloat16"}, out=tmp_path / "run")

@@ -1,7 +1,7 @@
 """A run plans its memory before it loads, and says how it will train. The GPUs here are stand-ins."""
 
+import ast
 import json
-import re
 from dataclasses import replace
 
 import pytest
@@ -85,9 +85,9 @@ def test_the_settings_that_a_refusal_names_let_the_run_try(train, card):
     card(0.5)
     with pytest.raises(stridewise.InputError) as refusal:
         train()
-    settings = dict(re.findall(r"--set (\w+)=(\S+)", str(refusal.value).splitlines()[-1]))
+    settings = ast.literal_eval(str(refusal.value).rpartition("settings=")[2])
     assert settings.keys() == {"gradient_checkpointing", "micro_batch_tokens", "cache_gb", "sampler"}
-    with pytest.raises(stridewise.InputError, match=r"would choose: --set sampler=builtin$"):
+    with pytest.raises(stridewise.InputError, match=r'would choose: settings=\{"sampler": "builtin"\}$'):
         train(**settings | {"sampler": None})
     run = train(**settings)
     assert run.steps == 1

@@ -122,7 +122,7 @@ def test_a_nan_leaves_the_last_checkpoint(options, tmp_path):
     from safetensors.torch import load_file
 
     options |= {"lr": 1e4, "save_every": 1, "settings": {"weight_decay": 1e3}}
-    with pytest.raises(stridewise.RunError, match=r"finite.*--lr.*is whole"):
+    with pytest.raises(stridewise.RunError, match=r"finite.*lr=.*is whole"):
         stridewise.train(**options, out=tmp_path, steps=50)
     folder = RunFolder(tmp_path)
     weights = load_file(folder.checkpoint(folder.saved_step) / "policy" / "weights.safetensors")

@@ -237,7 +237,7 @@ def test_a_failed_load_or_a_short_answer_stops_the_run(train, server):
         ({"development": False}, {}, "VLLM_SERVER_DEV_MODE=1"),
         ({"development": False}, {"lora": 2}, "VLLM_ALLOW_RUNTIME_LORA_UPDATING=1"),
         ({"context": 40}, {"max_new_tokens": 36}, "larger --max-model-len"),
-        ({}, {"sampler": "builtin", "sample_ahead": True}, "Give --sampler"),
+        ({}, {"sampler": "builtin", "sample_ahead": True}, "Give sampler="),
         ({}, {"sampler": "ftp://127.0.0.1"}, "no server's address"),
     ],
 )

@@ -13,6 +13,7 @@ import typer
 
 from stridewise.cli import json_stream
 from stridewise.cli.options import add_flags
+from stridewise.commands.calls import on_command_line
 from stridewise.utils import console
 from stridewise.utils.errors import InputError, RunError
 
@@ -28,7 +29,8 @@ def _with_exit_codes(command: Callable[..., None]) -> Callable[..., None]:
         if arguments.get("as_json") or command.__name__ in _ALWAYS_JSON:
             json_stream.reserve()
         try:
-            command(**arguments)
+            with on_command_line():
+                command(**arguments)
             json_stream.stream().flush()
         except BrokenPipeError:  # The reader has what it wanted, as with `| head`.
             os.dup2(os.open(os.devnull, os.O_WRONLY), json_stream.stream().fileno())

@@ -19,6 +19,7 @@ _Set = Annotated[list[str] | None, Option("--set", metavar="KEY=VALUE", help="An
 _METAVARS = {
     "agent": "FILE.py:FUNCTION",
     "environment_factory": "FILE.py:CLASS",
+    "log_completions": "N",
     "lora": "RANK",
     "optimizer": "adamw|adamw-8bit",
     "prefix_column": "NAME",

@@ -17,5 +17,5 @@ From = Annotated[
 def train(
     recipe: o.Recipe = None, out: o.Out = None, parent: From = None, as_json: o.Json = False, **flags: Any
 ) -> None:
-    """Train a model by reinforcement learning. The same command again resumes."""
+    """Train a model by reinforcement learning. The same command again resumes, and so does --out alone."""
     print_run(stridewise.train(recipe, out=out, from_checkpoint=parent, **o.keywords(flags)), as_json)

@@ -73,6 +73,7 @@ class TrainOptions(RunOptions, AgentOptions, MethodOptions, total=False):
     curriculum: bool
     prefix_column: str
     keep_uniform: bool
+    log_completions: int
     sampler: str | Sequence[str]
 
 

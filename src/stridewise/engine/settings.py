@@ -1,12 +1,14 @@
 """The engine's settings. They need no torch, so that a recipe is checked before a model loads."""
 
 import datetime
+import re
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, field_validator, model_validator
 
 from stridewise.core.settings import ONE_OR_MANY, Hashed, Role, Settings, StepSettings
+from stridewise.utils.secrets import redacted
 from stridewise.utils.text import with_newlines
 
 ALL_LINEAR, PEFT_DEFAULT = "all-linear", "peft-default"
@@ -22,13 +24,18 @@ def _split(value: Any) -> Any:
     return value.strip("[]()").replace(",", " ").split() if isinstance(value, str) else value
 
 
+def is_jinja(text: str) -> bool:
+    """Return whether text is a template itself, and so not the name of its file."""
+    return bool(re.search(r"\{[{%]", text))
+
+
 class ModelSettings(Settings):
     model: Annotated[str, Role.PATH, Hashed("model_revision")] = Field(min_length=1)
     """The model: a Hugging Face id, a folder for `from_pretrained`, a checkpoint or a PEFT adapter."""
     revision: str | None = None
     """The branch, tag or commit of a model from the hub. The default is its main branch."""
     chat_template: Annotated[str, Role.PATH, Hashed("chat_template_hash")] = Field("auto", min_length=1)
-    """The chat template: a Jinja file, `auto` (the default) for the model's own, or `none` for plain prompts."""
+    """The chat template: Jinja text or its file, `auto` (the default) for the model's own, or `none` for plain text."""
     stop: Annotated[tuple[str, ...], ONE_OR_MANY] = ()
     """Strings that end the policy's response with the token that completes one. It then counts as not cut off."""
     chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
@@ -60,6 +67,14 @@ class ModelSettings(Settings):
         if not all(texts):
             raise ValueError("an empty string would end every response at once")
         return tuple(map(with_newlines, texts))
+
+    @field_validator("chat_template")
+    @classmethod
+    def _stored_whole(cls, template: str) -> str:
+        """An export takes the template from the run's records, in which a secret is replaced."""
+        if is_jinja(template) and redacted(template) != template:
+            raise ValueError("this text holds what looks like a key, which is never stored. Give it as a file")
+        return template
 
     @field_validator("model")
     @classmethod

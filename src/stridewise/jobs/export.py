@@ -1,5 +1,8 @@
 """A run's weights are exported as an ordinary Hugging Face folder, or as a PEFT adapter."""
 
+import hashlib
+import json
+import os
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import asdict
@@ -8,12 +11,15 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from stridewise.core.protocols import POLICY
 from stridewise.engine.settings import ModelSettings
+from stridewise.jobs.publishing.card import ModelCard
+from stridewise.jobs.publishing.names import without_paths
 from stridewise.methods.registry import MethodSettings, TeachingSettings
 from stridewise.methods.spec import NamedModel
 from stridewise.runs.bases import INNER_BASE, Base, held_copy, inherited_place, is_in_a_run
-from stridewise.runs.checksums import added_to, damage_in, set_aside, write_checksums
+from stridewise.runs.checksums import added_to, damage_in, set_aside, unused_name, write_checksums
 from stridewise.runs.folder import STAMP, RunFolder, checkpoint_damage
 from stridewise.runs.manifest import Manifest
+from stridewise.runs.model_card import NEW_CARD, README, is_unedited, signed
 from stridewise.utils import console, files
 from stridewise.utils.errors import InputError
 
@@ -117,9 +123,31 @@ def export_checkpoint(
             console.note(f"The adapter's base is in {out / INNER_BASE}.")
         else:
             write_adapter(source, scratch, checkpoint, dtype)
-        files.write_json(scratch / STAMP, {"step": step, **stamp})
+        if out != folder.exported(model).resolve():
+            stamp["export"] = export_id(manifest, model, step, dtype, adapter)
+        files.write_json(scratch / STAMP, {"step": step, **without_paths(stamp)})
+
+        # The card is the user's to edit, so it has no checksum. PEFT writes one of its own, with a local path.
+        (scratch / README).unlink(missing_ok=True)
         write_checksums(scratch)
+        card = ModelCard(folder, model, checkpoint.base, step, dtype, adapter, source.has_tower).text()
         _keep_added_files(out, scratch)
+        _write_card(card, scratch, out)
+
+
+def export_id(manifest: Manifest, model: str, step: int, dtype: Precision, adapter: bool) -> str:
+    """Return a hash by which an export is known again, so that an upload can be repeated without writing it anew."""
+    described = json.dumps([manifest.created, manifest.hashes, manifest.settings, model, step, dtype, adapter])
+    return hashlib.sha256(described.encode()).hexdigest()[:16]
+
+
+def _write_card(text: str, scratch: Path, out: Path) -> None:
+    """A README that has been carried over is the user's, and the card then gets another name."""
+    name = README
+    if os.path.lexists(scratch / README):
+        name = NEW_CARD if not os.path.lexists(scratch / NEW_CARD) else unused_name(scratch / README, "new").name
+        console.warn(f"{out / README} is yours and stays, so it may describe earlier weights. The new card is {name}.")
+    (scratch / name).write_bytes(signed(text))
 
 
 def _keep_added_files(old: Path, new: Path) -> None:
@@ -127,6 +155,8 @@ def _keep_added_files(old: Path, new: Path) -> None:
     if not (old.is_dir() and any(old.iterdir())):
         return
     added = added_to(old)
+    if added:
+        added = [file for file in added if not (file in (old / README, old / NEW_CARD) and is_unedited(file))]
     if added is None or any((new / file.relative_to(old)).exists() for file in added):
         moved = set_aside(old, "earlier")
         console.note(f"{old} may hold files of yours, so it is now {moved}.")

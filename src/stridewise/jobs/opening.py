@@ -12,6 +12,7 @@ from stridewise.config.mixtures import own_rewards
 from stridewise.config.places import nested, values_of, with_values
 from stridewise.core.protocols import POLICY
 from stridewise.core.ranks import Ranks
+from stridewise.engine.settings import is_jinja
 from stridewise.jobs.code import columns_hash
 from stridewise.jobs.inputs import Inputs
 from stridewise.jobs.launch import refuse_differences
@@ -47,6 +48,7 @@ def checked_manifest(config: RunConfig, inputs: Inputs, code: Fingerprints, star
         code=code,
         created=previous.created if previous else datetime.now(UTC).isoformat(timespec="seconds"),
         forked_from=start.origin,
+        directory=str(Path.cwd()),
     )
 
 
@@ -153,9 +155,9 @@ def _recorded_settings(config: RunConfig, inputs: Inputs, start: Start) -> dict[
         if setting and stated[setting] and not source.commit:
             paths[setting] = str(Path(source.name).resolve())
     values = values_of(with_values(config, {**paths, **start.model_names}))
-    template = Path(config.model.chat_template).expanduser()
-    if template.is_file():
-        values["chat_template"] = str(template.resolve())
+    template = config.model.chat_template
+    if not is_jinja(template) and (file := Path(template).expanduser()).is_file():
+        values["chat_template"] = str(file.resolve())
     return nested(values)
 
 

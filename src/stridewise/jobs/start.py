@@ -11,6 +11,7 @@ from stridewise.config.resolve import flatten, recipe_values, resolve
 from stridewise.core.ranks import Ranks
 from stridewise.jobs.fork import Fork, inherited_settings, pending_fork
 from stridewise.jobs.launch import refuse_differences
+from stridewise.jobs.recorded import resumed_settings
 from stridewise.jobs.resume import check_resume, flat_values, hashed_inputs, model_setting, recorded_config
 from stridewise.runs import trackers
 from stridewise.runs.bases import held_copy
@@ -70,14 +71,22 @@ def run_config(
         raise InputError("A fork needs a folder of its own. Give --out.")
     folder = RunFolder(Path(str(out)).expanduser())
     layers = [dict(flatten(layer)) for layer in overrides]
-    if out and kind is TrainConfig:
-        stated = {key: value for layer in (values, *layers) for key, value in layer.items() if value is not None}
-        values = inherited_settings(folder, from_checkpoint, stated) | values
+    stated = {key: value for layer in (values, *layers) for key, value in layer.items() if value is not None}
+    if out and kind is TrainConfig and (of_fork := inherited_settings(folder, from_checkpoint, stated)):
+        values = of_fork | values
+    elif out and folder.begun and not from_checkpoint and is_incomplete(stated):
+        values = resumed_settings(folder, kind.job, stated) | values
     config = resolve(kind, values, *layers, origin=recipe)
     if not out:
         raise InputError('There is no folder for the run. Give --out, or put out = "..." in the recipe.')
     trackers.require(config.records.tracker)
     return config, folder
+
+
+def is_incomplete(stated: Mapping[str, Any]) -> bool:
+    """Return whether these settings are too few to begin a run, so that they can only add to a folder's."""
+    names = {key.partition(".")[0] for key in stated}
+    return "model" not in names or not names & {"data", "environment_factory"}
 
 
 def resolve_start(config: C, folder: RunFolder, from_checkpoint: PathLike | None, ranks: Ranks) -> tuple[Start, C]:

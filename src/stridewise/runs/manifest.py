@@ -51,6 +51,8 @@ class Manifest:
     versions: Mapping[str, str] = field(default_factory=versions)
     created: str = ""
     forked_from: ForkOrigin | None = None
+    directory: str = ""
+    """The working directory, from which the settings' relative paths start. Earlier releases recorded none."""
     format: int = FORMAT
     had_retired: tuple[str, ...] = ()
     """The settings in which the stored work had a value that has since been retired."""
@@ -71,6 +73,7 @@ class Manifest:
             versions=record.pop("versions"),
             created=record.pop("created", ""),
             forked_from=ForkOrigin(**origin) if origin else None,
+            directory=record.pop("directory", ""),
             format=record.pop("format"),
             had_retired=tuple(record.pop(HAD_RETIRED)),
             hashes=record,
@@ -91,6 +94,8 @@ class Manifest:
             record["unsampled"] = self.unsampled
         if self.forked_from:
             record["forked_from"] = asdict(self.forked_from)
+        if self.directory:
+            record["directory"] = self.directory
         files.write_json(file, record)
 
     def revision(self, model: str = POLICY) -> str | None:

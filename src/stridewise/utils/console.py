@@ -3,7 +3,7 @@
 import re
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Self
 
@@ -31,7 +31,28 @@ def silent() -> Iterator[None]:
         _silent = False
 
 
+_rewordings: list[Callable[[str], str]] = []
+
+
+@contextmanager
+def reworded(reword: Callable[[str], str]) -> Iterator[None]:
+    """Pass each note and warning of the block through a function before it is printed."""
+    _rewordings.append(reword)
+    try:
+        yield
+    finally:
+        _rewordings.remove(reword)
+
+
 def note(text: str) -> None:
+    """Print a message of ours."""
+    for reword in _rewordings[-1:]:
+        text = reword(text)
+    show(text)
+
+
+def show(text: str) -> None:
+    """Print text that is never reworded, such as a model's."""
     if not _silent:
         print(printable(redacted(text)), file=sys.stderr, flush=True)
 
@@ -108,4 +129,4 @@ class Progress:
             self._bar.update(self._task, total=self._total, completed=done, description=printable(line))
         elif now - self._logged >= self._log_every:
             self._logged = now
-            note(line)
+            show(line)

@@ -2,10 +2,14 @@
 
 import difflib
 import importlib
+from collections import deque
 from collections.abc import Iterable
 from types import ModuleType
 
 from stridewise.utils.secrets import redacted
+
+others_words: deque[str] = deque(maxlen=100)
+"""The latest errors of users' functions and of other programs that name a flag. No message rewords them."""
 
 
 class InputError(ValueError):
@@ -37,7 +41,15 @@ def suggest(word: str, known: Iterable[str]) -> str:
 def brief(error: BaseException) -> str:
     """Return the first line of another library's error, without the secrets that it may quote."""
     lines = str(error).strip().splitlines()
-    return redacted(lines[0])[:300] if lines else type(error).__name__
+    line = redacted(lines[0])[:300] if lines else type(error).__name__
+    return line if isinstance(error, InputError | RunError) else verbatim(line)
+
+
+def verbatim(text: str) -> str:
+    """Return another program's words, which a message is about to quote, and see that they are not reworded."""
+    if "--" in text:
+        others_words.append(text.rstrip(".:!"))
+    return text
 
 
 def import_extra(module: str, extra: str, purpose: str) -> ModuleType:

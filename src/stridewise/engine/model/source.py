@@ -22,11 +22,11 @@ from stridewise.engine.model.quantization import adopt_4_bit_layers, quantize, s
 from stridewise.engine.model.tokenizer import HfTokenizer
 from stridewise.engine.model.trained import LOCAL, base_settings, find_trained, sampled_hash, weights_damage
 from stridewise.engine.model.vision import has_tower, tower_modules
-from stridewise.engine.settings import ModelSettings
+from stridewise.engine.settings import ModelSettings, is_jinja
 from stridewise.runs.bases import Base
 from stridewise.runs.folder import STAMP
 from stridewise.utils import console
-from stridewise.utils.errors import InputError, brief
+from stridewise.utils.errors import InputError, brief, quoted
 from stridewise.utils.text import read_text
 
 PROCESSOR_TEMPLATE = "chat_template.json"
@@ -44,12 +44,13 @@ def no_progress_bars() -> Iterator[None]:
             logging.enable_progress_bar()
 
 
-def _template_in(name: str) -> str | None:
-    if name.lower() == "none":
+def _template_in(setting: str) -> str | None:
+    if setting.lower() == "none":
         return None
-    template = read_text(Path(name).expanduser())
-    if "messages" not in template or not re.search(r"\{[{%]", template) or re.match(r'\s*\{\s*"', template):
-        raise InputError(f"{name} is no chat template. Give a Jinja file that renders `messages`, or none.")
+    template = setting if is_jinja(setting) else read_text(Path(setting).expanduser())
+    if "messages" not in template or not is_jinja(template) or re.match(r'\s*\{\s*"', template):
+        name = quoted(setting) if is_jinja(setting) else setting
+        raise InputError(f"{name} is no chat template. Give Jinja that renders `messages`, its file, or none.")
     return template
 
 

@@ -14,7 +14,7 @@ from threading import Event, Thread
 from typing import Any, TypeVar
 from urllib.parse import urlsplit
 
-from stridewise.utils.errors import InputError, RunError, brief
+from stridewise.utils.errors import InputError, RunError, brief, verbatim
 
 T = TypeVar("T")
 
@@ -75,7 +75,7 @@ class Server:
         if status in (HTTPStatus.UNAUTHORIZED, HTTPStatus.FORBIDDEN) and path.startswith("/v1/"):
             cause += f". Put its key in {KEY_VARIABLE}"
         fix = "" if status else " Start it, or fix the address."
-        raise ServerError(f"The server {self.address} failed on {path}: {cause}.{fix}", status)
+        raise ServerError(f"The server {self.address} failed on {path}: {verbatim(cause)}.{fix}", status)
 
     def is_alive(self) -> bool:
         with suppress(OSError):

@@ -259,7 +259,7 @@ class ColumnLayout:
             if all(cell_text(fields.get(name)) in re.findall(r"\d+", prompt) for fields, prompt in records):
                 raise InputError(
                     f"{self._source}: each question states its {quoted(name)}, so that is a goal to reach. "
-                    f"{gold_rules.NEEDS_REWARD} If it is the answer, give --answer-column {name}."
+                    f"{gold_rules.NEEDS_REWARD} If it is the answer, give --answer-column {name!r}."
                 )
 
     def _columns(self, role: str, named: str | None, ranks: Sequence[Sequence[str]]) -> list[str]:
