@@ -8,12 +8,28 @@ from scale import launch, ranked
 from vision import seeing
 
 from stridewise.methods.registry import PRESETS
+from stridewise.utils import files
 
 GUIDED = {"patterns": "{folder}/library.toml", "ctrl_r.fit_tokens": 300, "ctrl_r.states": 4}
 GUIDED |= {"loss.mini_batches": 1, "ctrl_r.exponent": 1, "ctrl_r.deadline": 1, "ctrl_r.sentence_start": False}
 CRITIQUED = {"model": "{critic}", "feedback.generator_steps": 1, "feedback.rounds": 1, "steps": 3, **PROMPTS}
 ONE_STEP = {"steps": 1, "seed": 1}
 """With this seed, the first step has a right answer to learn from."""
+AGENT = """
+import json
+import urllib.request
+
+
+def agent(row, endpoint):
+    text = row["question"]
+    for _ in range(2):
+        body = json.dumps({"messages": [{"role": "user", "content": text + " so"}]}).encode()
+        key = {"Authorization": "Bearer " + endpoint.api_key}
+        call = urllib.request.Request(endpoint.base_url + "/chat/completions", body, key)
+        with urllib.request.urlopen(call) as reply:
+            text = json.load(reply)["choices"][0]["message"]["content"] or ""
+    return len(text) % 2
+"""
 CASES = {
     **{method: {"method": method} for method in PRESETS},
     **{method: {"method": method, **ONE_STEP} for method in ("shape", "mrt")},  # A step has four updates.
@@ -32,6 +48,9 @@ CASES = {
     "checkpointing": {"gradient_checkpointing": True, "model": "{tied}", "target_kl": 0.003},
     "plain-path": {"model": "{plain}"},
     "a-world": {"data": "{world}", "max_turns": 3, "method": "stride-ngram"},
+    "a-mixture": {"data.worked": "{worked}", "data.game": "{world}", "data_weights": {"worked": 2, "game": 1}}
+    | {"prefix_column": "solution", "replay.size": 4, "max_turns": 3, "prompts": 6, "steps": 3},
+    "an-agent": {"agent": "{folder}/agent.py:agent", "method": "vineppo", "vineppo.continuations": 2, **ONE_STEP},
     "images": {"model": "{seeing}", "data": "{pictures}", "freeze_vision": False, "prompts": 2, "loss.entropy": 0.1},
     "sft": {"command": "sft"},
 }
@@ -51,7 +70,11 @@ DEVICES = [
 def runs(request, tmp_path_factory, tiny_model, tiny_data):
     folder = tmp_path_factory.mktemp("ranks")
     (folder / "library.toml").write_text('pause = ["so now"]\nmore = ["and so"]')
+    (folder / "agent.py").write_text(AGENT)
+    worked = [{"question": f"say {n} ?", "answer": n, "solution": f"now so\nand now\nso {n}"} for n in range(4)]
+    files.write_lines(folder / "worked.jsonl", worked)
     places = {
+        "worked": folder / "worked.jsonl",
         "folder": folder,
         "data": tiny_data,
         "critic": warmed_up(folder),
