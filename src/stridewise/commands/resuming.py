@@ -38,7 +38,7 @@ def where_its_files_are(call: RunCall, has_own_start: bool) -> Iterator[RunCall]
     here = Path.cwd()
     resumes = call.out and folder.begun and not has_own_start and is_incomplete(stated)
     if not resumes or (directory := directory_of(folder)) == here:
-        yield call
+        yield replace(call, overrides=tuple(layers))  # Flattening them again would repeat its warnings.
         return
 
     console.note(f"The run's files are found from {directory}, so it works there.")
