@@ -88,6 +88,7 @@ def audit(folders):
             data=folder / "train.jsonl",
             methods=list(methods.values()),
             out=f"runs/audit-{ground}",
+            forecast=True,
             **BATCHES,
             **AUDIT,
         )

@@ -63,5 +63,6 @@ if __name__ == "__main__":
     print("[`experiment.py`](experiment.py) has the plan, and `summary.py` writes this page. Intervals are 95%.")
     print("Those of the correlations are from resampling the credits.")
     wins = [print_ground(audit) for audit in results("audit")]
-    verdict = "beats" if len(wins) == 2 and all(wins) else "does not beat"
+    assert len(wins) == 2, "The rule needs the audits of both grounds."
+    verdict = "beats" if all(wins) else "does not beat"
     print(f"\nBy the rule of the plan, the forecast {verdict} the agreement.")

@@ -14,7 +14,7 @@ from stridewise.config.resolve import resolve
 from stridewise.core.problems import Problem
 from stridewise.core.rollouts import rollouts_of
 from stridewise.engine.learner.correction import DEFAULT_CORRECTION
-from stridewise.engine.learner.trial_step import TrialStep
+from stridewise.engine.learner.trial_step import TrialStep, scale_for
 from stridewise.engine.memory.machine import Machine
 from stridewise.engine.model.source import ModelSource
 from stridewise.engine.settings import LearnerSettings
@@ -74,6 +74,18 @@ def test_the_step_is_adams_at_the_target_kl(tiny_model, dtype, tolerance):
     found = trial(tiny.network(tiny_model, dtype), judged_on).log_ratios(batches, tiny.loss(), KL)
     expected = plain_log_ratios(tiny_model, batches, judged_on)
     assert np.linalg.norm(found - expected) < tolerance * np.linalg.norm(expected)
+
+
+@pytest.mark.parametrize("power", [1, 2, 3.9, 4, 9])
+def test_the_size_is_found_however_steeply_the_kl_grows(power):
+    for size in (2e-7, 3e-5, 2e-4, 0.03):
+
+        def kl_at(scale, size=size):
+            return KL * (0.2 * (scale / size) ** 2 + 0.8 * (scale / size) ** power)
+
+        assert kl_at(scale_for(kl_at, KL)) == pytest.approx(KL, rel=0.05)
+    with pytest.raises(RunError, match="No step was found"):
+        scale_for(lambda scale: 3 * KL * (scale > 1e-3), KL)
 
 
 def test_an_adapter_moves_toward_its_credit_and_is_put_back(tiny_model):

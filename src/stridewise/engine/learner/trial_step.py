@@ -5,7 +5,7 @@ than an update with `adamw`.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -73,8 +73,13 @@ class TrialStep:
         if not any(part.any() for part in direction):
             return np.zeros(len(self._logprobs_before))
         start = [weight.detach().clone() for weight in self._weights]
+
+        def kl_at(scale: float) -> float:
+            self._move(start, direction, scale)
+            return self._divergence()
+
         try:
-            self._move_by_kl(start, direction, kl)
+            self._move(start, direction, scale_for(kl_at, kl))
             return self._logprobs() - self._logprobs_before
         finally:
             self._move(start, direction, 0.0)
@@ -112,27 +117,32 @@ class TrialStep:
             if not (self._loss_scale and self._loss_scale.back_off()):
                 raise RunError("The gradient is not finite. Try dtype=float32.")
 
-    def _move_by_kl(self, start: Sequence[Tensor], direction: Sequence[Tensor], target: float) -> None:
-        """The KL grows about as the square of the scale. Where that guess overshoots, the search bisects."""
-        misses: dict[float, float] = {}
-        """The log of the target over the KL, for each scale that was tried."""
-        scale = FIRST_SCALE
-        for _ in range(TRIES):
-            self._move(start, direction, scale)
-            kl = self._divergence()
-            misses[scale] = math.log(target / max(kl, 1e-30)) if math.isfinite(kl) else -math.inf
-            if abs(misses[scale]) < math.log(AIM):
-                return
-            low = max((tried for tried, miss in misses.items() if miss > 0), default=0.0)
-            high = min((tried for tried, miss in misses.items() if miss < 0), default=math.inf)
-            scale *= float(np.clip(math.exp(misses[scale] / 2), 0.1, 10))
-            if not low < scale < high:
-                scale = math.sqrt(low * high)
-        nearest = min(misses, key=lambda tried: abs(misses[tried]))
-        if abs(misses[nearest]) > math.log(TOLERANCE):
-            raise RunError(f"No step was found that moves the policy by a KL of {target:.2g}. Try dtype=float32.")
-        self._move(start, direction, nearest)
-
     def _move(self, start: Sequence[Tensor], direction: Sequence[Tensor], scale: float) -> None:
         for weight, before, part in zip(self._weights, start, direction, strict=True):
             torch.add(before, part, alpha=scale, out=weight.detach())
+
+
+def scale_for(kl_at: Callable[[float], float], target: float) -> float:
+    """Return the scale of a step whose KL is the target.
+
+    The KL is taken for the square of the scale until two tries enclose the target, and then for the power through them.
+    """
+    misses: dict[float, float] = {}
+    """The log of the target over the KL, for each scale that was tried."""
+    scale = FIRST_SCALE
+    for _ in range(TRIES):
+        kl = kl_at(scale)
+        misses[scale] = math.log(target / max(kl, 1e-30)) if math.isfinite(kl) else -math.inf
+        if abs(misses[scale]) < math.log(AIM):
+            return scale
+        low = max((tried for tried, miss in misses.items() if miss > 0), default=None)
+        high = min((tried for tried, miss in misses.items() if miss < 0), default=None)
+        if low and high:
+            share = misses[low] / (misses[low] - misses[high])
+            scale = low * (high / low) ** float(np.clip(share, 0.2, 0.8))
+        else:
+            scale *= float(np.clip(math.exp(misses[scale] / 2), 0.1, 10))
+    nearest = min(misses, key=lambda tried: abs(misses[tried]))
+    if abs(misses[nearest]) > math.log(TOLERANCE):
+        raise RunError(f"No step was found that moves the policy by a KL of {target:.2g}. Try dtype=float32.")
+    return nearest
