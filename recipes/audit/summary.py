@@ -37,6 +37,7 @@ def print_ground(audit):
     outcome = trained.mean(axis=1)
     order = np.argsort(-outcome)
     print(f"\n## The {audit['ground']} ground\n")
+    print(f"Every credit has trained on {trained.shape[1]} of the {len(SEEDS)} planned seeds.\n")
     print("| Credit | Agreement | Forecast, points | Accuracy after training, % | Each seed |\n|---|---|---|---|---|")
     for place in order:
         name = list(CREDITS)[place]
