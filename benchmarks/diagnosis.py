@@ -1,6 +1,6 @@
 """Measure what watching adds to a step on the plain ground, in CPU time. A larger model's share is smaller.
 
-    python recipes/diagnosis/cost.py runs/ground
+    python benchmarks/diagnosis.py runs/ground
 
 The reward is a function, so the grader's accuracy is tracked beside it, and a group is printed every ten steps.
 """
