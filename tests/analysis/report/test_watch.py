@@ -8,6 +8,7 @@ import subprocess
 import sys
 import threading
 from contextlib import contextmanager
+from functools import partial
 from urllib.parse import urlsplit
 
 import pytest
@@ -114,7 +115,9 @@ def test_work_is_done_only_for_an_open_page_and_a_new_record_and_is_followed_by_
 def test_the_command_serves_only_its_secret_address_and_writes_the_page_at_ctrl_c(tmp_path):
     made.run(tmp_path, [made.plain_step()])
     command = [sys.executable, "-m", "stridewise", "report", tmp_path, "--watch", "--step", "1"]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as process:
+    as_in_a_terminal = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)  # A background job ignores Ctrl-C.
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    with subprocess.Popen(command, preexec_fn=as_in_a_terminal, **pipes) as process:
         try:
             address = urlsplit(re.search(r"http://\S+", process.stderr.readline())[0])
             assert address.hostname == "127.0.0.1"
