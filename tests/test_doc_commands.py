@@ -60,7 +60,10 @@ def follow(cli, tmp_path, monkeypatch):
     for folder in ("examples", "recipes"):
         shutil.copytree(ROOT / folder, tmp_path / folder)
     for file in tmp_path.rglob("*.toml"):
-        text = re.sub(r"(target_kls|learning_rates) = \[([^,]*).*?\]", r"\1 = [\2]\ntuning_seeds = 1", file.read_text())
+        text = re.sub(r"(?m)^tuning_seeds = .*\n", "", file.read_text())
+        text = re.sub(r"(target_kls|learning_rates) = \[([^,]*).*?\]", r"\1 = [\2]", text)
+        text = re.sub(r"(?m)^(?=target_kls|learning_rates)", "tuning_seeds = 1\n", text, count=1)
+        text = re.sub(r"max_flops = \S+", "max_flops = 1", text)
         file.write_text(capped(text))
     monkeypatch.chdir(tmp_path)
     failures = []
