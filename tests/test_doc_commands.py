@@ -95,7 +95,8 @@ def follow(cli, tmp_path, monkeypatch):
 def _sizes(words):
     """Cap the sizes that a command leaves at their defaults."""
     if words[1] == "study":
-        return ["--set", "workers=1"]
+        has_prefixes = "prefix_column" in Path(words[2]).read_text()  # Its solutions must fit the length limit.
+        return ["--set", "workers=1", *["--set", "max_new_tokens=40"] * has_prefixes]
     if words[1] != "train" or "--from" in words or words[2].endswith(".toml"):
         return []
     sizes = {"--steps": 1, "--prompts": 2, "--max-new-tokens": 8}
@@ -141,4 +142,4 @@ def test_the_commands_of_the_proving_ground_run(follow, monkeypatch):
     monkeypatch.setattr(build, "VERIFIER_STEPS", 4)
     monkeypatch.setattr(build, "SIZES", {"train": 26, "validation": 4, "test": 4})
     follow("ground")
-    assert len(list(Path("runs").glob("study-*/study.json"))) == 3
+    assert len(list(Path("runs").glob("study-*/study.json"))) == 4
