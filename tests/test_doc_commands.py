@@ -63,7 +63,6 @@ def follow(cli, tmp_path, monkeypatch):
         text = re.sub(r"(?m)^tuning_seeds = .*\n", "", file.read_text())
         text = re.sub(r"(target_kls|learning_rates) = \[([^,]*).*?\]", r"\1 = [\2]", text)
         text = re.sub(r"(?m)^(?=target_kls|learning_rates)", "tuning_seeds = 1\n", text, count=1)
-        text = re.sub(r"max_flops = \S+", "max_flops = 1", text)
         file.write_text(capped(text))
     monkeypatch.chdir(tmp_path)
     failures = []
