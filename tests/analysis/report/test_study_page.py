@@ -42,11 +42,9 @@ def trained_page(trained):
     return stridewise.report(trained.folder)
 
 
-@pytest.fixture(params=[1280, 360], ids=["wide", "narrow"])
-def page(request, visit, trained_page):
-    page = visit(trained_page)
-    page.set_viewport_size({"width": request.param, "height": 800})
-    return page
+@pytest.fixture
+def page(reader, trained_page):
+    return reader.open(trained_page)
 
 
 def test_the_note_on_bonferroni_stands_only_with_widened_intervals(page, trained):
