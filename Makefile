@@ -9,7 +9,7 @@ WHEELS := annotated-doc annotated-types antlr4-python3-runtime bitsandbytes cach
 	et_xmlfile json5 landlockpy latex2sympy2_extended math-verify openpyxl peft pydantic pydantic_core pytest iniconfig \
 	pluggy rich seccompy shellingham typer typing-inspection typing_extensions trl datasets dill fsspec multiprocess xxhash
 
-.PHONY: demo gpu wheels install test lint
+.PHONY: demo gpu wheels install test test-all lint
 
 demo: .venv/product
 	$(BIN)/stridewise train recipes/demo.toml
@@ -18,6 +18,9 @@ demo: .venv/product
 install: .venv/everything
 
 test: install
+	$(BIN)/pytest --numprocesses 2 --dist worksteal -q -m "not slow"
+
+test-all: install
 	$(BIN)/pytest --numprocesses 2 --dist worksteal -q
 
 gpu:

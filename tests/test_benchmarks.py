@@ -29,6 +29,7 @@ SMALL = {  # The values are further arguments, the module's constants, and somet
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "written"), COMMANDS, ids=[name for name, _ in COMMANDS])
 def test_a_benchmark_runs(name, written, tmp_path, monkeypatch, capsys):
     more, constants, printed = SMALL[name]

@@ -136,6 +136,7 @@ def test_the_commands_and_scripts_of_the_manual_run(follow):
     assert Path("runs/first/report.html").is_file() and Path("runs/exported/model.safetensors").is_file()
 
 
+@pytest.mark.slow
 def test_the_commands_of_the_proving_ground_run(follow, monkeypatch):
     monkeypatch.setattr(build, "WARM_UP_STEPS", 2)
     monkeypatch.setattr(build, "VERIFIER_STEPS", 4)

@@ -2,7 +2,7 @@
 
     stridewise ground runs/ground
     python recipes/diagnosis/experiment.py runs/ground runs/diagnosis tuning=30 faulty=20 healthy=15 healthy=30
-    python recipes/diagnosis/summary.py runs/diagnosis > recipes/diagnosis/results.md
+    python benchmarks/diagnosed_runs.py runs/diagnosis > recipes/diagnosis/results.md
 
 No threshold was set on the runs of `faulty` and `healthy`, whose seeds differ from those of `tuning`.
 """

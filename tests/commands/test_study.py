@@ -58,6 +58,7 @@ def in_this_process(_, runs):
     return ((run, train_arm(str(run.out), run.settings)) for run in runs)
 
 
+@pytest.mark.slow
 def test_a_study_tunes_survives_a_death_and_resumes(cli, tiny_model, tiny_data, tmp_path):
     file, out = tmp_path / "study.toml", tmp_path / "out"
     file.write_text(STUDY.format(model=tiny_model, data=tiny_data))

@@ -91,7 +91,7 @@ def refuse_edited_code(folder: Path, manifest: Manifest, now: Fingerprints, fix:
     if then and version.split(".")[:2] != list(platform.python_version_tuple()[:2]):
         console.warn(f"{folder} was begun under Python {version}, so edits to your functions cannot be noticed.")
         return
-    for label in then.keys() & now.keys():
+    for label in sorted(then.keys() & now.keys()):
         if changed := [name for name in {**then[label], **now[label]} if then[label].get(name) != now[label].get(name)]:
             raise InputError(
                 f"The {label} has changed since {folder} was begun, in {', '.join(changed[:5])}. "

@@ -48,7 +48,8 @@ def scores(run):
 
 
 def main(out):
-    print("# The diagnoses on the plain ground\n\nMade by [experiment.py](experiment.py) and [summary.py](summary.py).")
+    print("# The diagnoses on the plain ground\n")
+    print("Made by [experiment.py](experiment.py) and [diagnosed_runs.py](../../benchmarks/diagnosed_runs.py).")
     print("\n## Faulty runs\n\n| Run | Held-out accuracy | Shows at step | Warnings (step) |\n|---|---|---|---|")
     faulty = runs(out / "faulty")
     for run in faulty:
