@@ -210,7 +210,7 @@ def test_eval_and_check_take_an_agent(cli, tiny_model, tiny_data, agent_file):
     ("options", "message"),
     [
         ({"agent": lambda row: 1}, r"Define it as agent\(row, endpoint\)"),
-        ({"tools": "calculator"}, "tools.* does not apply to an agent"),
+        ({"tools": "calculator"}, r"^tools=\.\.\. does not apply to an agent"),
         ({}, "the agent made no call"),
     ],
 )

@@ -153,7 +153,7 @@ def test_code_is_refused_if_nothing_holds(monkeypatch, tmp_path):
         lambda: stridewise.check(data=code),
         lambda: stridewise.check(data=sums, tools="python"),
     ):
-        with pytest.raises(stridewise.InputError, match=r"could read a file.*reach a socket.*sandbox.*none"):
+        with pytest.raises(stridewise.InputError, match=r"could read a file.*reach a socket.*sandbox\": \"none"):
             job()
     assert stridewise.grade(code, settings={"sandbox": "none"})[0].correct
 
