@@ -1,4 +1,10 @@
-"""TRL's GRPOTrainer, with a credit of Stridewise in place of its advantages."""
+"""TRL's GRPOTrainer, with a credit of Stridewise in place of its advantages.
+
+The reward is TRL's weighted sum, and a response with no reward at all gets no credit. `scale_rewards="none"` turns
+`grpo.divide_by_std` off. The loss and the logged advantage stay TRL's, so `het` needs its upper clip of 0.28 set there.
+A function's `answer` is the column `answer` or `solution`, and its `correct` is None. Images, vLLM and Liger kernels go
+through TRL's own code, and are untested with this class.
+"""
 
 import inspect
 from collections.abc import Mapping, Sequence

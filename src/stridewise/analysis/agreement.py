@@ -2,6 +2,8 @@
 
 Both are centred within each response, so that distinguishing right responses from wrong ones counts for nothing, and
 then correlated over all steps. Intervals come from resampling whole problems.
+
+The ceiling is the upper end of a 95% interval, so a perfect credit is above it now and then, and a lesser one seldom.
 """
 
 from collections.abc import Sequence

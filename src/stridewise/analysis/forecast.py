@@ -4,6 +4,10 @@
 
 w is a response's probability after the change over that before. Its mean is 1, and the baseline does not depend on the
 response, so the estimate is unbiased.
+
+Its interval is that of this one step's effect. Another seed gives other gradients, so forecasts may vary more between
+audits than their intervals say. If the audited problems are answered again for lack of further ones, the forecast
+includes what the step has memorised.
 """
 
 from collections.abc import Sequence

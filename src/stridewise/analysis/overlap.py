@@ -2,6 +2,9 @@
 
 Every problem of `eval_data` is answered and stored. Those that are in training are left out when the answers are read,
 so all of a run's evaluations cover the same problems, and runs with different training data can still be paired.
+
+Training data includes that of any run which the starting model came from, and of a run whose rollouts `sft` imitates. A
+model that was copied out of its run's folder has no such record.
 """
 
 from collections.abc import Collection, Iterable, Iterator, Sequence

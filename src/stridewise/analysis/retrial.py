@@ -1,4 +1,7 @@
-"""Compare a method that retries responses at inference with majority voting, at equal sampled tokens."""
+"""Compare a method that retries responses at inference with majority voting, at equal sampled tokens.
+
+Prompt tokens are not counted.
+"""
 
 import math
 from collections.abc import Callable, Sequence

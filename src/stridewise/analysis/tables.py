@@ -1,4 +1,8 @@
-"""Lay a comparison's claims and standings out as tables of text for readers, and as records of numbers."""
+"""Lay a comparison's claims and standings out as tables of text for readers, and as records of numbers.
+
+In a record, `amount` is the steps, tokens or FLOPs at which the arms are compared, and `sd` is the spread over seeds.
+`low` and `high` bound the `difference`, and hold for so many `comparisons` at once.
+"""
 
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass

@@ -1,4 +1,7 @@
-"""The true advantage of each step of a response is estimated by many continuations from the step's two ends."""
+"""The true advantage of each step of a response is estimated by many continuations from the step's two ends.
+
+That samples about `continuations` times the number of steps times the responses' tokens.
+"""
 
 from collections.abc import Sequence
 from dataclasses import replace

@@ -1,4 +1,8 @@
-"""Hand a study's runs to its workers, in an order that keeps them comparable, and record those that finish."""
+"""Hand a study's runs to its workers, in an order that keeps them comparable, and record those that finish.
+
+With one seed, all arms get the same problems in the same order. A starting model is evaluated once, with seed 0, for
+all the runs that share it. A run that fails does not stop the others.
+"""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace

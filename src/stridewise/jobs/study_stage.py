@@ -1,6 +1,8 @@
 """An arm may begin with a stage of `sft`. Its settings are among the arm's, as `sft.NAME`.
 
 Each run has a stage of its own, with its seed. RL begins from the stage's model, with the compute that is left.
+
+So RL's step 0 is after the stage. Once RL has begun, the stage's `model/` and `checkpoints/` may be deleted.
 """
 
 from collections.abc import Mapping

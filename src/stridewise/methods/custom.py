@@ -2,6 +2,9 @@
 
 With a model at hand the function runs as the step's prober, since it may sample or score, and so the step can still be
 dropped while it runs. Without one it reads the values that were stored or given with the rollouts.
+
+The function must keep no state, which no checkpoint would hold. A run stores `cuts`, `potentials` and `columns` only if
+the function read them.
 """
 
 import inspect

@@ -6,6 +6,8 @@ limit L pays
     penalty = (length - (1 - overlong) L) / (overlong L)        0 where that stretch starts, 1 at the limit
 
 The limit is that of one turn, so an episode's length is that of its longest turn.
+
+A replacement does not change the order of the data. The metric `unfilled_groups` counts the groups that stay uniform.
 """
 
 from collections.abc import Sequence

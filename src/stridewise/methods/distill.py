@@ -3,6 +3,9 @@
 A_t = reward_weight * A_grpo + weight * (log p_teacher(y_t) - log p_policy(y_t))
 
 The second term's expected gradient is that of the reverse KL between the two distributions of token t.
+
+No token is credited for later ones. Both log-probs are at the run's temperature, so a teacher that equals the policy
+changes nothing. The teacher reads the policy's own token ids, in the policy's chat template.
 """
 
 from collections.abc import Sequence

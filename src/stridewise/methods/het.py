@@ -1,6 +1,8 @@
 """High-entropy tokens (arXiv 2506.01939): GRPO's advantage on the step's most uncertain tokens, and on no others.
 
 The loss is the mean over the chosen tokens alone.
+
+The preset refills uniform groups, as the baseline of STRIDE's paper does.
 """
 
 from collections.abc import Sequence

@@ -1,6 +1,9 @@
 """Score responses under the policy as if its prompt had held a hint: a column of the data, or a right response.
 
 The hint's tokens go into each row's own context, so it works alike for questions, tools, environments and agents.
+
+A response with no hint, or with one that does not fit the context, gets only the reward's term. The memory plan allows
+for hints of `max_new_tokens` tokens.
 """
 
 from collections.abc import Sequence

@@ -3,6 +3,9 @@
 A phrase matches in any case, with any white space between its words and either apostrophe, but not inside a longer
 word. Texts are bytes, since a token may end in the middle of a character. So a *letter* is known by its first byte:
 ASCII letters and digits, and U+00C0 to U+1FFF. Scripts beyond those, such as Chinese, match anywhere.
+
+A guide may accept a phrase only at the start of a sentence. The metrics and the bonus count it wherever it stands:
+`pattern_rate` is the share of a step's rollouts that hold any phrase of the library.
 """
 
 import re

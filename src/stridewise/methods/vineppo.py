@@ -2,6 +2,9 @@
 
 V(s) = the mean reward of K whole continuations from the step's start s
 A    = V(the next step's start) - V(s)        after the last step, V is the response's own reward
+
+Each reward includes the bonuses of its whole episode. The continuations count in `sampled_tokens` and are not trained
+on. A response of T steps costs about K T / 2 further responses.
 """
 
 from collections.abc import Sequence

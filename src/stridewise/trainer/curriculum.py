@@ -5,6 +5,10 @@ A problem's pass rate p has a Beta posterior, and its weight is the expected var
     weight = E[p (1 - p)] = a b / ((a + b) (a + b + 1))        a = right + m,  b = wrong + 1 - m
 
 m is the recent pass rate of the problem's subject, or of all problems that have none. It alone weighs an unseen one.
+
+So in a run shorter than an epoch, the curriculum does little more than choose among subjects. Part credit counts as
+wrong. The groups that DAPO's refills drop count too. The metrics `curriculum/problems/KIND` and `curriculum/draws/KIND`
+are each kind's share of the problems and of the next draws.
 """
 
 from collections.abc import Mapping, Sequence

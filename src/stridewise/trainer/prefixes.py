@@ -5,6 +5,9 @@ Each problem has an interval [lo, hi], from which the revealed share ρ is drawn
     under half of it is right:  lo = ρ            otherwise:  hi = ρ and lo = 0
 
 A problem that is drawn for the first time starts from the moving averages of all bounds.
+
+A prefix counts toward the length limit. Since the prefixes keep the accuracy of training near a half, progress shows in
+a falling `prefix/share`, and in `prefix/unaided_reward`, the reward of the groups with no prefix.
 """
 
 from collections.abc import Callable, Sequence

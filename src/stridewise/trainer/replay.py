@@ -2,6 +2,9 @@
 
 A replayed group is credited anew, like a fresh one. Its rollouts keep the log-probs of the weights that sampled them,
 so the learner weights each token by min(π_old / π_sampler, cap), as it does for any sampler that lags.
+
+The first steps are smaller, until there are groups to draw. Checkpoints hold the kept groups. The metrics `reward` and
+`accuracy` describe the fresh groups alone, and `replay/age` is the replayed ones' mean age in steps.
 """
 
 from collections import deque

@@ -1,4 +1,7 @@
-"""Say how much of a gain in accuracy is only that more responses now end with an answer that can be read."""
+"""Say how much of a gain in accuracy is only that more responses now end with an answer that can be read.
+
+The problems that were cut off are often the harder ones, so the estimate tends to be too high.
+"""
 
 from stridewise.analysis.diagnosis.held_out import Shares
 from stridewise.analysis.diagnosis.records import Records

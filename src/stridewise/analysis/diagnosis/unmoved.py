@@ -1,4 +1,8 @@
-"""A policy does not move if it has had a signal to learn from, and its records are precise enough to show no change."""
+"""A policy does not move if it has had a signal to learn from, and its records are precise enough to show no change.
+
+Flat curves cannot tell a rate that is too low from a policy that has learned what it can. Unchanged held-out responses
+can, unless rounding on a GPU changes them by itself.
+"""
 
 import math
 

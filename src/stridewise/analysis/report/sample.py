@@ -1,4 +1,8 @@
-"""Choose the rollouts that fit on a page, and read only their steps."""
+"""Choose the rollouts that fit on a page, and read only their steps.
+
+The last and the first step come first, and then those that halve the gaps. Within a step, groups whose rewards differ
+come first and replayed ones last, so the sample is no measure of accuracy.
+"""
 
 import re
 from collections import defaultdict, deque

@@ -3,6 +3,13 @@
 A sampler's distribution differs from the learner's π_old by its rounding, and by the updates that it has not yet got.
 Truncated importance sampling weights each sampled token's loss by min(π_old / π_sampler, cap). A guide's ratio is no
 part of that: a rollout's log-probs leave out the guide's bias, and the method puts that ratio into `Rollout.weight`.
+
+The weight corrects the choice of each token, but not how likely its context was, nor the tokens after it. With the
+sampler μ, A = R, a constant mean and no token at the cap, the expected gradient is that of PPO's surrogate objective:
+
+    Σ_t E_{context ~ μ} Σ_v π(v | context) Q_μ(context, v)        Q_μ: the mean reward if μ goes on after v
+
+That equals the gradient of the expected reward if μ = π, or if a response has one token.
 """
 
 from dataclasses import dataclass

@@ -5,6 +5,9 @@
 The weight is the credit's, and the importance weight corrects for the sampler. The entropy needs no correction, since
 it does not depend on which token was drawn. The factor ρ makes the KL term's gradient that of the true KL(π || π_ref),
 as in TRL.
+
+An episode whose context was rewritten has several rows, and counts as one response. A loss of whole responses needs all
+those rows in one pass, so its memory grows with the episode and not with the longest row.
 """
 
 from collections.abc import Sequence

@@ -1,4 +1,9 @@
-"""The setting `target_kl`: measure the policy before an update, and rescale the update afterwards."""
+"""The setting `target_kl`: measure the policy before an update, and rescale the update afterwards.
+
+Any `lr` reaches the target. With mini-batches an `update_scale` near 1 is best, since the later ones see the unscaled
+update. The warm-up and the schedule scale the target by the square of their factor. The cost is a copy of the trained
+weights, and usually three forward passes over the measured tokens. In bfloat16, rounding adds to the measured KL.
+"""
 
 from collections.abc import Sequence
 

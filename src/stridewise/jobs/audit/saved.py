@@ -1,4 +1,8 @@
-"""A saved audit goes on only with the settings and the inputs from which its rollouts came."""
+"""A saved audit goes on only with the settings and the inputs from which its rollouts came.
+
+Inputs may move, since they are compared by their content. Nothing in the folder is overwritten: an edited credit is
+added, and the latest of each name is shown.
+"""
 
 from collections.abc import Iterable, Mapping
 from datetime import UTC, datetime

@@ -1,4 +1,8 @@
-"""Build a run's guide. The HMM is fitted on first use, and kept with the run."""
+"""Build a run's guide. The HMM is fitted on first use, and kept with the run.
+
+The samples to which it is fitted count in neither `sampled_tokens` nor `flops`. How well it fits affects only the
+steering: the importance weights are exact for whatever guide was used.
+"""
 
 import hashlib
 import math

@@ -9,6 +9,9 @@ Until a phrase of c is complete, the controller adds a bias to the tokens that a
 Every response stays possible, so E_μ[w f] = E_π[f]. With W a token's scaled weight, the heads minimise
 
     -Σ W A (log q(c) + log μ(x)) - entropy · Σ H(q) + kl · Σ KL(μ || π),     KL = b p e^b / Z - log Z
+
+The selector begins by picking none half of the time. The heads have their own Adam, and are saved in each checkpoint.
+The metric `choice/PATTERN` is the selector's mean probability of that pattern.
 """
 
 import re

@@ -15,6 +15,9 @@ with the chance ρ. With c the HMM's chance of the pattern by a turn's deadline:
 
 So with ρ > 0 a turn may pass its deadline without the pattern, and the guide is then off until the next turn. Every
 episode is possible, and E_μ[w f] = E_π[f].
+
+The exponent decides where a rare phrase comes. At 2 it mostly opens the response, and at 1 it comes later and is often
+forced in at the deadline.
 """
 
 import math

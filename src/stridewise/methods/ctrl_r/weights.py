@@ -2,6 +2,9 @@
 
 w    = Π_t π(x_t) / μ(x_t)                      kept in logs, clamped to ±20
 loss = (w^β, capped at 2, normalised to mean 1 over the step) · the PPO loss
+
+With `beta = 1`, a wide clamp, no cap and no normalising, that is plain importance sampling. The metric
+`effective_sample_size` is (Σ weight)² / Σ weight², and `log_weight` is the mean of log w before the clamp.
 """
 
 from collections.abc import Sequence

@@ -1,4 +1,9 @@
-"""Ask the verifier for critiques. It sees a problem's question and images, a solution's steps, and nothing else."""
+"""Ask the verifier for critiques. It sees a problem's question and images, a solution's steps, and nothing else.
+
+The metrics `verifier_accuracy_right` and `verifier_accuracy_wrong` are the shares of true final verdicts on right and
+on wrong solutions. A critique with no final verdict is `unparsable`, and counts as a miss. One with a final verdict and
+one for each step is `well_formed`.
+"""
 
 from collections import Counter
 from collections.abc import Callable, Sequence

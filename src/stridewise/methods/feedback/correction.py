@@ -2,6 +2,8 @@
 
 The stuck problems are a fixed set: the first redirection step draws some training problems, and keeps those on which
 every one of many samples is wrong. Each redirection step then takes them through the whole method, and trains on none.
+
+Those rollouts count in `sampled_tokens`.
 """
 
 from collections.abc import Sequence

@@ -7,6 +7,9 @@ nothing.
 
 An environment or an agent writes its own prompt. Its episode always keeps the steps, which are replayed, and the
 critique is a note after the last of them.
+
+A redirection happens in a later step than its failure, perhaps after a resume, so it cannot use an environment's
+snapshots. The metric `critique_helped` is the share of redirected solutions that got a right continuation.
 """
 
 from collections.abc import Mapping, Sequence

@@ -2,6 +2,9 @@
 
 A round has three generator steps and one verifier step. stride-feedback has a redirection step after three rounds, and
 tango has none. The place in the cycle follows from the step's number, so a checkpoint need not hold it.
+
+The metrics `reward`, `accuracy` and `entropy` are the policy's in every `phase`. A frozen verifier is exported as its
+starting weights with the prompts.
 """
 
 from collections.abc import Mapping, Sequence

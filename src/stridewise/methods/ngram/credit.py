@@ -5,6 +5,9 @@ S(g)   = clip(ln((f+ + ε) / (f- + ε)), -c, c)
 H(g)   = the mean entropy over all tokens of all its occurrences
 g is salient if H(g) exceeds a percentile of H over the group's distinct n-grams
 A_t    = A_grpo + λ · the mean of S over the salient occurrences that cover t
+
+An all-right or all-wrong group keeps A_grpo. An n-gram of only one response merely repeats that response's outcome, and
+the metric `lone_patterns` is the share of those among the `salient_patterns`.
 """
 
 from collections.abc import Sequence

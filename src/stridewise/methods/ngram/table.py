@@ -1,4 +1,8 @@
-"""The pattern table says which n-grams go with right and with wrong responses, and which got credit for it."""
+"""The pattern table says which n-grams go with right and with wrong responses, and which got credit for it.
+
+The two differ because a fixed phrase is uncertain only at its first word. The n-grams that overlap that word are then
+salient more often than the phrase itself.
+"""
 
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
