@@ -3,13 +3,22 @@
 The workload is that of step.py, with the real grader and every group trained. Each step starts from the same weights
 and seed. What a run pays only once is not timed: the HMM's fit, and the start of the grader's workers. The methods
 take turns, and each one's fastest round counts, so that none pays for a cold start or a busy moment of the machine.
+The CPU time is this process's, without the grader's workers. It suits a loaded machine, with OMP_NUM_THREADS=1.
 
     python benchmarks/methods.py
     python benchmarks/methods.py --only shape ctrl-r --data gsm8k/train.jsonl --tokens 256 --prompts 2
+    python benchmarks/methods.py --only shape --model qwen2.5-2m --tokens 2000 --full-length --prompts 2
+
+--model may name a random model of shapes.py. That is the worst case for shape's probes: the cue takes a token for each
+byte, and forced answers differ from their first token on and run to their limit.
 """
 
 import argparse
+import tempfile
+import time
 from dataclasses import replace
+
+from shapes import SHAPES, save_random_model
 
 from stridewise.config.configs import TrainConfig
 from stridewise.config.resolve import resolve
@@ -51,7 +60,7 @@ class Unstopped:
 
 def step(options, settings):
     common = {"model": options.model, "data": options.data, "prompts": options.prompts, "temperature": 0.8}
-    common |= {"max_new_tokens": options.tokens, "keep_uniform": True}
+    common |= {"max_new_tokens": options.tokens, "keep_uniform": True, "dtype": options.dtype}
     recipe = resolve(TrainConfig, common, settings)
     source = ModelSource(recipe.model)
     with RewardManager(recipe.task.grading) as reward_manager:
@@ -66,7 +75,26 @@ def step(options, settings):
             trainer = replace(
                 trainer, actors={**trainer.actors, "policy": replace(actor, sampler=Unstopped(actor.sampler))}
             )
-        return trainer.step(1).metrics
+        cpu_before = time.process_time()
+        metrics = trainer.step(1).metrics
+        return metrics | {"cpu": time.process_time() - cpu_before}
+
+
+def report(name, steps, grpo_steps):
+    """Print a method's fastest step, and its costs over those of grpo's fastest."""
+
+    def ratio(cost):
+        return min(metrics[cost] for metrics in steps) / min(metrics[cost] for metrics in grpo_steps)
+
+    fastest = min(steps, key=lambda metrics: metrics["seconds"])
+    slowest_seconds = max(metrics["seconds"] for metrics in steps)
+    parts = "  ".join(f"{key[8:]} {value:.2f}" for key, value in fastest.items() if key.startswith("seconds_"))
+    print(
+        f"{name:18} {fastest['sampled_tokens']:6,} tokens  {fastest['seconds']:6.1f} to {slowest_seconds:.1f} s"
+        f"  {ratio('seconds'):.2f} x grpo, in CPU time {ratio('cpu'):.2f}, in flops {ratio('flops'):.2f}"
+        f"  {fastest['trained_tokens']:6,} trained  ({parts})",
+        flush=True,
+    )
 
 
 def main():
@@ -77,20 +105,16 @@ def main():
     parser.add_argument("--tokens", type=int, default=96)
     parser.add_argument("--prompts", type=int, default=4)
     parser.add_argument("--full-length", action="store_true", help="ignore stop tokens")
+    parser.add_argument("--dtype", default="auto")
     parser.add_argument("--rounds", type=int, default=3)
     options = parser.parse_args()
     names = dict.fromkeys(["grpo", *options.only])
-    rounds = [{name: step(options, ARMS[name]) for name in names} for _ in range(options.rounds)]
-    plain = min(steps["grpo"]["seconds"] for steps in rounds)
+    with tempfile.TemporaryDirectory() as folder:
+        if options.model in SHAPES:
+            options.model = save_random_model(folder, options.model)
+        rounds = [{name: step(options, ARMS[name]) for name in names} for _ in range(options.rounds)]
     for name in names:
-        tries = sorted((steps[name] for steps in rounds), key=lambda metrics: metrics["seconds"])
-        metrics, slowest = tries[0], tries[-1]["seconds"]
-        parts = "  ".join(f"{key[8:]} {value:.2f}" for key, value in metrics.items() if key.startswith("seconds_"))
-        print(
-            f"{name:18} {metrics['sampled_tokens']:6,} tokens  {metrics['seconds']:6.1f} to {slowest:.1f} s"
-            f"  {metrics['seconds'] / plain:.2f} x grpo  {metrics['trained_tokens']:6,} trained  ({parts})",
-            flush=True,
-        )
+        report(name, [steps[name] for steps in rounds], [steps["grpo"] for steps in rounds])
 
 
 if __name__ == "__main__":
