@@ -1,55 +1,110 @@
-"""Prints docs/settings.md from the code: python docs/make_settings.py > docs/settings.md"""
+"""Prints the settings page from the code: python docs/make_settings.py > docs/reference/settings.md"""
 
 import json
+import re
 
-from stridewise.config.configs import AuditConfig, EvalConfig, SftConfig, TrainConfig, VerifyConfig
-from stridewise.config.places import fields_of
-from stridewise.jobs.study_plan import StudySettings
+from stridewise.commands.setting_entries import setting_entries
 from stridewise.methods.registry import PRESETS
 
 INTRODUCTION = """\
 # Settings
 
-Give a setting in a recipe, as `--set key=value`, or in Python as `settings={"key": value}`. The common ones have flags
-of their own. `--set key=none` clears one that a recipe gave. `docs/make_settings.py` writes this page from the code.
+Give a setting in a recipe, as `--set key=value`, or in Python as `settings={"key": value}`. Common ones have flags.
+`--set key=none` clears one that a recipe gave. `check`, `study` and `audit` take the settings of `train`.
+
+Each setting is shown with its default, if it has one. Most entries are shortened; this command prints them whole:
+
+```sh
+stridewise settings loss
+```
 """
-VERIFY_ALONE = ("data", "limit", "max_new_tokens", "temperature", "seed")
+MOST_NEEDED = """
+    model data max_new_tokens temperature seed quantize
+    eval_data steps prompts lr lora eval_every save_every
+    method group_size loss.kl
+    reward system_prompt chat_template_kwargs agent
+""".split()  # noqa: SIM905
+TOPICS = {
+    "The settings that most runs need": (),
+    "The model and its sampler": ("model", "sampler"),
+    "Data": ("task.reading", "batches"),
+    "Grading": ("task.grading",),
+    "Tools, environments and agents": ("task",),
+    "Training": ("length", "learner"),
+    "Evaluating and saving": ("evaluation", "checkpoints", "records"),
+    "Methods": ("method", "patterns", "teaching"),
+    "`eval`": ("sets", "retrying"),
+    "`audit`": ("audit",),
+    "`study`": ("",),
+}
+"""Each section, with the parts of a config that it holds. A setting is in the first section that fits it."""
+LONGEST_DEFAULT = 40
 
 
-def table(title, fields):
-    lines = [f"## {title}", "", "| Setting | Default | Meaning |", "|---|---|---|"]
-    for name, field in fields:
-        default = field.get_default(call_default_factory=True)
-        shown = "required" if field.is_required() else "" if default in (None, (), {}) else f"`{json.dumps(default)}`"
-        shown = "[a template](feedback.md#prompts)" if isinstance(default, str) and "\n" in default else shown
-        lines.append(f"| `{name}` | {shown} | {' '.join(field.description.split())} |")
-    return "\n".join([*lines, ""])
+def topic_of(entry):
+    if entry.name in MOST_NEEDED:
+        return next(iter(TOPICS))
+    return next(title for title, parts in TOPICS.items() if ".".join(entry.path).startswith(parts))
+
+
+def commands_of(entry):
+    """The introduction says that `audit` takes the settings of `train`."""
+    return tuple(command for command in entry.meanings if command != "audit" or "train" not in entry.meanings)
+
+
+def shortened(description):
+    """Keep the first sentence, and any that explains the default."""
+    first, *others = re.split(r"(?<=\.) ", description.removesuffix(" The default is none."))
+    return " ".join([first, *(sentence for sentence in others if re.search(r"\b(default|Unset)\b", sentence))])
+
+
+def line(entry):
+    usual = next(iter(entry.meanings.values()))
+    text = usual.description if entry.name in MOST_NEEDED else shortened(usual.description)
+    if usual.default:  # It stands beside the name.
+        text = re.sub(r" \(the default\)|, the default(?=\))", "", text)
+    for command in commands_of(entry):
+        if (default := entry.meanings[command].default) != usual.default:
+            text += f" In `{command}` the default is `{default}`."
+    if usual.default and len(usual.default) > LONGEST_DEFAULT:
+        return f"- `{entry.name}`: {text} It has a long default."
+    return f"- `{entry.name}={usual.default}`: {text}" if usual.default else f"- `{entry.name}`: {text}"
+
+
+def section(title, entries):
+    lists = {}
+    for entry in entries:
+        lists.setdefault(commands_of(entry), []).append(line(entry))
+    paragraphs = [f"## {title}"]
+    for commands, lines in lists.items():
+        named = ", ".join(f"`{command}`" for command in commands)
+        if named != title:
+            paragraphs.append(f"For {named}:")
+        paragraphs.append("\n".join(lines))
+    return "\n\n".join(paragraphs)
+
+
+def presets():
+    lines = [
+        "## What each method sets",
+        "",
+        "A method takes the `credit` of its own name, unless it is listed with another.",
+        "",
+    ]
+    for name, values in PRESETS.items():
+        assignments = [
+            f"`{key}={json.dumps(value)}`" for key, value in values.items() if (key, value) != ("credit", name)
+        ]
+        if assignments:
+            lines.append(f"- `{name}`: {', '.join(assignments)}")
+    return "\n".join(lines)
 
 
 def page():
-    train = dict(fields_of(TrainConfig))
-    shared = [name for name, _ in fields_of(EvalConfig) if name in train and name != "data" and "." not in name]
-    method = [name for name in train if "." in name or name in ("method", "credit", "group_size")]
-    presets = [
-        f"| `{name}` | {', '.join(f'`{k} = {json.dumps(v)}`' for k, v in values.items())} |"
-        for name, values in PRESETS.items()
-    ]
-    return "\n".join(
-        [
-            INTRODUCTION,
-            table("Model, data and grading", [(name, train[name]) for name in shared]),
-            table("`train` and `sft`", [item for item in train.items() if item[0] not in shared + method]),
-            "For `sft`, `lr` is ten times as large by default.\n",
-            table("`sft` alone", [item for item in fields_of(SftConfig) if item[0] not in train]),
-            table("Methods", [(name, train[name]) for name in method]),
-            "\n".join(["A method changes these defaults:", "", "| Method | Sets |", "|---|---|", *presets, ""]),
-            table("`eval`", [item for item in fields_of(EvalConfig) if item[0] not in shared + method]),
-            table("`verify`", [item for item in fields_of(VerifyConfig) if item[0] in VERIFY_ALONE]),
-            "`eval`, `sft` and `verify` also take the `feedback` settings up to `analyses`.\n",
-            table("`audit`", [item for item in fields_of(AuditConfig) if item[0] not in train]),
-            table("`study`", fields_of(StudySettings)),
-        ]
-    )
+    entries = setting_entries()
+    entries.sort(key=lambda entry: MOST_NEEDED.index(entry.name) if entry.name in MOST_NEEDED else len(MOST_NEEDED))
+    sections = [section(title, [entry for entry in entries if topic_of(entry) == title]) for title in TOPICS]
+    return INTRODUCTION + "\n" + "\n\n".join([*sections, presets()]) + "\n"
 
 
 if __name__ == "__main__":

@@ -253,7 +253,9 @@ def test_an_unknown_setting_gets_our_name(theirs, ours):
 
 
 def test_a_setting_like_no_other_gets_one_short_line():
-    with pytest.raises(stridewise.InputError, match=r"^There is no setting 'zzz'. docs/settings.md lists them all.$"):
+    with pytest.raises(
+        stridewise.InputError, match=r"^There is no setting 'zzz'. `stridewise settings` lists them all.$"
+    ):
         resolve(TrainConfig, {"zzz": 1})
 
 
@@ -263,7 +265,7 @@ def test_a_trl_script_and_its_port_differ_in_ten_lines_and_both_run(small, monke
     changed = difflib.ndiff(*(script.read_text().splitlines() for script in scripts))
     changed = [line[0] + line[2:] for line in changed if line[0] in "+-"]
     assert len(changed) <= 10
-    assert set(changed) <= set((EXAMPLES.parent / "docs" / "migrating.md").read_text().splitlines())
+    assert set(changed) - {"+"} <= set((EXAMPLES.parent / "docs" / "start.md").read_text().splitlines())
     for script in scripts:
         monkeypatch.setattr(sys, "argv", [str(script), small["model"], script.stem])
         runpy.run_path(str(script), run_name="__main__")

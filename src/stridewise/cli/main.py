@@ -17,7 +17,7 @@ from stridewise.commands.calls import on_command_line
 from stridewise.utils import console
 from stridewise.utils.errors import InputError, RunError
 
-COMMANDS = "train eval ground sft study compare report check grade credit audit verify export".split()  # noqa: SIM905
+COMMANDS = "train eval ground sft study compare report check grade credit audit verify export settings".split()  # noqa: SIM905
 """The commands. Each is the function of its name in the module of that name, except that `eval` is spelt `evaluate`."""
 _ALWAYS_JSON = ("grade", "credit")
 _EXIT_SECONDS = 2.0

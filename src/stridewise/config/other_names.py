@@ -69,8 +69,8 @@ def explain_unknown(key: str, known: Collection[str]) -> str:
     ours = _THEIRS.get(".".join(parts[-2:])) or _THEIRS.get(parts[-1])
     alike = [name for name in known if (ours or parts[-1]) in (name, name.rpartition(".")[2], name.partition(".")[0])]
     if ours and (alike or ours in ("out", "on_step")):
-        return f"{unknown} Did you mean '{(*alike, ours)[0]}'? docs/migrating.md compares TRL's and verl's with ours."
+        return f"{unknown} Did you mean '{(*alike, ours)[0]}'? docs/start.md compares TRL's with ours."
     if alike or (alike := difflib.get_close_matches(key, known, n=3)):
         others = f" Or {' or '.join(map(repr, alike[1:3]))}?" if alike[1:] else ""
         return f"{unknown} Did you mean '{alike[0]}'?{others}"
-    return f"{unknown} docs/settings.md lists them all."
+    return f"{unknown} `stridewise settings` lists them all."

@@ -62,18 +62,18 @@ class BatchSettings(Settings):
 
 class ReplaySettings(Settings):
     size: Annotated[int, Role.UNSAMPLED] = Field(0, ge=0)
-    """The number of recent groups with a signal that are kept, to be learned from again. 0 replays none."""
+    """The number of recent groups that are kept for replay. Only groups with a signal are, and 0 replays none."""
     share: float = Field(0.5, gt=0, lt=1)
-    """The share of a step's `prompts` that are replayed groups, and so are not sampled."""
+    """The share of a step's `prompts` that is replayed."""
 
 
 class TrainBatchSettings(BatchSettings):
     data_weights: dict[str, PositiveFloat] = Field(default_factory=dict)
-    """The share of the draws that each set of a mixture gets, by its name. Unset, every problem is drawn as often."""
+    """Each set's share of a mixture, by its name. Unset, every problem is drawn equally often."""
     curriculum: bool = False
-    """Whether problems are drawn by their pass rates so far, so that fewer groups are all right or all wrong."""
+    """Whether problems are drawn by their pass rates so far. Fewer groups are then all right or all wrong."""
     prefix_column: Annotated[str | None, Role.UNSAMPLED] = None
-    """The column of worked solutions, whose start is revealed to the policy as far as it needs to solve the rest."""
+    """The column of worked solutions. The policy is shown as much of one as it needs to solve the rest."""
     replay: ReplaySettings = ReplaySettings()
 
     @model_validator(mode="after")
@@ -114,7 +114,7 @@ class LengthSettings(StepSettings):
     epochs: Annotated[float | None, Role.FREE] = Field(None, gt=0)
     """The number of passes over the data, in place of `steps`."""
     max_flops: Annotated[float | None, Role.FREE] = Field(None, gt=0, allow_inf_nan=False)
-    """The compute, as the sum of the metric `flops`, after which the run ends before `steps`."""
+    """The sum of the metric `flops` at which the run ends early."""
 
     @property
     def budgets(self) -> dict[str, float | None]:
@@ -124,7 +124,7 @@ class LengthSettings(StepSettings):
 
 class SampledLengthSettings(LengthSettings):
     max_sampled_tokens: Annotated[int | None, Role.FREE] = Field(None, ge=1)
-    """The sampled tokens, with those of refills, probes and critiques, after which the run ends before `steps`."""
+    """The sampled tokens after which the run ends early. Refills, probes and critiques count."""
 
     @property
     def budgets(self) -> dict[str, float | None]:
@@ -137,7 +137,7 @@ class HeldOutSettings(Settings):
     eval_every: Annotated[int, Role.FREE] = Field(0, ge=0)
     """The number of steps between further evaluations; 0 makes none."""
     eval_limit: Annotated[int | None, Role.FREE] = Field(None, ge=1)
-    """The number of held-out problems that are evaluated, from the start of each set. The default is all."""
+    """The most held-out problems to evaluate, from the start of each set."""
     eval_samples: Annotated[int, Role.FREE] = Field(1, ge=1)
     """The number of responses to each held-out problem."""
     eval_temperature: Annotated[float | None, Role.FREE] = Field(None, ge=0)
@@ -152,18 +152,18 @@ class CheckpointSettings(Settings):
     keep_checkpoints: Annotated[int, Role.FREE] = Field(2, ge=1)
     """The number of checkpoints that are kept. Older ones are removed."""
     keep_best: Annotated[bool, Role.FREE] = False
-    """Whether the step with the best held-out accuracy, or else the best mean reward, is saved and kept too."""
+    """Whether the step with the best held-out score is kept too. The score is the accuracy, or else the reward."""
     accept_edited_code: Annotated[bool, Role.FREE] = False
-    """Whether a run resumes although your reward, tool, credit, loss or environment has changed since it was saved."""
+    """Whether a run resumes although your functions or environment have changed."""
 
 
 class RecordSettings(Settings):
     store_entropy: Annotated[bool, Role.FREE] = False
-    """Whether vLLM's rollouts are stored with entropies, for `credit` and the report, even if the method reads none."""
+    """Whether servers' rollouts get entropies even if the method reads none. `credit` and the report use them."""
     log_completions: Annotated[int, Role.FREE] = Field(0, ge=0)
-    """The number of steps between printed groups of responses, which are coloured by credit; 0 prints none."""
+    """The number of steps between printed groups; 0 prints none. Their tokens are coloured by credit."""
     tracker: Annotated[Literal["tensorboard", "wandb"] | None, Role.FREE] = None
-    """A second place for the metrics: `tensorboard` or `wandb`. The default is the run's folder alone."""
+    """A second place for the metrics: `tensorboard` or `wandb`."""
 
 
 class SftLearnerSettings(LearnerSettings):
@@ -177,14 +177,14 @@ class EvalSetSettings(Settings):
     samples: int = Field(1, ge=1)
     """The number of responses to each problem."""
     limit: int | None = Field(None, ge=1)
-    """The number of problems that are taken from the start of each set. The default is all."""
+    """The most problems to take from the start of each set."""
 
 
 class AuditSettings(Settings):
     limit: int = Field(32, ge=2)
     """The number of problems that are taken from the start."""
     continuations: int = Field(8, ge=1)
-    """The number of continuations from each end of a step, for each of the two estimates of the truth."""
+    """The number of continuations from each end of a step. Each of the two estimates of the truth takes so many."""
 
 
 class CritiqueSamplingSettings(SamplingSettings):

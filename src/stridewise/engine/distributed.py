@@ -1,4 +1,8 @@
-"""Join the ranks that torchrun started, sum over them, and notice when one is gone."""
+"""Join the ranks that torchrun started, sum over them, and notice when one is gone.
+
+Each rank holds the whole step's rollouts, at about 33 bytes a token. A run that resumes with another number of ranks
+differs by rounding, which in time changes a sampled token.
+"""
 
 import os
 import sys

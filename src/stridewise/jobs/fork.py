@@ -1,4 +1,10 @@
-"""A fork is a new run that goes on from another's checkpoint. It copies what it needs, so the parent may then go."""
+"""A fork is a new run that goes on from another's checkpoint. It copies what it needs, so the parent may then go.
+
+A fork takes the weights, AdamW's state, the reference model, the step count, the metrics and the place in the data, so
+with no setting changed it equals the unbroken run. Another model, shape of adapter or `freeze_vision` is refused. The
+method's state is taken if it still fits, the evaluations if they are scored alike, and the rollouts if no setting that
+can alter the weights differs.
+"""
 
 import re
 import shutil

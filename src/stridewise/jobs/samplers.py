@@ -1,4 +1,9 @@
-"""Decide what samples for each of a command's models, and refuse what that cannot do."""
+"""Decide what samples for each of a command's models, and refuse what that cannot do.
+
+No guide runs on a server, since an exact weight needs each token's probability both with and without the guide. The
+learned guide reads hidden states, so it cannot run in vLLM at all. With LongRoPE, vLLM keeps one set of rotary
+frequencies at every length, unlike the learner, so it is not the default there.
+"""
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager

@@ -1,4 +1,8 @@
-"""A run's evaluations form one curve, on which the best step is chosen. So all of them must be scored alike."""
+"""A run's evaluations form one curve, on which the best step is chosen. So all of them must be scored alike.
+
+If a run resumes with other held-out settings or an accepted edit, the curve begins anew, and the old evaluations move
+to `earlier-N-evals/`.
+"""
 
 from collections.abc import Collection
 from typing import Any

@@ -1,4 +1,8 @@
-"""Find out, when a run goes on, whether responses still score as they did. If not, an edit would show as learning."""
+"""Find out, when a run goes on, whether responses still score as they did. If not, an edit would show as learning.
+
+Only the responses of the last saved step and of the last evaluation's first batch are scored again, so a change that
+affects none of them is not noticed.
+"""
 
 from collections.abc import Mapping, Sequence
 from typing import Any

@@ -76,7 +76,7 @@ def _fix(name: str) -> str:
         return "Add that column, or replay a run whose own credit read it: only those store it."
     if name == "entropy":
         return (
-            "Add that column. A run that samples with vLLM has it if its method reads it, or with store_entropy=true."
+            "Add that column. A run that samples on servers has it if its method reads it, or with store_entropy=true."
         )
     return "Add that column."
 

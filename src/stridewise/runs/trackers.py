@@ -1,4 +1,7 @@
-"""Send a copy of the metrics to TensorBoard or Weights & Biases. The run folder stays the record."""
+"""Send a copy of the metrics to TensorBoard or Weights & Biases. The run folder stays the record.
+
+Each needs the extra of its name. Weights & Biases takes its project and its mode from its own environment variables.
+"""
 
 import os
 from collections.abc import Callable, Iterator, Mapping

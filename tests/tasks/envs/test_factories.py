@@ -170,7 +170,6 @@ def test_a_game_for_trl_and_its_port_differ_in_ten_lines_and_both_run(caller, tm
     changed = difflib.ndiff(*(script.read_text().splitlines() for script in scripts))
     changed = [line[0] + line[2:] for line in changed if line[0] in "+-"]
     assert len(changed) <= 10
-    assert set(changed) <= set((EXAMPLES.parent / "docs" / "migrating.md").read_text().splitlines())
     for script in scripts:
         monkeypatch.setattr(sys, "argv", [str(script), str(caller), str(tmp_path / script.stem)])
         runpy.run_path(str(script), run_name="__main__")

@@ -1,6 +1,6 @@
 """Draw tokens inside vLLM's logits processor, with the built-in samplers' function and random numbers.
 
-vLLM gives no entropies, and a token's probability either with a guide or without it. So the processor applies the
+vLLM itself returns no entropies, and a token's probability either with a guide or without. So the processor applies the
 temperature and the guide, draws, and records all of these. It then leaves vLLM, which is told to be greedy, one token.
 """
 

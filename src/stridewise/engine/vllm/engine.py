@@ -1,4 +1,7 @@
-"""Run vLLM in this process. Every call into vLLM is in this module or in `processors`."""
+"""Run vLLM in this process. Every call into vLLM is in this module or in `processors`.
+
+vLLM seeds the global random generators of Python, NumPy and torch when it starts.
+"""
 
 import json
 from collections.abc import Mapping, Sequence

@@ -1,6 +1,9 @@
 """The first rank writes new weights to a folder that the servers can read, and has the servers load them.
 
 Every version has a path and a name of its own, since a server caches by those.
+
+vLLM's CPU backend does not reload a head that is tied to the embeddings, so with full weights such a model's gap grows.
+That backend also crashes if it must split a prompt, so it needs a large `--max-num-batched-tokens`.
 """
 
 import copy

@@ -1,4 +1,8 @@
-"""Choose the fastest memory settings with which a run fits a machine, or find the changes with which it would."""
+"""Choose the fastest memory settings with which a run fits a machine, or find the changes with which it would.
+
+A plan assumes that every response reaches the length limit, and does not count images. On a CPU or MPS it only lowers
+the settings, and stops no run.
+"""
 
 import math
 from collections.abc import Iterable, Iterator, Mapping

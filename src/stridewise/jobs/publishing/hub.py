@@ -1,4 +1,8 @@
-"""Upload an export to a repository of the Hugging Face Hub, in one commit."""
+"""Upload an export to a repository of the Hugging Face Hub, in one commit.
+
+The token is that of `hf auth login` or `HF_TOKEN`. An existing repository never changes its visibility, and a README
+that someone has edited there stays. After a failed upload, the same command uploads the export that it left.
+"""
 
 import hashlib
 import json

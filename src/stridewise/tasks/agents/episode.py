@@ -1,6 +1,9 @@
 """One episode of an agent, between the calls that its client makes and the turns that the trainer samples.
 
 Calls take their turns one at a time, in the order in which they came. All changes run on the server's event loop.
+
+A deterministic agent's run resumes exactly, with one limit: a call that comes over a second after its turn was answered
+joins a later batch, which can change the rounding of its log-probs.
 """
 
 import asyncio

@@ -1,4 +1,8 @@
-"""The HTTP server that agents call. It listens on loopback, on a free port, and runs in a thread of its own."""
+"""The HTTP server that agents call. It listens on loopback, on a free port, and runs in a thread of its own.
+
+The routes are `POST /v1/chat/completions` and `GET /v1/models`. Each episode has its own key, which ends with it and is
+never stored.
+"""
 
 import asyncio
 import json

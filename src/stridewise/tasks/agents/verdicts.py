@@ -1,4 +1,9 @@
-"""Turn the endings of an agent's episodes into verdicts, by its own rewards, the grader and the reward functions."""
+"""Turn the endings of an agent's episodes into verdicts, by its own rewards, the grader and the reward functions.
+
+Reward functions score the answer, or else the model's last message, and add to the agent's own reward. Their
+`completion_messages` has the model's turns without the agent's messages. `turn_rewards` are parts of `reward`, whose
+rest goes to the last turn.
+"""
 
 import math
 import re

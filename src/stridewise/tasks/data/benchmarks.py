@@ -1,4 +1,9 @@
-"""Lists the named benchmarks, with a function for each whose records are not a plain question and answer."""
+"""Lists the named benchmarks, with a function for each whose records are not a plain question and answer.
+
+Minerva states no tolerance, so it is graded exactly. OlympiadBench's `error` and `unit` count where a file has them.
+TableBench's charts and essays are left out, so its accuracy is not the published overall score. LiveCodeBench's hub
+copy has all releases, whose tests are held in memory. GPQA's is gated.
+"""
 
 import json
 import re

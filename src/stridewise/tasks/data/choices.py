@@ -1,4 +1,7 @@
-"""Reads a multiple-choice record's options, and finds which of them its answer names."""
+"""Reads a multiple-choice record's options, and finds which of them its answer names.
+
+The gold may be a letter, an option's text, both, or its number if the file shows whether it counts from 0 or 1.
+"""
 
 import hashlib
 import re

@@ -1,4 +1,8 @@
-"""Reads questions given as text or as a conversation, in TRL's, verl's or ShareGPT's layout."""
+"""Reads questions given as text or as a conversation, in TRL's, verl's or ShareGPT's layout.
+
+`function_call` and `tool_call` turns become the assistant's calls, and `observation`, `tool_response`, `function` and
+`ipython` turns their results. A turn's other fields go to the chat template.
+"""
 
 import unicodedata
 from collections.abc import Mapping, Sequence

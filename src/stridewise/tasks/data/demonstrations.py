@@ -1,4 +1,9 @@
-"""Reads the responses that `sft` imitates, from a file of prompts and responses or from a run's right rollouts."""
+"""Reads the responses that `sft` imitates, from a file of prompts and responses or from a run's right rollouts.
+
+A record is taught as the chat template renders it, and refused if that would leave out a part. Reasoning is taught also
+where the template drops that of past turns. A run's rollouts need the same tokenizer. Those with images cannot be
+imitated, since a run keeps only thumbnails.
+"""
 
 import re
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence

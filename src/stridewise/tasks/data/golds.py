@@ -1,4 +1,8 @@
-"""Extracts the gold answer from a record's value, and chooses the grader for a file's golds."""
+"""Extracts the gold answer from a record's value, and chooses the grader for a file's golds.
+
+The gold is what follows a closing `####`, else the last box, else the last `<answer>`, else what follows "answer is" or
+"Answer:" on the last line, else the whole value.
+"""
 
 import re
 from collections.abc import Iterable, Mapping, Sequence

@@ -1,4 +1,8 @@
-"""Reads the marks by which a conversation says which of its turns `sft` learns."""
+"""Reads the marks by which a conversation says which of its turns `sft` learns.
+
+`weight`, `train`, `loss`, `loss_mask` and `step_loss_mask` mean the same, and `masked` the opposite. A weight other
+than 0 or 1 is refused, and so is loss on another role's turn.
+"""
 
 from collections.abc import Mapping, Sequence
 from typing import Any

@@ -44,11 +44,11 @@ class ReadingSettings(Settings):
     """The split of a hub data set or a folder, or the sheet of a workbook, to read. `eval_data` does not follow it.
     Unset, training takes `train`, and evaluation `test` or else `validation`."""
     decimal_mark: Literal["point", "comma"] | None = None
-    """The decimal mark of a table's numbers, `point` or `comma`, where the table itself does not show it."""
+    """A table's decimal mark, `point` or `comma`, where that is ambiguous."""
     encoding: str | None = None
     """The encoding of text files, such as `cp1252`. Unset, it is detected."""
     columns: tuple[str, ...] | None = None
-    """The names of the columns of a table that has no header, such as `question,A,B,C,D,answer`."""
+    """The columns of a table without a header, such as `question,A,B,C,D,answer`."""
 
     @field_validator("encoding")
     @classmethod
@@ -74,17 +74,17 @@ class DataSettings(gym.GymSettings, ReadingSettings):
     benchmark: str | None = None
     """The benchmark as which the data is read, with its prompt and grader."""
     question_column: str | None = None
-    """The column of the questions. Unset, it is one with a usual name."""
+    """The column of the questions, if its name is unusual."""
     answer_column: str | None = None
-    """The column of the gold answers. Unset, it is one with a usual name."""
+    """The column of the gold answers, if its name is unusual."""
     options_column: str | None = None
-    """The column of the multiple-choice options. Unset, it is one with a usual name."""
+    """The column of the multiple-choice options, if its name is unusual."""
     tools_column: str | None = "tools"
     """The column with the JSON schemas of the tools that the model is shown."""
     prompt_template: str | None = None
     """The text from which each question is built, with `{question}` and any other `{column}` filled in."""
     skip_bad_rows: bool = False
-    """Whether unusable rows are left out with a warning, and do not stop the work. A named benchmark's always are."""
+    """Whether unusable rows are left out with a warning. A named benchmark's always are."""
 
     @field_validator("prompt_template")
     @classmethod

@@ -1,4 +1,10 @@
-"""Reads the tests of a programming problem into the form that the `code` grader takes."""
+"""Reads the tests of a programming problem into the form that the `code` grader takes.
+
+The published forms are the parallel lists of APPS and TACO, tests as the gold (Eurus, Code-R1, Skywork-OR1), the nested
+tests of Open R1 and NeMo Gym, the three lists of CodeContests, LeetCodeDataset's keyword inputs, and BigCodeBench's
+`unittest.TestCase`. Only the tests that a file states are run: MBPP+'s `plus_input` has no outputs, so its `assertion`
+column counts alone.
+"""
 
 import base64
 import json

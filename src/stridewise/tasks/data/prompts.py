@@ -1,4 +1,9 @@
-"""Completes a question with the other columns that belong in it, and finds what a prompt has lost."""
+"""Completes a question with the other columns that belong in it, and finds what a prompt has lost.
+
+In a prompt template, `{question}` has the options and no context, unless `{options}` or `{choices}` places them. Any
+other field is a column, or a part of one such as `{extra_info.unit}`. A template replaces the last user turn and a
+benchmark's instruction. It applies to held-out data and to `sft` too, but not to environments.
+"""
 
 import re
 import unicodedata

@@ -1,4 +1,10 @@
-"""Decide which values a sentence commits to: those that it asserts, without doubt, in its main clause."""
+"""Decide which values a sentence commits to: those that it asserts, without doubt, in its main clause.
+
+A sentence's subject, its reasons ("since ..."), its circumstances ("in 3 bags") and the terms of its calculations are
+set aside. What is left must be one value that is not doubted, denied or given as a bound. The rule knows English
+function words and no more grammar, and does not pay where it is unsure: "Tom has 9 apples and buys 8 more" earns
+neither number.
+"""
 
 import re
 from typing import NamedTuple

@@ -1,4 +1,9 @@
-"""Conditions that an answer must meet before it goes to a scorer of reasoning-gym that would pay a wrong one."""
+"""Conditions that an answer must meet before it goes to a scorer of reasoning-gym that would pay a wrong one.
+
+In version 0.1.25, `game_of_life_halting` pays any answer, `coin_flip` pays 0 for any probability below 1, `puzzle24`
+any four numbers that make about 24, `gsm_symbolic` the first of several guesses, and `number_sorting` numbers that are
+off by 1. The other scorers that are listed here run the answer as code.
+"""
 
 import ast
 import json

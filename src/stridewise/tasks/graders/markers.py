@@ -1,4 +1,8 @@
-"""Find where a response marks its answer. Every search here takes time linear in the text."""
+"""Find where a response marks its answer. Every search here takes time linear in the text.
+
+Reasoning that is never closed has no answer, and neither has a last box that is empty or unclosed. In a response that
+was cut off, an unmarked answer never counts, and `####` or "answer is" counts only if its line has ended.
+"""
 
 import re
 from collections.abc import Iterator

@@ -1,4 +1,8 @@
-"""Run grading jobs in processes that can be killed, several at once, and cache recent results."""
+"""Run grading jobs in processes that can be killed, several at once, and cache recent results.
+
+A time limit is in wall-clock time, so a program near it may pass or fail with the machine's load. The limit on memory
+may not be enforced outside Linux.
+"""
 
 import dataclasses
 import hashlib

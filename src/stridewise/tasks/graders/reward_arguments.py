@@ -1,4 +1,8 @@
-"""Build the arguments that TRL and verl give a reward function. Each call gets its own copy of the columns."""
+"""Build the arguments that TRL and verl give a reward function. Each call gets its own copy of the columns.
+
+Prompts and completions are lists of messages if the record's prompt is. verl's `extra_info` is that column, or else the
+whole record. As in TRL, `trainer_state.global_step` is 0 during the first step, and N in the evaluation after step N.
+"""
 
 import copy
 import math

@@ -1,4 +1,9 @@
-"""Call users' reward functions as TRL or verl would, and take their weighted sum."""
+"""Call users' reward functions as TRL or verl would, and take their weighted sum.
+
+A TRL function that raises on a batch is called again on each response alone, so that the others keep their rewards. It
+may instead return an exception in its list, which fails that response alone. None or NaN leaves a function out of the
+sum, and a response with no term left has no reward.
+"""
 
 import inspect
 import math

@@ -1,4 +1,8 @@
-"""Grade short texts, and TableBench's lists of names and numbers."""
+"""Grade short texts, and TableBench's lists of names and numbers.
+
+TableBench's items count in order, except in impact analysis. A number may have more decimals than the gold, and
+correlations, trends and statistics may be 10% off.
+"""
 
 import re
 import unicodedata

@@ -17,4 +17,4 @@ class ToolSettings(Settings):
     tool_seconds: float = Field(10.0, gt=0, le=86_400)
     """The time limit of one call of a tool, in seconds. Waiting for a worker does not count."""
     tool_workers: Annotated[int, Role.FREE] = Field(64, ge=1)
-    """The most calls of each of your own tools that run at once, in threads. `python` follows `grading_workers`."""
+    """The most calls of each of your tools that run at once. `python` follows `grading_workers`."""

@@ -1,4 +1,8 @@
-"""Load the tools and run calls. Whatever goes wrong with a call becomes a short result for the model."""
+"""Load the tools and run calls. Whatever goes wrong with a call becomes a short result for the model.
+
+A list or a dict goes back to the model as JSON, and any other value as text. A record's schema with the name of a tool
+replaces that tool's own.
+"""
 
 import copy
 import inspect

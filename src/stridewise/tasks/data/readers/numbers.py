@@ -1,4 +1,9 @@
-"""Decides what `2,5` and `1.234` mean in a table, for a whole column at once. A doubt is always reported."""
+"""Decides what `2,5` and `1.234` mean in a table, for a whole column at once. A doubt is always reported.
+
+The separator decides, and so do the cells that can be read in one way only. Where that does not settle it, the row is
+refused until `decimal_mark` is given. In a tab-separated file or a workbook, a column with `2,5` and no decimal point
+is read with decimal commas, with a warning.
+"""
 
 import re
 from collections import defaultdict

@@ -1,6 +1,9 @@
 """Arrow gives each object the keys of all objects in its column, as nulls. A prompt must not show those.
 
 Records keep that padding, since reward functions that were written for TRL or verl may look up any key.
+
+Tests keep it too. Arrow cannot tell a null from an absent key, so a call or a test in which that matters must be stored
+as JSON text.
 """
 
 from collections.abc import Mapping

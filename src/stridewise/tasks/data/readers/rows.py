@@ -1,4 +1,8 @@
-"""Reads any supported file, folder or hub data set as a stream of rows."""
+"""Reads any supported file, folder or hub data set as a stream of rows.
+
+A file's content decides its format, and not its extension. JSON Lines, CSV and Parquet are streamed, and a JSON
+document and a workbook's sheet are held whole. Time and memory are linear in the file's size.
+"""
 
 import re
 import shutil

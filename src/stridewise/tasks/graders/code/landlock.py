@@ -2,6 +2,9 @@
 
 Landlock guards the files, and the memory and environments of other processes. A seccomp filter closes the rest, so that
 the oldest version of Landlock is enough. The runner stays outside both, where the program cannot reach it.
+
+A program can still tell whether a path exists, and its size. It cannot change a file's mode, so `shutil.copy` fails
+where `shutil.copyfile` works. Before Linux 6.12 it cannot signal its own processes.
 """
 
 import contextlib

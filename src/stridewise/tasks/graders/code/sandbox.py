@@ -1,4 +1,8 @@
-"""Run model-written code under the first confinement that holds on this machine, or refuse it."""
+"""Run model-written code under the first confinement that holds on this machine, or refuse it.
+
+Bubblewrap needs `bwrap` and user namespaces, which Docker's default profile forbids. Landlock needs Linux 5.13 on
+x86-64 or ARM64, and does not work under gVisor. Neither gives a program /dev/shm, which `multiprocessing`'s locks need.
+"""
 
 import functools
 import threading

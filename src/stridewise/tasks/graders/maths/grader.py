@@ -1,4 +1,8 @@
-"""Compare plain numbers in the calling process, and leave other mathematical answers to a worker."""
+"""Compare plain numbers in the calling process, and leave other mathematical answers to a worker.
+
+Equality is exact unless a benchmark states a tolerance. An unsimplified answer is right, unless it leaves the
+question's work undone. A unit may be left out, but the gold is never converted to another.
+"""
 
 import re
 from collections.abc import Mapping

@@ -1,6 +1,10 @@
 """Ask a child process for the problems of reasoning-gym's tasks.
 
 Its generators print, seed NumPy's global generator, may depend on Python's hash seed and may never return.
+
+The problems do not depend on the run's seed, and are generated at every start, on every rank. Each question asks for
+`<answer>` tags, unless a prompt template replaces that. Reward functions get the columns `question`, `answer`, `task`
+and `metadata`. A few tasks, such as `graph_color`, have no gold answer, so no answer can be forced on them.
 """
 
 import os
@@ -26,11 +30,11 @@ PROBLEM_SECONDS = 120.0
 
 class GymSettings(Settings):
     gym: dict[str, dict[str, Any]] = Field({})
-    """Options of reasoning-gym's tasks, each under its task's name, as in `gym.chain_sum.max_terms = 3`."""
+    """Options of reasoning-gym's tasks, as in `gym.chain_sum.max_terms = 3`."""
     gym_problems: int = Field(1000, ge=1, le=1_000_000)
-    """The number of training problems to generate for each task of reasoning-gym."""
+    """The number of training problems for each reasoning-gym task."""
     gym_eval_problems: int = Field(100, ge=1, le=1_000_000)
-    """The number of held-out problems to generate for each task of reasoning-gym."""
+    """The number of held-out problems for each reasoning-gym task."""
 
 
 def is_gym(source: str) -> bool:
