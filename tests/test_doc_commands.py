@@ -1,6 +1,7 @@
 """The commands and scripts of the docs run as they are written, but on tiny models and with their sizes capped.
 
 A block that needs a GPU or a server says so in a comment, and is left out. test_benchmarks.py has those of results.md.
+A block of Python runs if it imports stridewise or transformers. Any other is a fragment, and is only compiled.
 """
 
 import json
@@ -26,12 +27,12 @@ import stridewise
 from stridewise.proving_ground import build
 
 ROOT = Path(__file__).parents[1]
-PAGES = {page.stem: page for page in [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]}
-FIRST = ["README", "guide", "training"]
-"""These make the runs that later pages read."""
+PAGES = {page.stem: page for page in [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]}
+PAGES["ground"] = ROOT / "recipes/ground/README.md"
+FIRST = ["README", "start", "ideas"]
+"""The pages that make the runs which later pages read."""
 APART = ["ground", "results"]
-SCRIPTS = ["README", "guide", "python"]
-"""The Python of the other pages is not whole scripts."""
+WHOLE_SCRIPT = re.compile(r"^(import stridewise$|from transformers )", re.MULTILINE)
 CAPS = {"prompts": 2, "group.size": 2, "max.new.tokens": 8, "critique.tokens": 8, "eval.limit": 4, "fit.tokens": 200}
 CAPS |= {"limit": 4, "steps": 10, "seeds": 1, "max.sampled.tokens": 1}
 NEEDS = re.compile(r"#.*\bneeds? (a GPU|GPUs|a server)", re.IGNORECASE)
@@ -47,7 +48,9 @@ def capped(text):
 def blocks(page):
     for kind, text in re.findall(r"```(sh|console|python)\n(.*?)```", PAGES[page].read_text(), re.DOTALL):
         if kind == "python":
-            yield from [(kind, text)] * (page in SCRIPTS)
+            compile(text, page, "exec")
+            if WHOLE_SCRIPT.search(text):
+                yield kind, text
         elif not NEEDS.search(text):
             lines = text.replace("\\\n", " ").splitlines()
             lines = [line[2:] for line in lines if line.startswith("$ ")] if kind == "console" else lines
@@ -70,6 +73,8 @@ def follow(cli, tmp_path, monkeypatch):
     def run(page):
         names = {"__name__": "__main__"}
         for kind, text in blocks(page):
+            if page != "ground" and (kind, text) in blocks("ground"):  # The ground's own test runs it.
+                continue
             words = shlex.split(capped(text), comments=True) if kind != "python" else []
             if kind == "python":
                 exec(capped(text), names)

@@ -77,7 +77,7 @@ def test_each_argument_that_a_message_names_exists():
 @pytest.mark.parametrize(
     ("call", "message", "wanted"),
     [
-        ("train", "Raise --max-new-tokens, or lower --lr.", "Raise max_new_tokens=..., or lower lr=...."),
+        ("train", "Raise --max-new-tokens, or lower --lr.", "Raise max_new_tokens=..., or lower lr=..."),
         ("train", "Give --lora RANK, as in --lora 16.", "Give lora=..., as in lora=16."),
         ("train", "Try --lr 3e-05.", "Try lr=3e-05."),
         (
@@ -102,10 +102,10 @@ def test_each_argument_that_a_message_names_exists():
         (
             "train",
             "The model's and the servers' limit: raise --steps.",
-            "The model's and the servers' limit: raise steps=....",
+            "The model's and the servers' limit: raise steps=...",
         ),
         ("compare", "Run `eval --out`.", "Run `evaluate(out=...)`."),
-        ("report", "Choose with --step or --problem.", "Choose with steps=... or problems=...."),
+        ("report", "Choose with --step or --problem.", "Choose with steps=... or problems=..."),
         ("export", "export --step 3, the best", "export step=3, the best"),
         ("grade", "or give --encoding.", 'or give settings={"encoding": ...}.'),
     ],
@@ -134,8 +134,8 @@ def test_a_librarys_error_and_the_callers_own_text_stay(capsys):
 
     with pytest.raises(InputError) as refusal:
         python_call(command, CALLS)("my --lr runs")
-    assert str(refusal.value) == "my --lr runs is full. Choose another out=...."
-    assert "my --lr runs is slow. It says: Stop. Then give it --seed 2. Lower seed=...." in capsys.readouterr().err
+    assert str(refusal.value) == "my --lr runs is full. Choose another out=..."
+    assert "my --lr runs is slow. It says: Stop. Then give it --seed 2. Lower seed=..." in capsys.readouterr().err
 
 
 def test_a_call_names_arguments_and_its_command_names_flags(cli, tmp_path):

@@ -114,4 +114,6 @@ def _joined(text: str) -> str:
     Until then, each argument stands between two null characters.
     """
     text = text.replace("}\0 \0settings={", ", ")
-    return text.replace("\0 \0", ", ").replace("\0", "")
+    text = text.replace("\0 \0", ", ")
+    text = text.replace("=...\0.", "=...")  # The ellipsis also ends the sentence.
+    return text.replace("\0", "")

@@ -1,6 +1,6 @@
 """Reads the marks by which a conversation says which of its turns `sft` learns.
 
-`weight`, `train`, `loss`, `loss_mask` and `step_loss_mask` mean the same, and `masked` the opposite. A weight other
+`weight` and the other names in `_SWITCHES` all mean the same, and `masked` means the opposite. A weight that is other
 than 0 or 1 is refused, and so is loss on another role's turn.
 """
 
