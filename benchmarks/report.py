@@ -17,7 +17,7 @@ from pathlib import Path
 
 import numpy as np
 
-from stridewise.analysis.evaluation import Answered, Reply
+from stridewise.analysis.answers import Answered, Reply
 from stridewise.config.configs import TrainConfig
 from stridewise.config.places import built, record_of
 from stridewise.core.problems import Message, Problem

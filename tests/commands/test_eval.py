@@ -4,8 +4,8 @@ import pytest
 import tiny
 
 import stridewise
-from stridewise.analysis import evaluation
-from stridewise.analysis.evaluation import Reply, majority_vote
+from stridewise.analysis import evaluator
+from stridewise.analysis.answers import Reply, majority_vote
 from stridewise.analysis.retrial import RetrialRunner
 from stridewise.tasks.graders.manager import RewardManager
 from stridewise.tasks.graders.settings import GradingSettings
@@ -33,7 +33,7 @@ def test_the_figures_are_those_of_the_kept_responses(options, tmp_path):
 
 
 def test_a_broken_evaluation_resumes(options, tmp_path, monkeypatch):
-    monkeypatch.setattr(evaluation, "RESPONSES_AT_ONCE", 12)
+    monkeypatch.setattr(evaluator, "RESPONSES_AT_ONCE", 12)
     whole = stridewise.evaluate(**options, out=tmp_path)
     kept = (file := tmp_path / "responses-1.jsonl").read_text()
     file.write_text(kept[: len(kept) // 2])
@@ -101,9 +101,9 @@ def test_a_failure_keeps_the_finished_set_and_a_changed_reward_is_refused(option
     (tmp_path / "r.py").write_text(SCALED)
     (tmp_path / "scale").write_text("0.5")
     options |= {"data": [options["data"]] * 2, "reward": f"{tmp_path}/r.py:scaled", "out": tmp_path / "out"}
-    calls = iter([evaluation.Evaluator.answer])
+    calls = iter([evaluator.Evaluator.answer])
     with monkeypatch.context() as patch, pytest.raises(StopIteration):
-        patch.setattr(evaluation.Evaluator, "answer", lambda *arguments: next(calls)(*arguments))
+        patch.setattr(evaluator.Evaluator, "answer", lambda *arguments: next(calls)(*arguments))
         stridewise.evaluate(**options)
     assert len(lines(tmp_path / "out/responses-1.jsonl")) == 10
 

@@ -8,7 +8,7 @@ import tiny
 from runs_helpers import assert_same_run, metrics
 
 import stridewise
-from stridewise.analysis.evaluation import Evaluator
+from stridewise.analysis.evaluator import Evaluator
 from stridewise.analysis.report.study import study_page
 from stridewise.commands.study import train_arm
 from stridewise.config.configs import TrainConfig

@@ -7,11 +7,12 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
+from stridewise.analysis.answers import Answered
 from stridewise.analysis.comparison import Comparison, compare_arms, held_out_sampling
 from stridewise.analysis.compute import Spending, shared_training
 from stridewise.analysis.earlier_training import EarlierRun, earlier_runs
-from stridewise.analysis.evaluation import Answered, judged_by_grader
 from stridewise.analysis.overlap import keys_in_training
+from stridewise.analysis.scoring_settings import judged_by_grader
 from stridewise.analysis.study_changes import change_notes, has_finished
 from stridewise.analysis.views import Point, Trace
 from stridewise.methods.registry import idle_parts

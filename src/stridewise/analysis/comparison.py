@@ -6,9 +6,10 @@ from functools import cache, partial
 from pathlib import Path
 from typing import Any, Literal
 
+from stridewise.analysis.answers import Answered
 from stridewise.analysis.claims import Finding, findings
-from stridewise.analysis.evaluation import Answered, judged_by_grader
 from stridewise.analysis.overlap import overlap_note
+from stridewise.analysis.scoring_settings import judged_by_grader
 from stridewise.analysis.standings import Scores, Standing
 from stridewise.analysis.tables import COLUMNS, Ranking, claim_record, claims_table, standing_records, standing_rows
 from stridewise.analysis.views import Mixture, Point, Trace, View, last_shared_step, views_of

@@ -1,114 +1,16 @@
-"""Answer held-out problems, and summarise the answers."""
+"""Summarise the answers to a set of problems: accuracy, pass@k, majority voting and length, with intervals."""
 
-import hashlib
-import json
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import asdict, dataclass, field
-from functools import partial
-from typing import Any, Self
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 
 import numpy as np
 
-from stridewise.analysis.estimates import Interval, mean_interval, pass_at_k, share_interval
-from stridewise.core.env import Env
-from stridewise.core.problems import Problem
-from stridewise.core.protocols import Finder, Sampler, Tokenizer
-from stridewise.core.ranks import ALONE, Ranks
-from stridewise.core.rollouts import Group, Rollout
-from stridewise.core.seeds import derive
-from stridewise.core.verdicts import Reason, Verdict
-from stridewise.runs.record_migrations import migrate_response
+from stridewise.analysis.answers import Answered, Reply
+from stridewise.analysis.estimates import Interval, mean_interval, share_interval
+from stridewise.core.verdicts import Reason
 from stridewise.trainer.metrics import mean, mean_by_name
 from stridewise.trainer.play import Sampling
-from stridewise.trainer.rescoring import ScoredBatch
-from stridewise.trainer.reward_failures import RewardFailures
-from stridewise.trainer.rollout import roll_out
-from stridewise.utils.secrets import redacted, without_secrets
-
-RESPONSES_AT_ONCE = 256
-
-SameAnswer = Callable[[Problem, str, str], bool]
-
-
-def judged_by_grader(settings: Mapping[str, Any]) -> bool:
-    """Say whether the grader decides right and wrong under these stored settings."""
-    rewards = settings["reward"]
-    has_grader = not rewards or any(spec.partition("=")[0].strip() == "grader" for spec in rewards)
-    has_own_rewards = settings.get("agent") or (settings.get("environment_factory") and not rewards)
-    sets_have_own = any(table.get("reward") or table.get("reward_threshold") for table in _set_tables(settings))
-    return has_grader and not (has_own_rewards or sets_have_own) and settings["reward_threshold"] is None
-
-
-def _set_tables(settings: Mapping[str, Any]) -> list[Mapping[str, Any]]:
-    """Return the tables of the named sets on which a run or an evaluation is scored."""
-    scored_on = [settings["eval_data"]] if "eval_data" in settings else settings.get("data", ())
-    mixtures = [data for data in scored_on if isinstance(data, Mapping)]
-    return [table for mixture in mixtures for table in mixture.values() if isinstance(table, Mapping)]
-
-
-def may_have_accuracy(settings: Mapping[str, Any]) -> bool:
-    """Without reward functions, the grader, an environment or an agent says what is right."""
-    if not settings["reward"] or settings.get("environment_factory") or _set_tables(settings):
-        return True
-    return judged_by_grader(settings) or settings["reward_threshold"] is not None or bool(settings["reward_acc_key"])
-
-
-@dataclass(frozen=True)
-class Reply:
-    text: str
-    tokens: int
-    cut_off: bool
-    extracted: str | None
-    reason: str
-    correct: bool | None
-    reward: float | None
-    turns: int = 1
-    phrase_tokens: Mapping[str, int] = field(default_factory=dict)
-    """The number of tokens inside each pattern's phrases."""
-    metrics: Mapping[str, float] = field(default_factory=dict)
-    """The verdict's metrics. `logged` is the verdict's too."""
-    logged: Mapping[str, Any] = field(default_factory=dict)
-
-
-@dataclass(frozen=True)
-class Answered:
-    """One problem with its responses: a line of an evaluation's file."""
-
-    problem: str
-    key: str
-    """A hash of the question and the gold answer, which pairs the problems of two evaluations."""
-    question: str
-    answer: str
-    majority: float | None
-    """1 if the most frequent answer is right, and with a tie the share of the tied answers that are."""
-    responses: tuple[Reply, ...]
-    subject: str | None = None
-
-    def stored(self) -> dict[str, Any]:
-        return asdict(self)
-
-    @classmethod
-    def restored(cls, line: Mapping[str, Any], settings: Mapping[str, Any]) -> Self:
-        """Read a stored line. `settings` are those that its folder records."""
-        replies = [Reply(**migrate_response(reply, may_have_accuracy(settings))) for reply in line["responses"]]
-        return cls(**{**line, "responses": tuple(replies)})
-
-    @property
-    def verdicts(self) -> list[bool]:
-        """Return whether each response is right, leaving out those that could not be judged."""
-        return [reply.correct for reply in self.responses if reply.correct is not None]
-
-    @property
-    def reward(self) -> float | None:
-        return mean(reply.reward for reply in self.responses)
-
-    @property
-    def tokens(self) -> float:
-        return float(np.mean([reply.tokens for reply in self.responses]))
-
-    def pass_at(self, k: int) -> float | None:
-        verdicts = self.verdicts
-        return pass_at_k(len(verdicts), sum(verdicts), k) if len(verdicts) >= k else None
+from stridewise.utils.secrets import redacted
 
 
 @dataclass(frozen=True)
@@ -151,8 +53,10 @@ class Evaluation:
     """None if only scores are known: nothing says which responses are right, and `reward_threshold` is unset."""
     accuracy_interval: Interval | None
     pass_at_k: Mapping[int, float]
+    """The unbiased estimate for each power of two up to `samples`, and for that number."""
     pass_at_k_intervals: Mapping[int, Interval]
     majority: float | None
+    """How often the most frequent answer is right. A tie gets the share of its answers that are."""
     majority_interval: Interval | None
     reward: float | None
     tokens: float
@@ -187,97 +91,6 @@ class Evaluation:
     @property
     def score(self) -> float | None:
         return self.reward if self.accuracy is None else self.accuracy
-
-
-@dataclass(frozen=True)
-class Evaluator:
-    sampler: Sampler
-    env: Env
-    tokenizer: Tokenizer
-    same_answer: SameAnswer
-    sampling: Sampling
-    seed: int
-    finder: Finder | None = None
-    ranks: Ranks = ALONE
-    on_first_batch: Callable[[ScoredBatch], None] | None = None
-    """A function that gets the groups that begin with the first problem, to store them for scoring again."""
-
-    def answer(self, problems: Sequence[Problem], done: int = 0) -> Iterator[list[Answered]]:
-        """Yield batches of answers, from the `done`-th problem on. Resuming does not move where batches begin."""
-        size = max(1, RESPONSES_AT_ONCE // self.sampling.group_size) * self.ranks.count
-        failures = RewardFailures()
-        for start in range(done - done % size, len(problems) if done < len(problems) else 0, size):
-            places = range(start, min(start + size, len(problems)))
-            answered, verdicts = zip(*self.ranks.spread(places, partial(self._answer, problems)), strict=True)
-            failures.count(verdicts, start, enough=places.stop == len(problems))
-            yield list(answered[max(done - start, 0) :])
-
-    def _answer(
-        self, problems: Sequence[Problem], places: Sequence[int]
-    ) -> list[tuple[Answered, list[Verdict | None]]]:
-        seeds = [derive(self.seed, "evaluation", place) for place in places]
-        groups = roll_out([problems[p] for p in places], seeds, self.sampler, self.env, self.tokenizer, self.sampling)
-        if self.on_first_batch and 0 in places:
-            self.on_first_batch(ScoredBatch(groups, self.sampling.trainer_state))
-        return [(self._answered(group), [r.verdict for r in group.rollouts]) for group in groups]
-
-    def _answered(self, group: Group) -> Answered:
-        problem = group.problem
-        replies = tuple(self._reply(rollout, rollout.verdict) for rollout in group.rollouts if rollout.verdict)
-        key = problem_key(problem)
-        majority = majority_vote(problem, replies, self.same_answer)
-        return Answered(redacted(problem.id), key, problem.question, problem.answer, majority, replies, problem.subject)
-
-    def _reply(self, r: Rollout, verdict: Verdict) -> Reply:
-        return Reply(
-            text=r.text,
-            tokens=r.length,
-            cut_off=r.cut_off,
-            extracted=verdict.extracted,
-            reason=verdict.stated_reason.value,
-            correct=None if verdict.inferred else r.correct,
-            reward=r.reward,
-            turns=r.turns,
-            phrase_tokens=self._phrase_tokens(r),
-            metrics=verdict.metrics,
-            logged=without_secrets(verdict.logged),
-        )
-
-    def _phrase_tokens(self, rollout: Rollout) -> dict[str, int]:
-        if not self.finder:
-            return {}
-        phrases = self.finder.find(rollout)
-        return {
-            name: len({place for p in phrases if p.pattern == name for place in range(p.start, p.stop)})
-            for name in self.finder.names
-        }
-
-
-def problem_key(problem: Problem) -> str:
-    images = (hashlib.sha256(image).hexdigest() for image in problem.images)
-    turns = [{"role": message.role, "content": message.content} for message in problem.messages]
-    key = derive(json.dumps(turns), problem.answer, *images)
-    return f"{key:016x}"
-
-
-def majority_vote(problem: Problem, replies: Sequence[Reply], same_answer: SameAnswer) -> float | None:
-    """Equal answers vote together, however they are written. A response with no answer has no vote."""
-
-    def agree(first: Reply, reply: Reply) -> bool:
-        if first.correct != reply.correct:
-            return False
-        return reply.correct or same_answer(problem, first.extracted or "", reply.extracted or "")
-
-    clusters: list[list[Reply]] = []
-    for reply in replies:
-        if reply.extracted is not None and reply.reason in (Reason.RIGHT, Reason.WRONG):
-            if cluster := next((cluster for cluster in clusters if agree(cluster[0], reply)), None):
-                cluster.append(reply)
-            else:
-                clusters.append([reply])
-    if not clusters:
-        return 0.0 if all(reply.correct is False for reply in replies) else None
-    return mean(cluster[0].correct for cluster in clusters if len(cluster) == max(map(len, clusters)))
 
 
 def summarise(data: str, answered: Sequence[Answered], sampling: Sampling, seed: int) -> Evaluation:

@@ -14,8 +14,9 @@ from pathlib import Path
 
 import numpy as np
 
+from stridewise.analysis.answers import Answered, problem_key
 from stridewise.analysis.duplicates import fingerprint
-from stridewise.analysis.evaluation import Answered, Evaluation, problem_key, summarise
+from stridewise.analysis.evaluation import Evaluation, summarise
 from stridewise.core.problems import Message, Problem
 from stridewise.runs.folder import RunFolder
 from stridewise.trainer.play import Sampling

@@ -9,8 +9,10 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from stridewise.analysis.answers import Reply, majority_vote
 from stridewise.analysis.estimates import mean_interval, share_interval
-from stridewise.analysis.evaluation import RESPONSES_AT_ONCE, Evaluator, Reply, Retrial, majority_vote
+from stridewise.analysis.evaluation import Retrial
+from stridewise.analysis.evaluator import RESPONSES_AT_ONCE, Evaluator
 from stridewise.core.problems import Problem
 from stridewise.core.seeds import derive
 from stridewise.methods.spec import Retrier

@@ -7,8 +7,9 @@ from statistics import fmean
 
 import numpy as np
 
+from stridewise.analysis.answers import Answered
 from stridewise.analysis.differences import Difference, difference
-from stridewise.analysis.evaluation import Answered, pattern_use
+from stridewise.analysis.evaluation import pattern_use
 from stridewise.analysis.views import Mixture, Point
 from stridewise.core.arrays import Floats
 

@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from operator import attrgetter
 
-from stridewise.analysis.evaluation import Answered
+from stridewise.analysis.answers import Answered
 from stridewise.runs.manifest import Manifest
 from stridewise.runs.study_manifest import At
 from stridewise.utils.errors import InputError

@@ -6,8 +6,10 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Unpack
 
+from stridewise.analysis.answers import Answered
 from stridewise.analysis.duplicates import fingerprint
-from stridewise.analysis.evaluation import Answered, Evaluation, Evaluator, Retrial, summarise
+from stridewise.analysis.evaluation import Evaluation, Retrial, summarise
+from stridewise.analysis.evaluator import Evaluator
 from stridewise.analysis.overlap import included_note, run_behind, trained_on
 from stridewise.analysis.retrial import RetrialRunner
 from stridewise.commands.options import EvalOptions, MoreSettings

@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING, Any
 
 from pydantic import TypeAdapter
 
-from stridewise.analysis.evaluation import Answered, Retrial
+from stridewise.analysis.answers import Answered
+from stridewise.analysis.evaluation import Retrial
 from stridewise.config.configs import EvalConfig
 from stridewise.config.mixtures import own_rewards
 from stridewise.config.places import record_of

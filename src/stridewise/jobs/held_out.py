@@ -6,7 +6,9 @@ from typing import Self
 
 from filelock import FileLock
 
-from stridewise.analysis.evaluation import Answered, Evaluation, Evaluator
+from stridewise.analysis.answers import Answered
+from stridewise.analysis.evaluation import Evaluation
+from stridewise.analysis.evaluator import Evaluator
 from stridewise.config.configs import RunConfig
 from stridewise.config.places import record_of
 from stridewise.core.arrays import Metrics

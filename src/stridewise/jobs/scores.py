@@ -7,7 +7,8 @@ to `earlier-N-evals/`.
 from collections.abc import Collection
 from typing import Any
 
-from stridewise.analysis.evaluation import Answered, Evaluation
+from stridewise.analysis.answers import Answered
+from stridewise.analysis.evaluation import Evaluation
 from stridewise.analysis.overlap import keys_in_training, overlap_note, summarise_held_out
 from stridewise.config.configs import TaskConfig
 from stridewise.config.parts import HeldOutSettings

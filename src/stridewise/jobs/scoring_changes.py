@@ -7,7 +7,8 @@ affects none of them is not noticed.
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from stridewise.analysis.evaluation import Answered, judged_by_grader
+from stridewise.analysis.answers import Answered
+from stridewise.analysis.scoring_settings import judged_by_grader
 from stridewise.core.problems import Problem
 from stridewise.core.verdicts import Reason
 from stridewise.runs.folder import RunFolder

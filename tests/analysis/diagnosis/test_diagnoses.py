@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 from analysis.report import made
 
+from stridewise.analysis.answers import Answered, Reply
 from stridewise.analysis.diagnosis.records import Records
 from stridewise.analysis.diagnosis.series import Series
 from stridewise.analysis.diagnosis.watch import Watch, diagnose_run
-from stridewise.analysis.evaluation import Answered, Reply
 from stridewise.utils import files
 
 GAMED = "The reward is being gamed"

@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from stridewise.analysis.evaluation import Answered, Reply
+from stridewise.analysis.answers import Answered, Reply
 from stridewise.config.configs import SftConfig, TrainConfig
 from stridewise.config.places import built, record_of
 from stridewise.config.resolve import flatten

@@ -8,7 +8,8 @@ from importlib.util import find_spec
 import pytest
 import tiny
 
-from stridewise.analysis.evaluation import Answered, Reply, summarise
+from stridewise.analysis.answers import Answered, Reply
+from stridewise.analysis.evaluation import summarise
 from stridewise.config.configs import TrainConfig
 from stridewise.config.resolve import read_assignment, resolve
 from stridewise.tasks.data.problems import DataSettings, load_problems

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from statistics import fmean
 from typing import Self
 
-from stridewise.analysis.evaluation import Answered, Reply
+from stridewise.analysis.answers import Answered, Reply
 from stridewise.core.verdicts import TRACKED_ACCURACY, TRACKED_NO_ANSWER, Reason
 
 

@@ -6,9 +6,9 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
+from stridewise.analysis.answers import Answered
 from stridewise.analysis.diagnosis.held_out import HeldOut
 from stridewise.analysis.diagnosis.series import Change, Series, Stretch
-from stridewise.analysis.evaluation import Answered
 from stridewise.analysis.report.curves import GENERATOR, known, phase_of
 from stridewise.analysis.report.stored import StoredRollout, read_table
 from stridewise.core.diagnostics import Line

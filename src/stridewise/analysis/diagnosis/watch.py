@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 
+from stridewise.analysis.answers import Answered
 from stridewise.analysis.diagnosis.collapse import collapse
 from stridewise.analysis.diagnosis.cut_off import many_cut_off
 from stridewise.analysis.diagnosis.entropy import collapsed_entropy
@@ -13,8 +14,8 @@ from stridewise.analysis.diagnosis.gap import logprob_gap
 from stridewise.analysis.diagnosis.no_signal import no_signal
 from stridewise.analysis.diagnosis.records import WINDOW, Records
 from stridewise.analysis.diagnosis.unmoved import unmoved_policy
-from stridewise.analysis.evaluation import Answered, may_have_accuracy
 from stridewise.analysis.overlap import keys_in_training
+from stridewise.analysis.scoring_settings import may_have_accuracy
 from stridewise.core.diagnostics import Diagnostic, Line
 from stridewise.methods.registry import idle_parts
 from stridewise.runs.folder import RunFolder

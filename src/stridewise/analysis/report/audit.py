@@ -7,12 +7,12 @@ from typing import Any, Literal
 
 import pyarrow as pa
 
-from stridewise.analysis.evaluation import may_have_accuracy
 from stridewise.analysis.report.curves import GENERATOR
 from stridewise.analysis.report.decoder import Decoder
 from stridewise.analysis.report.run import page_name
 from stridewise.analysis.report.sample import ShownRollouts, draw_sample, explain, stored_steps
 from stridewise.analysis.report.stored import read_table
+from stridewise.analysis.scoring_settings import may_have_accuracy
 from stridewise.methods.ngram.table import Pattern
 from stridewise.methods.registry import EntropyControl
 from stridewise.runs.audit_folder import AuditFolder, Scores, StoredCredit, Summary

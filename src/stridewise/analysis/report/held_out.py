@@ -6,8 +6,9 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, partial
 
+from stridewise.analysis.answers import Answered, Reply
 from stridewise.analysis.comparison import compare_arms, held_out_sampling
-from stridewise.analysis.evaluation import Answered, Evaluation, Reply
+from stridewise.analysis.evaluation import Evaluation
 from stridewise.analysis.overlap import summarise_held_out
 from stridewise.analysis.standings import Standing
 from stridewise.analysis.views import Point, Trace

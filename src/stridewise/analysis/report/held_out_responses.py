@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from itertools import chain, zip_longest
 from typing import Any, Literal
 
-from stridewise.analysis.evaluation import Answered, Reply
+from stridewise.analysis.answers import Answered, Reply
 from stridewise.analysis.report.held_out import Scores
 from stridewise.analysis.report.page import encoded_size
 from stridewise.analysis.report.sample import halving

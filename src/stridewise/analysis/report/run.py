@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from stridewise.analysis.diagnosis.watch import diagnose_run
-from stridewise.analysis.evaluation import Evaluation, may_have_accuracy
+from stridewise.analysis.evaluation import Evaluation
 from stridewise.analysis.overlap import keys_in_training, overlap_note
 from stridewise.analysis.report.curves import GENERATOR, Curve, known, metric_curves, phase_of, steps_per_point
 from stridewise.analysis.report.decoder import Decoder
@@ -24,6 +24,7 @@ from stridewise.analysis.report.held_out_responses import HeldOutResponses, held
 from stridewise.analysis.report.page import encoded_size
 from stridewise.analysis.report.sample import ShownRollouts, draw_sample, explain, stored_steps
 from stridewise.analysis.report.totals import step_totals
+from stridewise.analysis.scoring_settings import may_have_accuracy
 from stridewise.analysis.standings import Standing
 from stridewise.core.diagnostics import Diagnostic, Line
 from stridewise.methods.ngram.table import Pattern

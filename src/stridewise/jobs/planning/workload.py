@@ -5,7 +5,7 @@ import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
-from stridewise.analysis.evaluation import RESPONSES_AT_ONCE
+from stridewise.analysis.evaluator import RESPONSES_AT_ONCE
 from stridewise.config.configs import RunConfig, TrainConfig
 from stridewise.core.problems import Problem
 from stridewise.core.rollouts import Group
