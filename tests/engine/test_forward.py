@@ -84,6 +84,33 @@ def test_responses_that_begin_alike_share_those_tokens_and_keep_their_gradient(t
     assert row.shape[1] == len(group.prompt) + len(prefixes)
 
 
+@pytest.mark.parametrize("seed", range(4))
+def test_prompts_that_begin_alike_share_those_tokens_and_keep_their_gradient(tmp_path, seed, device):
+    """After the same system prompt and with two words, some prompts are equal and some are the beginning of another."""
+    folder = tiny.save_model(tmp_path, "mistral", **WINDOW)
+    model = tiny.network(folder, device=device)
+    plain = tiny.plain_model(folder)
+    rng = np.random.default_rng(seed)
+    system_prompt = rng.integers(3, 12, packing.SHORTEST_SHARED + seed)
+    prompts = [np.concatenate([system_prompt, rng.integers(3, 5, rng.integers(1, 6))]) for _ in range(8)]
+    groups = [tiny.group([tiny.rollout(rng.integers(3, 12, 4)) for _ in range(2)], prompt) for prompt in prompts]
+    weights = torch.from_numpy(rng.normal(size=8 * 2 * 4)).float()
+
+    logprobs, _ = run_pass(model, groups, 1.0, lambda part, found, _: found @ weights[part].to(device))
+    pairs = [(group.prompt, rollout.tokens) for group in groups for rollout in group.rollouts]
+    expected = torch.cat([tiny.plain_logprobs(plain, prompt, tokens)[range(4), tokens] for prompt, tokens in pairs])
+    (expected @ weights).backward()
+    torch.testing.assert_close(logprobs.cpu(), expected.detach(), atol=1e-5, rtol=0)
+    for ours, theirs in zip(model.module.parameters(), plain.parameters(), strict=True):
+        torch.testing.assert_close(ours.grad.cpu(), theirs.grad, atol=2e-4, rtol=1e-4)
+
+    beginnings = {tuple(prompt[:end]) for prompt in prompts for end in range(1, len(prompt) + 1)}
+    without_responses = [(prompt, []) for prompt in sorted(prompts, key=tuple)]
+    assert packing.Packing(without_responses, torch.device("cpu")).tokens.shape[1] == len(beginnings)
+    with_images = packing.Packing(without_responses, torch.device("cpu"), has_images=True)
+    assert with_images.tokens.shape[1] == sum(map(len, prompts))
+
+
 @pytest.mark.parametrize("bonus", [0.0, 0.3])
 def test_a_nearly_certain_token_keeps_its_gradient_in_bfloat16(bonus):
     """Its probability of 0.9993 rounds to 1."""

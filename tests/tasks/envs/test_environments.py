@@ -70,9 +70,9 @@ def played(tmp_path_factory, worlds):
     folder = tiny.save_model(tmp_path_factory.mktemp("rewriting"), template=REWRITING)
     turns, prefilled, prefill = [], [], sampler.PrefillLayout
 
-    def counted(cache, sequences, *rest):
+    def counted(cache, sequences, *rest, **named):
         prefilled.extend(len(sequence) for sequence in sequences)
-        return prefill(cache, sequences, *rest)
+        return prefill(cache, sequences, *rest, **named)
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(sampler, "PrefillLayout", counted)

@@ -119,8 +119,8 @@ def _packed_hidden(model: Model, batch: Sequence[Group]) -> Tensor:
         prompt = same_prompt[0].prompt
         # A packed response starts with the prompt's last token, so that its t-th hidden state predicts its t-th token.
         packed_groups.append((prompt[:-1], [np.concatenate([prompt[-1:], row.tokens[:-1]]) for row in same_prompt]))
-    packing = Packing(packed_groups, model.device)
     images = [batch[index].problem.images for index, _ in by_prompt]
+    packing = Packing(packed_groups, model.device, has_images=any(images))
     hidden = model.forward(partial(model.packed_hidden, packing, images))[0]
 
     places_of = dict(zip(chain.from_iterable(by_prompt.values()), packing.responses, strict=True))

@@ -1,7 +1,8 @@
 """Pack prompts and their responses end to end in one row, with no padding.
 
-Each prompt is computed once, and so are the tokens with which several of its responses begin. A response attends to its
-prompt and to itself, so the cost of attention grows with the number of responses and not with its square.
+Tokens with which several sequences begin are computed once: a system prompt, a group's prompt, and the first words of
+some of its responses. A response attends to its prompt and to itself, so the cost of attention grows with the number
+of responses and not with its square.
 """
 
 from collections.abc import Iterator, Sequence
@@ -25,6 +26,9 @@ PackedGroup = tuple[Tokens, Sequence[Tokens]]
 KEYS_AT_ONCE = 2**14
 """A call of `varlen_attn` takes this many keys at most, or one span's. That bounds the copies of a long prompt."""
 
+SHORTEST_SHARED = 16
+"""Neighbouring prompts share a beginning of at least this many tokens. A shorter one would cost a mask for little."""
+
 
 def upload(array: np.ndarray, device: torch.device) -> Tensor:
     """A blocking copy would wait for all the kernels that are queued on a CUDA device."""
@@ -39,35 +43,29 @@ def without_cudnn() -> AbstractContextManager[object]:
 class Packing:
     """The learner and the sampler's prefill use this AttentionLayout."""
 
-    def __init__(self, groups: Sequence[PackedGroup], device: torch.device) -> None:
-        tokens, spans, responses, end = [], [], [], 0
-        long = LONG if device.type == "cpu" else 0  # On a GPU, only attention with no mask can use the flash kernel.
+    def __init__(self, groups: Sequence[PackedGroup], device: torch.device, has_images: bool = False) -> None:
+        """With `has_images`, prompts share nothing, since equal placeholders may stand for different images."""
+        row = _Row(long=LONG if device.type == "cpu" else 0)  # On a GPU, a mask rules out the flash kernel.
+        self.prompts: list[Tokens] = []
+        """Each prompt's places in the row, some of which other prompts may have too."""
+        self.responses: list[Tokens] = []
+        """Each response's places in the row, some of which other responses may have too."""
         self.groups: list[tuple[Tokens, slice]] = []
-        """Each entry holds a group's prompt and the group's slice of the row."""
-        for prompt, group_responses in groups:
-            shared = np.arange(end, end + len(prompt))
-            tokens.append(prompt)
-            spans.append(Span(shared, len(prompt), long))
-            start, end = end, end + len(prompt)
-            places: dict[int, Tokens] = {}
-            # In sorted order, no earlier response has more in common with a response than the last one.
-            last = last_places = shared[:0]
-            for number in sorted(range(len(group_responses)), key=lambda n: group_responses[n].tobytes()):
-                response = group_responses[number]
-                common = common_length(last, response)
-                new = len(response) - common
-                places[number] = np.concatenate([last_places[:common], np.arange(end, end + new)])
-                tokens.append(response[common:])
-                spans.append(Span(np.concatenate([shared, places[number]]), new, long))
-                last, last_places, end = response, places[number], end + new
-            responses += [places[number] for number in sorted(places)]
-            self.groups.append((prompt, slice(start, end)))
-        self.responses: list[Tokens] = responses
-        """Each entry holds a response's places in the row, some of which other responses may have too."""
-        self.tokens = upload(np.concatenate(tokens)[None], device)
-        positions = np.concatenate([np.arange(len(span.keys) - span.length, len(span.keys)) for span in spans])
-        self.positions = upload(positions[None], device)
-        self._spans = [span for span in spans if span.length]
+        """Each group's prompt, and the slice of the row that the group added."""
+
+        previous = _NOTHING
+        for prompt, responses in groups:
+            start = row.length
+            shares = not has_images and common_length(previous.tokens, prompt) >= SHORTEST_SHARED
+            previous = row.add(prompt, _NO_PLACES, previous if shares else _NOTHING)
+            self.prompts.append(previous.places)
+            self.responses += row.add_responses(responses, previous.places)
+            self.groups.append((prompt, slice(start, row.length)))
+
+        self.tokens = upload(np.concatenate(row.tokens)[None], device)
+        positions = [np.arange(len(span.keys) - span.length, len(span.keys)) for span in row.spans]
+        self.positions = upload(np.concatenate(positions)[None], device)
+        self._spans = [span for span in row.spans if span.length]
         self._device = device
 
     @cached_property
@@ -107,6 +105,48 @@ class Span:
     def queries(self) -> int:
         """A long response repeats its prompt's queries, which makes its attention plainly causal."""
         return len(self.keys) if self.length >= max(self.long, len(self.keys) // 2) else self.length
+
+
+@dataclass(frozen=True)
+class _Placed:
+    """A prompt or a response, and the place of each of its tokens in the row."""
+
+    tokens: Tokens
+    places: Tokens
+
+
+_NO_PLACES = np.zeros(0, np.int64)
+_NOTHING = _Placed(_NO_PLACES, _NO_PLACES)
+
+
+class _Row:
+    """A packed row while it is being filled."""
+
+    def __init__(self, long: int) -> None:
+        self.tokens: list[Tokens] = []
+        self.spans: list[Span] = []
+        self.length = 0
+        self._long = long
+
+    def add(self, tokens: Tokens, context: Tokens, previous: _Placed) -> _Placed:
+        """Append what `tokens` does not share with the beginning of `previous`. Both follow the places `context`."""
+        common = common_length(previous.tokens, tokens)
+        new = len(tokens) - common
+        places = np.concatenate([previous.places[:common], np.arange(self.length, self.length + new)])
+        self.tokens.append(tokens[common:])
+        self.spans.append(Span(np.concatenate([context, places]), new, self._long))
+        self.length += new
+        return _Placed(tokens, places)
+
+    def add_responses(self, responses: Sequence[Tokens], prompt_places: Tokens) -> list[Tokens]:
+        """Append the responses to one prompt, and return the places of each."""
+        places = [_NO_PLACES] * len(responses)
+        previous = _NOTHING
+        # In sorted order, no earlier response has more in common with a response than the one just before it.
+        for index in sorted(range(len(responses)), key=lambda index: responses[index].tobytes()):
+            previous = self.add(responses[index], prompt_places, previous)
+            places[index] = previous.places
+        return places
 
 
 def _neighbours(spans: Sequence[Span]) -> Iterator[list[Span]]:

@@ -41,17 +41,22 @@ def addresses(table: Tokens, rows: Tokens, positions: Tokens, page_size: int) ->
 class PrefillLayout(Packing):
     """Whole sequences that attend to themselves as in the learner, and store their keys and values."""
 
-    def __init__(self, cache: KVCache, sequences: Sequence[Tokens], pages: Sequence[Sequence[Page]]) -> None:
-        super().__init__([(sequence, []) for sequence in sequences], cache.device)
+    def __init__(
+        self, cache: KVCache, sequences: Sequence[Tokens], pages: Sequence[Sequence[Page]], has_images: bool
+    ) -> None:
+        super().__init__([(sequence, []) for sequence in sequences], cache.device, has_images)
         self._cache = cache
         lengths = [len(sequence) for sequence in sequences]
         row_of_token = np.repeat(np.arange(len(sequences)), lengths)
         positions = np.concatenate([np.arange(length) for length in lengths])
-        where = addresses(page_table(pages), row_of_token, positions, cache.page_size)
-        _, self._slots, self._offsets = torch.from_numpy(where).to(cache.device)
+        _, slots, offsets = addresses(page_table(pages), row_of_token, positions, cache.page_size)
+        where = np.stack([np.concatenate(self.prompts), slots, offsets])
+        self._places, self._slots, self._offsets = torch.from_numpy(where).to(cache.device)
 
     def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None) -> Tensor:
-        self._cache.write(layer, self._slots, self._offsets, key, value)
+        every_key = key.index_select(2, self._places)  # Each sequence's pages get the tokens that it shares too.
+        every_value = value.index_select(2, self._places)
+        self._cache.write(layer, self._slots, self._offsets, every_key, every_value)
         return super().attend(layer, query, key, value, scale, window)
 
 

@@ -75,7 +75,7 @@ class ModelRunner:
             tokens = [prefix.tokens for prefix in batch]
             pages = [prefix.pages or [] for prefix in batch]
             images = [prefix.images for prefix in batch]
-            self._model.packed_hidden(PrefillLayout(cache, tokens, pages), images)
+            self._model.packed_hidden(PrefillLayout(cache, tokens, pages, has_images=any(images)), images)
 
     def extend(self, cache: KVCache, suffixes: Sequence[Suffix]) -> None:
         """Compute the keys and values of the tokens that rows do not share with their prefixes."""
