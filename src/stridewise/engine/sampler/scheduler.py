@@ -34,7 +34,7 @@ PASSES_AHEAD = 256
 
 @dataclass(eq=False)
 class SharedPrefix:
-    """A prompt, or a whole earlier response, whose KV rows share up to where they differ from it."""
+    """A prompt, or an earlier response up to its last branch, whose KV rows share up to where they differ from it."""
 
     tokens: Tokens
     images: Images
@@ -201,6 +201,8 @@ class Scheduler:
             row = BatchRow(list(of_request), self._prefix_of(request))
             row.prefix.users += len(row.generations)
             rows.setdefault(row.prefix, []).append(row)
+        for prefix, of_prefix in rows.items():
+            self._shorten(prefix, max(common_length(prefix.tokens, row.context) for row in of_prefix))
         cached_first = sorted(rows, key=lambda prefix: prefix.pages is None)  # Otherwise the others might evict them.
         return deque(row for prefix in cached_first for row in rows[prefix])
 
@@ -211,6 +213,14 @@ class Scheduler:
             pages = self._cache.find(key) if len(tokens) else []
             self._prefixes[key] = SharedPrefix(tokens, request.images, pages)
         return self._prefixes[key]
+
+    def _shorten(self, prefix: SharedPrefix, length: int) -> None:
+        """Cut off the end of a prefix that no row shares, so that it is neither computed nor held in the cache."""
+        prefix.tokens = prefix.tokens[:length]
+        if prefix.pages is not None:
+            self._cache.truncate(prefix.pages, length)
+        elif not length:
+            prefix.pages = []
 
     def _take_waiting(self, count: int) -> BatchRow:
         """Return a new row with `count` generations of the first waiting row."""
