@@ -11,6 +11,9 @@ MRT has A_t = R - b + α (R - Φ_k). No Φ includes a bonus or a penalty, so nei
 
 A rollout potential is a mean reward instead, and the last is R. In a group with negative ones, the discount applies to
 their excess over the lowest, so that it never pays for length.
+
+L_k counts only the policy's tokens. The metric `potential_drops` is the share of segments with Φ_{k+1} < Φ_k, by which
+the paper shows that MRT learns to lower its potential.
 """
 
 from abc import abstractmethod

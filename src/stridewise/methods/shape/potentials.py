@@ -4,6 +4,13 @@ Where no answer can be forced, a probe plays the episode from the cut to its end
 
 A sampled probe names its response as the parent, so a sampler that keeps its KV cache computes no prefix again. The
 likelihoods of a response's probes are scored together, by a pass that shares their prefixes.
+
+The cue follows a `</think>` if the reasoning is open, and the grader alone judges a forced answer, even under a reward
+function. Equal prefixes in a group are probed once. A likelihood counts only the gold answer's own spelling and tokens,
+so it is a lower bound on the expected sampled potential.
+
+Over several turns each turn starts a segment, and no cut falls inside a call or its result, so the probe after a call
+forces the answer in the next turn.
 """
 
 from collections.abc import Callable, Mapping, Sequence

@@ -1,6 +1,7 @@
 """A client for AgentGym's servers. Only an environment's own processes import this.
 
 All have `/create`, `/reset` and `/step`, but name their fields differently, and most report errors with status 200.
+An episode is won at full marks.
 """
 
 import contextlib

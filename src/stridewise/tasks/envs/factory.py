@@ -1,6 +1,11 @@
 """TRL's `environment_factory`: an object with `reset(**record)`, methods that are tools, and perhaps `get_reward`.
 
 The instances live in this process, since reward functions are given the objects themselves.
+
+Unlike in TRL, the episodes of a group draw the same numbers from `random` and `numpy.random`, one turn's calls run in
+the order in which they were written, and an episode fails if `reset` or a method returns an image. The reward of
+`get_reward` has the weight 1 and the metric `reward/CLASS`. With no data, `eval_data="environment_factory"` evaluates
+100 more problems.
 """
 
 import copy

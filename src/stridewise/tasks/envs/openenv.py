@@ -1,6 +1,9 @@
 """A client for OpenEnv's servers, by their protocol alone. Only an environment's own processes import this.
 
 A session is one WebSocket at `/ws`, whose messages are `{"type", "data"}`. `/schema` describes the actions.
+
+The protocol is that of openenv 0.10. A server grants one session by default. For more, set
+`SUPPORTS_CONCURRENT_SESSIONS = True` in its class, and give its `create_app` a `max_concurrent_envs`.
 """
 
 import contextlib

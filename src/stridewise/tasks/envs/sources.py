@@ -1,4 +1,8 @@
-"""Find the environment that the user names as data, and list its problems."""
+"""Find the environment that the user names as data, and list its problems.
+
+Unless their seeds are numbered, as in `babyai:GoToLocal#0-99`, BabyAI's levels have 20,000 for training and 500 held
+out.
+"""
 
 import hashlib
 import json

@@ -1,4 +1,9 @@
-"""What all environments with a state share: their episodes' rewards, limits, snapshots, failures and verdicts."""
+"""What all environments with a state share: their episodes' rewards, limits, snapshots, failures and verdicts.
+
+Whether an episode is won is decided by the first of these that applies: `reward_threshold`, the grader beside a class
+for TRL, the instance's attribute `won`, a reward function's `acc`, and the rewards of an environment that pays nothing
+but a final 0 or 1. Snapshots are never stored, so a redirection and a resumed run still replay.
+"""
 
 import pickle
 from abc import abstractmethod
