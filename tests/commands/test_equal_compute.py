@@ -66,6 +66,18 @@ def accuracy(run, step):
     return np.mean([reply["correct"] for line in lines for reply in line["responses"]])
 
 
+def evaluated(run):
+    return sorted(int(file.stem.removeprefix("step-")) for file in (run / "evals").glob("step-*.jsonl"))
+
+
+@pytest.mark.parametrize(("steps_of_budget", "expected"), [(3.25, [0, 3, 4]), (0.5, [0, 1])])
+def test_a_run_is_evaluated_on_both_sides_of_its_budget(options, tmp_path, steps_of_budget, expected):
+    """Every step samples 8 tokens. A line from step 0 would read a score that has levelled off too low."""
+    sizes = {"max_new_tokens": 1, "group_size": 4, "settings": {"max_sampled_tokens": int(8 * steps_of_budget)}}
+    run = stridewise.train(**options | sizes, out=tmp_path / "run")
+    assert evaluated(run.folder) == expected
+
+
 def test_a_stage_counts_toward_the_budget_and_the_comparison(finished, budget):
     runs = {arm: [finished.folder / arm / f"seed-{seed}" for seed in SEEDS] for arm in ("grpo", "warm")}
     ends = [spent(run)[-2:] for seeds in runs.values() for run in seeds]
@@ -76,7 +88,7 @@ def test_a_stage_counts_toward_the_budget_and_the_comparison(finished, budget):
     assert comparison.default_view == "compute"
     assert comparison.flops == min(after for _, after in ends)
     for standing, seeds in zip(comparison.equal_compute, runs.values(), strict=True):
-        curves = [(spent(run)[[0, -1]], [accuracy(run, 0), accuracy(run, len(metrics(run)))]) for run in seeds]
+        curves = [(spent(run)[evaluated(run)], [accuracy(run, step) for step in evaluated(run)]) for run in seeds]
         assert standing.accuracy == pytest.approx(np.mean([np.interp(comparison.flops, *curve) for curve in curves]))
         assert standing.flops == pytest.approx(comparison.flops)
     [claim] = comparison.claims

@@ -21,6 +21,9 @@ from stridewise.trainer.trainer import StepResult, Trainer
 from stridewise.utils import console, files
 from stridewise.utils.errors import InputError, RunError, WriteError, brief
 
+FEW_STEPS = 50
+"""With fewer steps than this, the last one may pass a budget by enough to show in a comparison."""
+
 
 class Loop:
     def __init__(
@@ -91,6 +94,12 @@ class Loop:
         spent_by = [max(self._done, math.ceil(self._done / share)) for share in shares if share]
         return min([self._length.steps, *spent_by])
 
+    @property
+    def _is_about_to_pass_budget(self) -> bool:
+        """A comparison reads the score at the budget between the evaluations on either side, so both must be near."""
+        next_step = self._done + 1
+        return next_step < min(FEW_STEPS, self._length.steps) and self._likely_last_step == next_step
+
     def _step(self) -> Metrics:
         """Run, record and save the next step. From its update on, a signal waits until it is released."""
         step = self._done + 1
@@ -118,7 +127,10 @@ class Loop:
         files.append_lines(self._folder.metrics, [{"step": step, **result.metrics}])
 
     def _evaluate_if_due(self, track: Track, is_last: bool) -> Metrics:
-        if not (self._curve and (is_last or self._curve.is_due(self._done))) or self._curve.has(self._done):
+        if not self._curve:
+            return {}
+        is_due = is_last or self._curve.is_due(self._done) or self._is_about_to_pass_budget
+        if not is_due or self._curve.has(self._done):
             return {}
         metrics = self._curve.evaluate(self._done)
         track(self._done, metrics)
