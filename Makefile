@@ -1,4 +1,5 @@
 PYTHON ?= python3
+# For `make wheels`: the GPU machine's Python and processor. EXTRA_WHEELS names more libraries.
 GPU_PYTHON ?= 3.12
 GPU_ARCH ?= x86_64
 BIN := .venv/bin

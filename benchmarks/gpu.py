@@ -2,7 +2,11 @@
 
 `make gpu` runs this. Libraries that this Python lacks come from the folder that `make wheels` filled. They go into a
 temporary folder, so the environment is not changed. The results are printed as one Markdown table. Arguments that
-are not listed here go to step.py.
+are not listed here go to step.py. The exit status is 1 if a test or a run failed.
+
+The Python needs torch 2.11 and transformers 5.17 or later, accelerate, NumPy, SciPy, SymPy, Pillow and pyarrow, and for
+TRL pandas. vLLM is used only if it is there. Random weights almost never end a response, so the timing says nothing of
+responses of different lengths.
 
     python benchmarks/gpu.py                   Qwen2.5-1.5B's shape, with full weights
     python benchmarks/gpu.py --lora 16         the same with LoRA, for a smaller card

@@ -1,4 +1,4 @@
-"""The memory plan of `check` beside the measured peak of whole training runs, and the tables of docs/scaling.md.
+"""The memory plan of `check` beside the measured peak of whole training runs, and the table of docs/gpu.md.
 
     python benchmarks/memory.py           trains random-weight models of three sizes, each in its own process (Linux)
     python benchmarks/memory.py --plan    only prints the tables, from the published sizes of the models

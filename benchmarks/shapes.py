@@ -22,6 +22,14 @@ SHAPES = {
         "linear_key_head_dim": 64,
         "linear_value_head_dim": 64,
     },
+    "qwen2.5-2m": {  # It has the proportions of qwen2.5-1.5b in its MLP and its head, and heads that share their keys.
+        "vocab_size": 2048,
+        "hidden_size": 192,
+        "intermediate_size": 1120,
+        "num_hidden_layers": 3,
+        "num_attention_heads": 3,
+        "num_key_value_heads": 1,
+    },
     "tiny": {
         "vocab_size": 1024,
         "hidden_size": 256,

@@ -7,7 +7,7 @@ from typing import Protocol
 
 from stridewise.core.arrays import Tokens
 from stridewise.core.problems import Problem
-from stridewise.core.rollouts import Rollout
+from stridewise.core.rollouts import Group, Rollout
 from stridewise.core.verdicts import UNTRAINED, Reason, TrainerState, Verdict
 
 
@@ -98,6 +98,10 @@ class Env(Protocol):
     def end(self, episodes: Sequence[Episode]) -> None:
         """Release what the episodes hold, whether or not they are over, or have begun."""
         return
+
+    def revised(self, group: Group) -> Group:
+        """Return a group that has ended, without the verdicts that episodes which ended later have put in doubt."""
+        return group
 
     def prompt(self, problem: Problem) -> Tokens:
         """Return the problem's messages as a prompt. Where episodes have no state, that is their first observation."""

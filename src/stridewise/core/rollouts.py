@@ -45,7 +45,7 @@ class Rollout:
     logprobs: Floats
     """The sampler's log-probs, at the sampling temperature and without a guide's bias."""
     entropy: Floats
-    """The policy's entropy at the sampling temperature, in nats. vLLM leaves it NaN, until it is scored."""
+    """The policy's entropy at the sampling temperature, in nats. A vLLM server leaves it NaN until it is scored."""
     cut_off: bool = False
     text: str = ""
     """The text for graders and people, without a final stop token."""

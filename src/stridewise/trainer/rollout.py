@@ -33,7 +33,7 @@ def roll_out(
         together = [replace(planned[place], members=planned[place].members[members]) for place, members in batch]
         for (place, _), part in zip(batch, _play_groups(together, sampler, env, tokenizer, sampling), strict=True):
             parts[place].append(part)
-    return [_joined(group_parts) for group_parts in parts]
+    return [env.revised(_joined(group_parts)) for group_parts in parts]
 
 
 def collect_groups(ranks: Ranks, problems: Sequence[Problem], share: Callable[[], Sequence[Group]]) -> list[Group]:

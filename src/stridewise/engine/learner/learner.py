@@ -90,7 +90,10 @@ class TorchLearner:
         return log.metrics(loss, with_entropy=lacks_entropy) | rescaling | {"lr": lr}
 
     def _optimize(self, groups: Sequence[Group], loss: Loss, step: int) -> UpdateLog:
-        """Make an optimizer step on each mini-batch, `loss.updates` times over."""
+        """Make an optimizer step on each mini-batch, `loss.updates` times over.
+
+        The split depends only on the step, so a resumed run repeats it.
+        """
         passes = self._passes(loss, step, self._retry)
         parts = mini_batches(groups, loss.mini_batches, step)
         batches = [plan_mini_batch(part, loss, self._partition) for part in parts]

@@ -46,7 +46,10 @@ class Optimizer:
         return self._scale.value if self._scale else 1.0
 
     def rate(self, step: int) -> float:
-        """Return a step's learning rate. After the warm-up the schedule is transformers', by the earlier steps."""
+        """Return a step's learning rate. After the warm-up the schedule is transformers', by the earlier steps.
+
+        The first step of the warm-up has lr / warmup_steps, where transformers has 0.
+        """
         settings = self._settings
         warmup = settings.warmup_steps
         if step <= warmup:

@@ -25,7 +25,13 @@ PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json", "video_p
 def write_adapter(
     source: ModelSource, folder: Path, checkpoint: Checkpoint, dtype: str = "float32", base_name: str | None = None
 ) -> None:
-    """Write a checkpoint's LoRA weights as PEFT does, with the tokenizer. `base_name` is a copy of the source."""
+    """Write a checkpoint's LoRA weights as PEFT does, with the tokenizer. `base_name` is a copy of the source.
+
+    An adapter of a 4-bit run fits the rounded base. In PEFT, load that base with
+    `BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")`, with the head and any vision tower in
+    `llm_int8_skip_modules`. An adapter of a model with a tower is for the whole architecture, which
+    AutoPeftModel loads.
+    """
     adapter = checkpoint.unmerged(source.load_deferred().module, source.has_tower)
     config = adapter.active_peft_config
     config.base_model_name_or_path = base_name or source.name

@@ -59,7 +59,10 @@ def _add_lora(module: Any, settings: LoraSettings, seed: int, tower: Sequence[st
 
 
 def _expert_stacks(name: str, layer: torch.nn.Module) -> list[str]:
-    """Name the weights of a mixture's experts. transformers stacks their linear layers as [experts, rows, columns]."""
+    """Name the weights of a mixture's experts. transformers stacks their linear layers as [experts, rows, columns].
+
+    PEFT folds their adapter into them in each pass, so in bfloat16 it acts with that rounding.
+    """
     if not type(layer).__name__.endswith("Experts"):
         return []
     return [f"{name}.{part}" for part, weight in layer.named_parameters(recurse=False) if weight.ndim == 3]

@@ -1,4 +1,8 @@
-"""Score known tokens under a frozen model that only a vLLM server holds, with one call for each row of an episode."""
+"""Score known tokens under a frozen model that only a vLLM server holds, with one call for each row of an episode.
+
+The server needs no switches, and is never changed. Its `--max-model-len` must exceed the longest prompt with its
+response. vLLM's CPU backend crashes on these calls if it was started with `--enable-lora`.
+"""
 
 from collections.abc import Mapping, Sequence
 from functools import partial
