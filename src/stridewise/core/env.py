@@ -1,4 +1,8 @@
-"""The one protocol for whatever answers the policy: a grader, tools, an environment or an agent."""
+"""The one protocol for whatever answers the policy: a grader, tools, an environment or an agent.
+
+An observation is the tokens before the policy's next turn. It either extends the context or begins a new row, and may
+limit that turn. An Env knows nothing of continuations: `trainer/retracing.py` brings it to the middle of an episode.
+"""
 
 from collections.abc import Sequence
 from concurrent.futures import Future

@@ -2,6 +2,9 @@
 
 Each rank holds the whole step's rollouts, at about 33 bytes a token. A run that resumes with another number of ranks
 differs by rounding, which in time changes a sampled token.
+
+Replicated gradients are summed once an update, without DDP, so ranks need not run equally many micro-batches. Sharded
+ranks must, and make up the number with dummy batches.
 """
 
 import os

@@ -11,7 +11,7 @@ from stridewise.engine.model.rope import has_dynamic_rope
 NAME = "stridewise"
 
 ARCHITECTURES = ("llama", "mistral", "qwen2", "qwen3", "qwen3_moe", "gemma3_text", "gpt2", "olmo2", "phi3")
-"""A test compares each of these with a plain forward pass."""
+"""A test compares each of these with a plain forward pass. An unknown mask rule would be wrong with no error."""
 
 
 class AttentionLayout(Protocol):

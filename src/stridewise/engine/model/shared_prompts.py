@@ -1,4 +1,7 @@
-"""Compute each prompt of a padded batch once. Its responses continue from the model's cache, with a gradient."""
+"""Compute each prompt of a padded batch once. Its responses continue from the model's cache, with a gradient.
+
+That is done only once a check has shown it to equal a plain pass, as it does for Qwen3.5.
+"""
 
 import inspect
 from collections.abc import Callable, Sequence

@@ -1,4 +1,7 @@
-"""Write tools and their results by a model's chat template, and find the syntax of its calls."""
+"""Write tools and their results by a model's chat template, and find the syntax of its calls.
+
+The syntax is found by rendering a made-up call and parsing it again. A result's tokens come from the same conversation.
+"""
 
 import json
 import re

@@ -2,6 +2,9 @@
 
 Queries are [tokens, heads, dim]. Keys and values are [tokens, KV heads, dim], or [pages, PAGE, KV heads, dim] if they
 are paged. Attention is causal, and a sequence's queries belong to the last of its keys.
+
+The first call compares the kernel with SDPA, which serves if they differ. SDPA also serves torch 2.11, cards before
+Ampere, float32 and MPS.
 """
 
 import functools

@@ -1,4 +1,8 @@
-"""The decoding passes of one batch, which have one token a row. All their inputs but the tokens are uploaded ahead."""
+"""The decoding passes of one batch, which have one token a row. All their inputs but the tokens are uploaded ahead.
+
+With `varlen_attn`, a batch is padded to one of a few sizes and its page table to a power of two, so that the model's
+pass can be a CUDA graph. The output layer, the guide and the draw stay outside it, and so do prompts and their images.
+"""
 
 from collections.abc import Callable, Sequence
 from functools import partial

@@ -1,4 +1,10 @@
-"""Record the kernels of a pass in a CUDA graph, which launches them all again with one call from the host."""
+"""Record the kernels of a pass in a CUDA graph, which launches them all again with one call from the host.
+
+A graph holds the addresses of the KV cache's pool and of the cast weights. Where the memory plan has room, those stay
+during the update and the casts are refreshed in place. Otherwise each step records its graphs again. A graph's first
+replay in a step is compared with a plain pass. If they differ, or if the pass cannot be recorded, as when experts make
+the host wait, the sampler says so and goes on without graphs.
+"""
 
 import warnings
 from collections import Counter
