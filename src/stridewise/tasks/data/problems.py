@@ -18,7 +18,7 @@ from stridewise.tasks.data import benchmarks, latex
 from stridewise.tasks.data.benchmarks import BENCHMARKS, Benchmark, benchmark_at, benchmark_named, find_benchmark
 from stridewise.tasks.data.fields import LeftOut, Overrides, Unusable
 from stridewise.tasks.data.images import illustrated
-from stridewise.tasks.data.layouts import ColumnLayout
+from stridewise.tasks.data.problem_maker import ProblemMaker
 from stridewise.tasks.data.programs import MAX_TESTS
 from stridewise.tasks.data.prompts import PromptTemplate
 from stridewise.tasks.data.readers.arrow import fetch_files
@@ -298,7 +298,7 @@ def _maker(
     question, answer, options = columns
     fields = PromptTemplate(settings.prompt_template).fields if settings.prompt_template else None
     overrides = Overrides(question, answer, options, benchmark.grader if benchmark else None, need_answers, fields)
-    return ColumnLayout(str(source), head, overrides).problem
+    return ProblemMaker(str(source), head, overrides).problem
 
 
 def _has_questions(head: Sequence[Row]) -> bool:
