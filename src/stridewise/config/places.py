@@ -4,14 +4,17 @@ A flat name is what a recipe, `--set` and a manifest spell: `lr`, or `loss.kl` f
 part is never in it, so parts can be rearranged without changing what users write or have stored.
 """
 
+import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import cache, reduce
 from typing import Any, TypeVar
 
+from pydantic import ValidationError
 from pydantic.fields import FieldInfo
 
 from stridewise.core.settings import Role, Settings
+from stridewise.utils.errors import InputError
 from stridewise.utils.secrets import without_secrets
 
 S = TypeVar("S", bound=Settings)
@@ -57,7 +60,17 @@ def restored(kind: type[S], record: Mapping[str, Any]) -> S:
         table = reduce(lambda outer, inner: outer.get(inner, {}), tables, record)
         if key in table:
             values[name] = table[key]
-    return built(kind, values)
+    try:
+        return built(kind, values)
+    except ValidationError as error:
+        raise InputError(
+            f"The folder's manifest is damaged. Restore it from a copy.\n{complaints(kind, error)}"
+        ) from None
+
+
+def complaints(kind: type[Settings], error: ValidationError) -> str:
+    """Return a line for each fault, under the setting's flat name."""
+    return "\n".join(dict.fromkeys(_complaint(kind, fault) for fault in error.errors()))
 
 
 def objects_of(settings: Settings) -> dict[str, Any]:
@@ -102,6 +115,17 @@ def nested(values: Mapping[str, Any]) -> dict[str, Any]:
     for name, value in values.items():
         _put(tree, tuple(name.split(".")), value)
     return tree
+
+
+def _complaint(kind: type[Settings], fault: Any) -> str:
+    """Pydantic's location also names the member of a union that was tried, which is no part of the key."""
+    path = (step for step in fault["loc"] if isinstance(step, str) and not re.search(r"\[|^constrained-", step))
+    key = flat_name(kind, tuple(path))
+    message = fault["msg"].removeprefix("Value error, ").removeprefix("Input ").rstrip(".")
+    if fault["type"] == "missing":
+        return f"The setting '{key}' is missing. Give --{key.replace('_', '-')}, or put it in the recipe."
+    message += "" if message.endswith("?") else "."
+    return f"Setting {key} = {fault['input']!r:.200}: {message}" if key else message
 
 
 def _walk(kind: type[Settings], prefix: str, above: Path) -> Iterator[tuple[str, Path, FieldInfo]]:

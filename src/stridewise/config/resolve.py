@@ -16,7 +16,7 @@ from stridewise.config.lora import lora_settings
 from stridewise.config.mixtures import SOURCE
 from stridewise.config.objects import DATA_SETTINGS, as_data, as_functions
 from stridewise.config.other_names import explain_unknown
-from stridewise.config.places import built, fields_of, flat_name
+from stridewise.config.places import built, complaints, fields_of
 from stridewise.core.settings import Role, Settings
 from stridewise.runs.migrations import migrate_recipe
 from stridewise.utils.errors import InputError
@@ -58,7 +58,7 @@ def resolve(kind: type[S], *layers: Mapping[str, Any], origin: PathLike | None =
     try:
         settings = built(kind, values)
     except ValidationError as error:
-        raise InputError("\n".join(dict.fromkeys(_complaint(kind, fault) for fault in error.errors()))) from None
+        raise InputError(complaints(kind, error)) from None
     settings._given = frozenset(key if key in fields else key.partition(".")[0] for key in given)
     return settings
 
@@ -174,14 +174,3 @@ def _typed(key: str, value: Any, field: FieldInfo) -> Any:
         with suppress(tomllib.TOMLDecodeError):
             return _toml_value(value)
     return value
-
-
-def _complaint(kind: type[Settings], fault: Any) -> str:
-    """Pydantic's location also names the member of a union that was tried, which is no part of the key."""
-    path = (step for step in fault["loc"] if isinstance(step, str) and not re.search(r"\[|^constrained-", step))
-    key = flat_name(kind, tuple(path))
-    message = fault["msg"].removeprefix("Value error, ").removeprefix("Input ").rstrip(".")
-    if fault["type"] == "missing":
-        return f"The setting '{key}' is missing. Give --{key.replace('_', '-')}, or put it in the recipe."
-    message += "" if message.endswith("?") else "."
-    return f"Setting {key} = {fault['input']!r:.200}: {message}" if key else message

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
+from decimal import Decimal
 from typing import Any
 
 from stridewise.core.problems import Problem
@@ -14,6 +15,7 @@ _MARKS_ANSWER = re.compile(r"boxed|\\fbox|<answer>|(?<!#)####(?!#)|答案|\bfina
 _CALCULATOR_NOTE = re.compile(r"<<[^<>\n=]*=[^<>\n]*>>")
 """GSM8K's notes for a calculator, which are no part of what a model should write."""
 _THOUSANDS_MARK = re.compile(r"(?<=\d)(?:,|\{,\}|\\,)(?=\d{3}\b)")
+_NUMBER = re.compile(r"[-+]?(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:[eE][-+]?[0-9]{1,2})?")
 
 
 @dataclass(frozen=True)
@@ -44,7 +46,9 @@ def before_answer(solution: str, problem: Problem) -> str:
     the last number of the lines that lead straight up to the answer's.
     """
     lines = solution.splitlines(keepends=True)
-    gold = _gold_pattern(problem.answer)
+    written = _THOUSANDS_MARK.sub("", problem.answer.strip().strip("$"))
+    shortest = _in_plain_digits(written)
+    gold = _gold_pattern([written, shortest])
 
     def has_gold(text: str) -> bool:
         return bool(gold and gold.search(_THOUSANDS_MARK.sub("", text)))
@@ -52,7 +56,7 @@ def before_answer(solution: str, problem: Problem) -> str:
     def ends_in_gold(line: str) -> bool:
         return bool(gold and re.search(gold.pattern + r"[\D0]*$", _THOUSANDS_MARK.sub("", line), gold.flags))
 
-    is_telling = len(problem.answer.strip()) > 1 and not has_gold(problem.question)
+    is_telling = len(shortest) > 1 and not has_gold(problem.question)
     telling = (n for n, line in enumerate(lines) if _MARKS_ANSWER.search(line) or (is_telling and has_gold(line)))
     end = next(telling, max(len(lines) - 1, 0))
     while end and (ends_in_gold(lines[end - 1]) or not any(map(str.isalnum, lines[end - 1]))):
@@ -60,15 +64,30 @@ def before_answer(solution: str, problem: Problem) -> str:
     return "".join(lines[:end])
 
 
-def _gold_pattern(answer: str) -> re.Pattern[str] | None:
-    """Match the answer as a whole number or word, however it is spaced."""
-    parts = re.findall(r"\w+|\S", _THOUSANDS_MARK.sub("", answer.strip().strip("$")))
-    if not parts:
+def _in_plain_digits(answer: str) -> str:
+    """Spell a number as a solution would, where a spreadsheet has made `42.0` or `4.2E+01` of it."""
+    if not _NUMBER.fullmatch(answer):
+        return answer
+    digits = format(Decimal(answer), "f")
+    return digits.rstrip("0").rstrip(".") if "." in digits else digits
+
+
+def _gold_pattern(spellings: Sequence[str]) -> re.Pattern[str] | None:
+    """Match any spelling of the answer. The case of a single letter counts."""
+    patterns = [_spelling_pattern(spelling) for spelling in dict.fromkeys(spellings) if spelling.strip()]
+    if not patterns:
         return None
-    spelt = r"\s*".join(map(re.escape, parts))
+    return re.compile(f"(?:{'|'.join(patterns)})", 0 if len(spellings[0]) == 1 else re.I)
+
+
+def _spelling_pattern(spelling: str) -> str:
+    """Match a whole number or word, however it is spaced, and with any zeros after its decimals."""
+    parts = re.findall(r"\w+|\S", spelling)
+    spaced = r"\s*".join(map(re.escape, parts))
+    zeros = "0*" if re.search(r"\.\d+$", spelling) else ""
     before = r"(?<![\d.])" if parts[0][0].isdigit() else r"(?<![A-Za-z])"
     after = r"(?!\d|\.\d*[1-9])" if parts[-1][-1].isdigit() else r"(?![A-Za-z])"
-    return re.compile(before + spelt + after, 0 if len(answer.strip()) == 1 else re.I)
+    return before + spaced + zeros + after
 
 
 def _text_of(cell: Any, where: str) -> str:
