@@ -221,3 +221,13 @@ def test_an_audit_that_format_3_saved_still_opens(tmp_path):
     stored = result.agreement["shape,shape.segments=2"].value
     assert result.agreement["shape,shape.segments=2,loss.clip_high=0.3"].value == pytest.approx(stored, abs=1e-6)
     assert stored and "mrt,shape.segments=2" in result.agreement and result.forecast["grpo"].value > 0
+
+
+@pytest.mark.parametrize(("name", "value"), [("temperature", None), ("template_date", "30/12/2026")])
+def test_an_invalid_value_in_a_saved_audit_is_named(tmp_path, name, value):
+    folder = shutil.copytree(Path(__file__).with_name("audit-format-3"), tmp_path / "audit")
+    manifest = json.loads((folder / "audit.json").read_text())
+    manifest["settings"][name] = value
+    (folder / "audit.json").write_text(json.dumps(manifest))
+    with pytest.raises(stridewise.InputError, match=rf"(?s)manifest is damaged.*{name}"):
+        stridewise.audit(folder)
