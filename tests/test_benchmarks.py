@@ -1,4 +1,4 @@
-"""Each benchmark that results.md names runs as it is written there, with tiny sizes. No timing is judged."""
+"""Each benchmark in benchmarks/README.md or results.md runs as it is written there, with tiny sizes. No timing is judged."""
 
 import importlib
 import re
@@ -11,9 +11,15 @@ import pytest
 from critics import write
 
 ROOT = Path(__file__).parents[1]
-COMMANDS = re.findall(r"`python benchmarks/(\w+)\.py([^`]*)`(?!, which needs)", (ROOT / "docs/results.md").read_text())
+PAGES = (ROOT / "benchmarks/README.md").read_text() + (ROOT / "docs/results.md").read_text()
+COMMANDS = sorted(set(re.findall(r"`python benchmarks/(\w+)\.py([^`]*)`", PAGES)))
 WIDE = "wide", {"max_new_tokens": 2, "group_size": 2, "dtype": "float32"}
+TWO_STEPS = (
+    "--set model=tiny data=arithmetic eval_data=arithmetic eval_limit=2 target=0 steps_between_scores=2 prompts=1 "
+    "group_size=2 max_new_tokens=4 seeds=1 trl_micro_batches=2"
+)
 SMALL = {  # The values are further arguments, the module's constants, and something that it must print.
+    "agreement": ("", {}, "Stridewise agrees with"),
     "batching": ("--model tiny --responses 4 --longest 10", {}, r"limit +50: 18 tokens"),
     "checking": ("--rows 10", {}, r"\n +10 "),
     "gap": ("--model tiny --tokens 4", {}, r"Over 32 tokens the mean gap is 0\.0"),
@@ -22,9 +28,10 @@ SMALL = {  # The values are further arguments, the module's constants, and somet
     "guides": ("--model tiny --problems 1 --tokens 64 --set ctrl_r.fit_tokens=200", {}, "Of 8 guided responses"),
     # Most of this run's memory is weights, gradients and moments, so the benchmark's own tolerance tests the plan.
     "memory": ("", {"SIZES": {"wide": ("qwen2", 5, 1024, 4096, 8, 2, 2000)}, "CASES": [WIDE]}, r"\| 80M \|"),
-    "methods": ("--model tiny --prompts 1 --tokens 64 --rounds 1", {}, "ctrl-r .* x grpo"),
+    "methods": ("--model tiny --prompts 1 --tokens 64 --rounds 1", {}, "shape .* x grpo"),
     "report": ("", {"STEPS": 3, "PROMPTS": 2, "TOKENS": 5, "VOCABULARY": 1000, "CASES": {"default": []}}, "default"),
     "step": ("--shape tiny --steps 1 --prompts 1 --tokens 4 --trl-micro-batch 8", {}, "times TRL's speed"),
+    "time_to_result": (TWO_STEPS, {}, "after   2 steps(?s:.*)times sooner"),
     "traced_memory": ("--sizes 1.5B --prompts 200", {}, r"1\.5B \| LoRA"),
 }
 
@@ -52,5 +59,5 @@ def test_a_benchmark_runs(name, written, tmp_path, monkeypatch, capsys):
     assert re.search(printed, capsys.readouterr().out)
 
 
-def test_every_listed_benchmark_is_in_the_results():
+def test_every_benchmark_with_tiny_sizes_is_listed():
     assert {name for name, _ in COMMANDS} == set(SMALL)
