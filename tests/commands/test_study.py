@@ -99,8 +99,9 @@ def test_a_study_tunes_survives_a_death_and_resumes(cli, tiny_model, tiny_data, 
 
 def test_claims_are_named_first_and_judged_at_equal_tokens(cli, tiny_model, tiny_data, tmp_path, monkeypatch):
     monkeypatch.setattr(Workers, "run", in_this_process)
-    starts, answer = [], Evaluator.answer
-    monkeypatch.setattr(Evaluator, "answer", lambda own, *more: starts.append(own) or answer(own, *more))
+    evaluations = []
+    answer = Evaluator.answer
+    monkeypatch.setattr(Evaluator, "answer", lambda self, *more: evaluations.append(self) or answer(self, *more))
     (tmp_path / "validation.jsonl").write_text('{"question": "so so say 1 ?", "answer": "1"}\n' * 2)
     settings = {"max_sampled_tokens": 900, "lr": 1e-3, "validation_data": tmp_path / "validation.jsonl"}
     settings |= {"target_kls": [1e-6, 0.1], "tuning_seeds": 1, "eval_samples": 4}
@@ -111,11 +112,15 @@ def test_claims_are_named_first_and_judged_at_equal_tokens(cli, tiny_model, tiny
         given = {"arms": arms, "seeds": 2, "claims": claims, "settings": settings} | options | more
         return stridewise.study(out=tmp_path / "out", **given)
 
+    def evaluated_starts():
+        stored = (tmp_path / "out").glob("**/evals/step-*.jsonl")
+        return len(evaluations) - sum(file.name != "step-000000.jsonl" for file in stored)
+
     first = study()
     chosen = json.loads((tmp_path / "out/raft/seed-1/run.json").read_text())["settings"]["target_kl"]
     assert (first.target_kls, first.learning_rates, first.comparison.equal_steps) == ({"raft": chosen}, {}, [])
     assert {path.name for path in (tmp_path / "out/tuning/raft").iterdir()} == {"target_kl-1e-06", "target_kl-0.1"}
-    assert len(starts) == 2 + 6  # Each held-out set has one start, and each run has one end.
+    assert evaluated_starts() == 2  # The runs share one for each held-out set.
     for run in (tmp_path / "out").glob("*/seed-?"):
         spent = np.cumsum([line["sampled_tokens"] for line in metrics(run)])
         assert spent[-2] < 900 <= spent[-1]
@@ -126,7 +131,8 @@ def test_claims_are_named_first_and_judged_at_equal_tokens(cli, tiny_model, tiny
     with pytest.raises(stridewise.InputError, match=r"must stay as it was named.*effect = 3"):
         study(claims={"large": {"measure": "tokens"}})
     more = study(seeds=3, claims=claims | {"late": {"arm": "large", "measure": "tokens"}}).comparison
-    assert len(starts) == 10 and [(c.seeds, c.named_first) for c in more.claims] == [(3, True), (3, False)]
+    assert evaluated_starts() == 2
+    assert [(c.seeds, c.named_first) for c in more.claims] == [(3, True), (3, False)]
     printed = cli("compare", tmp_path / "out")[1]
     assert "late (named afterwards)" in printed and "1 of the seeds were added after" in printed
     assert stridewise.report(tmp_path / "out").is_file()
