@@ -1,4 +1,4 @@
-"""Each benchmark in benchmarks/README.md or results.md runs as it is written there, with tiny sizes. No timing is judged."""
+"""Each benchmark in benchmarks/README.md or results.md runs as written, with tiny sizes. No timing is judged."""
 
 import importlib
 import re
