@@ -3,10 +3,13 @@ from functools import partial
 
 import pytest
 import tooling
-from scripted import assert_every_turn_goes_on_as_it_did, continued, played, problems_of
+from scripted import Script, assert_every_turn_goes_on_as_it_did, continued, played, problems_of
 from tooling import call, tool_env
 
 import stridewise
+from stridewise.core.rollouts import rollouts_of
+from stridewise.trainer.play import Sampling
+from stridewise.trainer.rollout import roll_out
 from stridewise.utils.errors import InputError
 
 
@@ -16,13 +19,37 @@ def episodes(source, scripts, **settings):
         return [played(env, problems, turns)[0].rollouts[0] for turns in scripts]
 
 
-def test_only_a_final_0_or_1_says_by_itself_whether_an_episode_is_won(worlds, capfd):
-    scripts = [["0", "1 stop"], ["0", "0 stop"], ["0", "0"], ["0.5", "0.5 stop"], ["1", "0 stop"], ["0", "1"]]
-    found = episodes(f"{worlds}:Coins", scripts, max_turns=2)
-    assert [episode.correct for episode in found] == [True, False, False, None, None, None]
-    assert [episode.reward for episode in found] == [1, 0, 0, 1, 1, 1]
-    assert found[3].turn_rewards == [0.5, 0.5]
+SPARSE = [["0", "1 stop"], ["0", "0 stop"], ["0", "0"]]
+
+
+def test_an_environment_that_pays_only_a_final_0_or_1_thereby_says_which_episodes_are_won(worlds, capfd):
+    found = episodes(f"{worlds}:Coins", SPARSE, max_turns=2)
+    assert [episode.correct for episode in found] == [True, False, False]
+    assert "self.won" not in capfd.readouterr().err
+
+
+@pytest.mark.parametrize("dense", [["0.5", "0.5 stop"], ["1", "0 stop"], ["0", "1"], ["0", "-1 stop"]])
+def test_no_episode_is_won_or_lost_once_an_environment_has_paid_anything_else(worlds, capfd, dense):
+    found = episodes(f"{worlds}:Coins", [dense, *SPARSE], max_turns=2)
+    assert [episode.correct for episode in found] == [None] * 4
+    assert [episode.reward for episode in found[1:]] == [1, 0, 0]
+    assert found[0].turn_rewards == [float(turn.split()[0]) for turn in dense]
     assert capfd.readouterr().err.count("self.won") == 1
+
+
+def test_that_holds_for_the_episodes_of_a_batch_that_had_already_ended(worlds):
+    actions = iter(["1 stop", "0 stop", "5 stop"])
+
+    class OneActionEach(Script):
+        def turn_after(self, prompt):
+            return self._tokenizer.complete(next(actions))[0]
+
+    problems = problems_of(f"{worlds}:Coins") * 3
+    with tool_env(tooling.tokenizer("qwen2_5"), world_episodes=1) as env:
+        groups = roll_out(
+            problems, range(3), OneActionEach(env.tokenizer, []), env, env.tokenizer, Sampling(1, 20, 1.0)
+        )
+    assert [(r.reward, r.correct) for r in rollouts_of(groups)] == [(1, None), (0, None), (5, None)]
 
 
 def test_an_environment_or_a_threshold_says_which_episodes_are_won(worlds):

@@ -1,4 +1,9 @@
-"""An environment with `reset` and `step`. Each episode's instance lives in a process of its own."""
+"""An environment with `reset` and `step`. Each episode's instance lives in a process of its own.
+
+A turn that calls a tool counts toward `max_turns`. Reward functions get the first observation as `prompts`, the last
+turn as `completions`, all turns as `completion_messages` and the argument of `reset` as `problem`. A class from a
+script is pickled, so it must open its files and clients in `__init__`.
+"""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -14,17 +19,13 @@ from stridewise.tasks.envs.failures import Failure
 from stridewise.tasks.envs.settings import EnvSettings
 from stridewise.tasks.envs.stateful import Outcome, StatefulEnv
 from stridewise.tasks.envs.turns import Turns
+from stridewise.tasks.envs.wins import Wins
 from stridewise.tasks.envs.workers import EnvSpec, EnvWorkers
 from stridewise.tasks.graders.manager import Completion
 from stridewise.tasks.graders.markers import without_thinking
 from stridewise.tasks.graders.reward_arguments import Earned
 from stridewise.tasks.tools.env import ToolEnv
 from stridewise.utils import console
-
-_NO_ACCURACY = (
-    "The environment pays other rewards than a final 0 or 1, and does not say which episodes are won, so it has no "
-    "accuracy, and a method that needs to know cannot tell. Let it set `self.won`, or set reward_threshold."
-)
 
 
 class MultiTurnEnv(StatefulEnv):
@@ -37,7 +38,7 @@ class MultiTurnEnv(StatefulEnv):
         self._workers = EnvWorkers(spec, settings.world_seconds)
         self._worker_of: dict[Episode, int] = {}
         self._offers_snapshots = spec.offers_snapshots
-        self._warnings = console.Warnings()
+        self._wins = Wins()
         self._at_once = settings.world_episodes
         if spec.has_sessions:
             self._open_sessions()
@@ -67,6 +68,9 @@ class MultiTurnEnv(StatefulEnv):
         for episode in episodes:
             self._worker_of.pop(episode, None)
 
+    def revised(self, group: Group) -> Group:
+        return self._wins.revised(group) if self._judges_alone(group.problem) else group
+
     def demonstrate(self, problems: Sequence[Problem], seeds: Sequence[int]) -> list[Group]:
         """Return an episode of the environment's expert for each problem, tokenized as the policy's would be."""
         episodes = [Episode(problem, seed) for problem, seed in zip(problems, seeds, strict=True)]
@@ -77,7 +81,7 @@ class MultiTurnEnv(StatefulEnv):
                 groups += self._demonstrate(batch)
             finally:
                 self.end(batch)
-        return groups
+        return [self.revised(group) for group in groups]
 
     def _ask(self, calls: Mapping[Episode, Sequence[Any]]) -> list[Any]:
         return self._workers.ask([(self._worker_of[episode], call) for episode, call in calls.items()])
@@ -143,18 +147,17 @@ class MultiTurnEnv(StatefulEnv):
         return outcomes
 
     def _scored(self, completions: Mapping[Episode, Completion], done: bool) -> list[Completion | Failure]:
-        """Beside reward functions, earning nothing need not mean that an episode is lost."""
         scored: list[Completion | Failure] = []
         for episode, completion in completions.items():
             progress = self._progress[episode]
-            rewards = self._questions.reward_manager.of(episode.problem)
-            won = progress.won
-            if won is None and not (rewards.has_functions or rewards.has_threshold):
-                won = _won_by_rewards(progress.rewards, done)
-                if won is None:
-                    self._warnings.once("no accuracy", _NO_ACCURACY)
+            won = self._wins.judge(progress, done) if self._judges_alone(episode.problem) else progress.won
             scored.append(replace(completion, earned=Earned(Earned.OF_STEPS, round(sum(progress.rewards), 9), won)))
         return scored
+
+    def _judges_alone(self, problem: Problem) -> bool:
+        """Say whether no reward function or threshold has a part in deciding which episodes are won."""
+        rewards = self._questions.reward_manager.of(problem)
+        return not (rewards.has_functions or rewards.has_threshold)
 
     def _demonstrate(self, episodes: Sequence[Episode]) -> list[Group]:
         latest: dict[Episode, Reply] = dict(zip(episodes, self.begin(episodes), strict=True))
@@ -190,10 +193,3 @@ class MultiTurnEnv(StatefulEnv):
 
 def _posed(problem: Problem, observation: str) -> Problem:
     return replace(problem, messages=(Message("user", observation),), columns={"problem": problem.grading["task"]})
-
-
-def _won_by_rewards(rewards: Sequence[float], done: bool) -> bool | None:
-    """An episode that earns nothing is lost, and one that earns only a 1 with its end is won. Others say neither."""
-    if not any(rewards):
-        return False
-    return True if done and rewards[-1] == 1 and not any(rewards[:-1]) else None

@@ -7,6 +7,7 @@ from typing import TypeVar
 from stridewise.core.arrays import Tokens
 from stridewise.core.env import Attempt, Env, Episode, Reply
 from stridewise.core.problems import Problem
+from stridewise.core.rollouts import Group
 from stridewise.core.verdicts import Verdict
 from stridewise.tasks.envs.factory import FactoryEnv
 from stridewise.tasks.envs.factory_records import FactoryRecord
@@ -56,6 +57,9 @@ class TaskEnv(Env):
     def end(self, episodes: Sequence[Episode]) -> None:
         for env, share in self._shares(episodes):
             env.end(share)
+
+    def revised(self, group: Group) -> Group:
+        return self.env_of(group.problem).revised(group)
 
     def prompt(self, problem: Problem) -> Tokens:
         return self.questions.prompt(problem)
