@@ -96,7 +96,8 @@ def test_probes_compute_no_prefix_again_and_share_agreeing_answers(probe, folder
     settings = {"length": 300, "segments": 8, "probes": 200, "probe_tokens": 2}
     (kept, _, with_cache), (dropped, _, without) = probe(**settings), probe(keep=False, **settings)
     assert with_cache <= 15 * (10 + len(WORDS))  # for each probe its cue, and a row for each distinct first token
-    assert without - with_cache == 2 * (len(kept.prompt) + 299)  # one prefill for each response
+    up_to_last_cuts = sum(len(kept.prompt) + rollout.extras["cuts"][-1] for rollout in kept.rollouts)
+    assert without - with_cache == up_to_last_cuts  # one prefill for each response
     assert [r.extras["potentials"].tolist() for r in kept.rollouts] == [
         r.extras["potentials"].tolist() for r in dropped.rollouts
     ]
