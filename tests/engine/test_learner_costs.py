@@ -17,6 +17,8 @@ from stridewise.engine.learner.partition import micro_batches
 from stridewise.engine.learner.scorer import TorchScorer
 from stridewise.engine.model import model as loading
 from stridewise.engine.model import packing
+from stridewise.engine.model.logprobs import logits_at_once, token_statistics
+from stridewise.engine.model.vocabulary import head_in
 from stridewise.engine.settings import LearnerSettings
 
 THREE_ROWS = 3 * len(tiny.WORDS)
@@ -71,6 +73,25 @@ def test_the_head_is_cast_once_and_its_gradient_is_that_of_autocast(tmp_path, mo
         gradients.append([weight.grad for weight in model.module.parameters()])
     assert casts[0] == 1 and casts[1] > 5
     torch.testing.assert_close(*gradients, atol=0, rtol=0)
+
+
+def test_the_heads_backward_pass_in_bfloat16_allocates_a_few_rows_at_a_time():
+    """Kernels on a CPU make float32 copies of their own, which only the allocator sees."""
+    torch.manual_seed(0)
+    layer = torch.nn.Linear(96, 50_000, bias=False)
+    hidden = torch.randn(96, 96)
+    targets = torch.randint(50_000, (96,))
+    with torch.autocast("cpu", torch.bfloat16):
+        plain = layer(hidden).float().log_softmax(dim=-1)[torch.arange(96), targets]
+    [expected] = torch.autograd.grad(plain.sum(), layer.weight)
+
+    layer.weight.grad = torch.zeros_like(layer.weight)
+    logprobs, _ = token_statistics(head_in(torch.bfloat16, layer)(hidden), targets, 1.0)
+    with torch.profiler.profile(profile_memory=True) as profile:
+        logprobs.sum().backward()
+
+    assert max(event.self_cpu_memory_usage for event in profile.events()) <= 4 * logits_at_once("cpu")
+    assert (layer.weight.grad - expected).norm() < 0.01 * expected.norm()
 
 
 def test_long_steps_have_few_attention_shapes_and_a_cpu_pads_no_further():

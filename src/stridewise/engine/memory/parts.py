@@ -152,8 +152,9 @@ class Footprint:
         head = shape.vocabulary * shape.width
         logits = self._pass_logits(tokens)
         casts = 2 * (shape.linear - head) * (full and size == 2 and self.shards == 1)
+        head_gradient = min(head, logits_at_once(self.machine.device))  # It is made a few rows at a time.
         # The head's buffers, which in bfloat16 include a cast and its gradient, are never there with a layer's.
-        head_buffers = logits + 4 * head * (full and size == 2)
+        head_buffers = logits + 2 * (head + head_gradient) * (full and size == 2)
         layer = tokens * self._layer_activations + self._copied_for_sdpa(batch, settings, tokens)
         layer += self._attention_scores(batch, tokens)
         layer_buffers = max(tokens * self._layer_buffers, self._attention_buffers(batch, settings, tokens))

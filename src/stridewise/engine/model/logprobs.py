@@ -59,12 +59,16 @@ class _TokenStatistics(torch.autograd.Function):
         buffer, targets, chosen, entropy = ctx.saved_tensors
         slope = torch.zeros_like(chosen) if by_chosen is None else by_chosen / ctx.temperature
         at_target = -chosen.expm1() * slope
+        size = rows_at_once(buffer)
         if by_entropy is None:
-            buffer.mul_(-slope[:, None])
+            for p, factor in zip(buffer.split(size), (-slope).split(size), strict=True):
+                p.mul_(factor[:, None])
         else:
             bonus = by_entropy / ctx.temperature
             at_target -= bonus * chosen.exp() * (chosen + entropy)
-            parts = (values.split(rows_at_once(buffer)) for values in (buffer, -bonus, -slope - bonus * entropy))
+            parts = (values.split(size) for values in (buffer, -bonus, -slope - bonus * entropy))
             for p, by_log, constant in zip(*parts, strict=True):
                 p.mul_(p.float().log().clamp_(min=-1e3).mul_(by_log[:, None]).add_(constant[:, None]))
-        return buffer.scatter_(1, targets[:, None], at_target[:, None].to(buffer.dtype)), None, None
+        rows = torch.arange(len(buffer), device=buffer.device)
+        buffer[rows, targets] = at_target.to(buffer.dtype)  # On a CPU, scatter_ would copy all of it to float32.
+        return buffer, None, None

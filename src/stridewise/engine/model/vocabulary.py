@@ -1,7 +1,7 @@
 """The embeddings and the head add their gradients to `grad` in place.
 
 Autograd would first make a float32 tensor of [vocabulary, width] for each micro-batch, which for Qwen2.5-7B is 2 GiB,
-and another for each chunk of logits. Only a head in bfloat16 still makes one, of half that size.
+and another for each chunk of logits.
 """
 
 from collections.abc import Callable
@@ -9,6 +9,8 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+
+from stridewise.engine.model.logprobs import rows_at_once
 
 
 def embed(layer: Any, tokens: Tensor) -> Tensor:
@@ -61,5 +63,8 @@ class _Head(torch.autograd.Function):
         if ctx.needs_input_grad[0] and ctx.weight.dtype == cast.dtype:
             _gradient_of(ctx.weight).addmm_(gradient.T, hidden)
         elif ctx.needs_input_grad[0]:
-            _gradient_of(ctx.weight).add_(gradient.T @ hidden)
+            total = _gradient_of(ctx.weight)
+            size = rows_at_once(total)  # The product is in bfloat16, and exists only for so many rows at a time.
+            for rows, columns in zip(total.split(size), gradient.split(size, dim=1), strict=True):
+                rows.add_(columns.T @ hidden)
         return None, gradient @ cast, None
