@@ -2,9 +2,9 @@
 
 The workload: SmolLM2-135M-Instruct, 4 prompts of about 56 tokens, 8 rollouts each, at most 96 new tokens. The reward
 is a hash of the response, so that every group has an advantage; Stridewise is also told to skip nothing. Both keep
-float32 weights and compute in bfloat16 where the machine has it. The first step of each is a warm-up. Memory is the
-most that torch allocated on the GPU, if there is one. TRL runs if it is installed. If vLLM is, both trainers also run
-with it on the same device, asleep during the update.
+float32 weights and compute in bfloat16 where the machine has it, and on a CPU TRL also tries float32. The first step of
+each is a warm-up. Memory is the most that torch allocated on the GPU, if there is one. TRL runs if it is installed. If
+vLLM is, both trainers also run with it on the same device, asleep during the update.
 
 The share of the matrix rate counts only the products with weights that no trainer can avoid: each prompt once, each
 response token once in sampling, and both forward and backward in the update.
@@ -29,10 +29,11 @@ import zlib
 from contextlib import suppress
 from importlib.metadata import PackageNotFoundError, version
 from importlib.util import find_spec
-from itertools import filterfalse
+from itertools import filterfalse, product
 from pathlib import Path
 
 from shapes import SHAPES, save_random_model
+from trl_precision import PRECISIONS, config_for, has_bfloat16, precisions_to_try
 
 LR = 1e-6
 FALLBACK = re.compile("falls? back|slower|faster after|out of memory", re.IGNORECASE)
@@ -49,14 +50,6 @@ def questions(options):
 
     filler = DUMMY_BATCH * (max(options.prompt_tokens - 56, 0) // 6)
     return [f"{p.question} {filler}".strip() for p in problems(held_out=False)[: options.prompts * (options.steps + 1)]]
-
-
-def has_bfloat16():
-    import torch
-
-    if torch.cuda.is_available():
-        return torch.cuda.is_bf16_supported(including_emulation=False)
-    return bool(torch.cpu.get_capabilities().get("avx512_bf16"))
 
 
 def peak_memory():
@@ -154,10 +147,7 @@ def theirs(options, folder):
     micro_batch = options.trl_micro_batch[0]
     config = GRPOConfig(
         output_dir=str(folder),
-        use_cpu=not torch.cuda.is_available(),
-        bf16=has_bfloat16(),
-        fp16=torch.cuda.is_available() and not has_bfloat16(),
-        model_init_kwargs={"dtype": "float32"},
+        **config_for(options.trl_precision[0]),
         gradient_checkpointing=False,
         per_device_train_batch_size=micro_batch,
         gradient_accumulation_steps=options.prompts * options.group_size // micro_batch,
@@ -191,7 +181,7 @@ def measure(options, side, *arguments):
             return {"run": name, "error": done.stderr[-3000:]}
         tokens, seconds, memory, note, sampling_seconds = json.loads(Path(folder, "figures.json").read_text())
     print(
-        f"{name:32} {tokens / options.steps:6.0f} tokens a step"
+        f"{name:48} {tokens / options.steps:6.0f} tokens a step"
         f"  {seconds / options.steps:5.2f} s  {tokens / seconds:6.1f} tokens/s  {memory:4.2f} GiB at most  {note}",
         flush=True,
     )
@@ -234,9 +224,13 @@ def compare(options):
             options.json.write_text(json.dumps(report, indent=2) + "\n")
 
     sizes = options.trl_micro_batch if find_spec("trl") else []
+    trl_settings = [
+        ("--trl-precision", precision, "--trl-micro-batch", str(size))
+        for precision, size in product(options.trl_precision or precisions_to_try(), sizes)
+    ]
     for sampler in ([], ["--vllm"]) if find_spec("vllm") else ([],):
         own = timed("stridewise", *sampler)
-        others = [timed("trl", *sampler, "--trl-micro-batch", str(size)) for size in sizes]
+        others = [timed("trl", *sampler, *setting) for setting in trl_settings]
         best = max(others, key=lambda run: run.get("tokens_a_second", 0), default=None)
         if best and "error" not in own | best:
             speed, memory = (own[figure] / best[figure] for figure in ("tokens_a_second", "peak_gib"))
@@ -265,6 +259,7 @@ def main():
     parser.add_argument("--lora", type=int, default=0)
     parser.add_argument("--micro-batch-tokens", type=int, help="ours; less of it saves memory")
     parser.add_argument("--trl-micro-batch", type=int, nargs="*", default=[4, 8])
+    parser.add_argument("--trl-precision", nargs="+", choices=PRECISIONS, help="by default, those with float32 weights")
     parser.add_argument("--small-cards", action="store_true", help="also time ours with LoRA, and with it in nf4")
     parser.add_argument("--json", type=Path, help="write the figures to this file too")
     parser.add_argument("--side", choices=["stridewise", "trl"], help=argparse.SUPPRESS)

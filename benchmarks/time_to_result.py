@@ -5,8 +5,8 @@ a process of its own, and the two trainers take turns. Every few steps the model
 scores it for either trainer. The run ends at the first score that reaches the target.
 
 The time is that of the whole process: imports, loading, the steps and saving the result. Only the evaluations are left
-out, with the saves that served an evaluation which fell short. TRL first tries each of its micro-batch sizes for a few
-steps, and the fastest is timed.
+out, with the saves that served an evaluation which fell short. TRL first tries its precisions and micro-batch sizes
+for a few steps, and the fastest is timed.
 
     python benchmarks/time_to_result.py ground      after: stridewise ground runs/ground
     python benchmarks/time_to_result.py smollm2
@@ -21,11 +21,12 @@ import sys
 import tempfile
 import time
 from dataclasses import asdict, dataclass, field, replace
+from itertools import product
 from pathlib import Path
 from statistics import median
 
 from pydantic import TypeAdapter
-from step import has_bfloat16
+from trl_precision import config_for, precisions_to_try
 
 TRIAL_STEPS = 3
 
@@ -47,6 +48,7 @@ class Workload:
     lr: float
     seeds: int
     trl_micro_batches: tuple[int, ...]
+    trl_precision: str | None = None
 
 
 WORKLOADS = {
@@ -173,7 +175,6 @@ def ours(workload, seed, folder, out):
 
 
 def theirs(workload, seed, folder, out):
-    import torch
     from datasets import Dataset
     from transformers import TrainerCallback
     from trl import GRPOConfig, GRPOTrainer
@@ -196,9 +197,7 @@ def theirs(workload, seed, folder, out):
     [micro_batch] = workload.trl_micro_batches
     config = GRPOConfig(
         output_dir=str(out),
-        use_cpu=not torch.cuda.is_available(),
-        bf16=has_bfloat16(),
-        model_init_kwargs={"dtype": "float32"},
+        **config_for(workload.trl_precision),
         gradient_checkpointing=False,
         per_device_train_batch_size=micro_batch,
         gradient_accumulation_steps=workload.prompts * workload.group_size // micro_batch,
@@ -240,22 +239,30 @@ def run_job(trainer, workload, seed, folder, out):
     Path(out, "record.json").write_text(json.dumps(asdict(record)))
 
 
-def with_fastest_micro_batch(workload, folder):
-    if len(workload.trl_micro_batches) == 1:
-        return workload
-    seconds = {}
-    for size in workload.trl_micro_batches:
-        trial = replace(workload, trl_micro_batches=(size,), most_steps=TRIAL_STEPS)
-        record, _ = timed("trl", trial, 0, folder)
-        seconds[size] = sum(record.step_seconds[1:])
-        print(f"With a micro-batch of {size}, TRL's steps after the first take {seconds[size]:.2f} s.", flush=True)
-    return replace(workload, trl_micro_batches=(min(seconds, key=seconds.get),))
+def with_fastest_trl(workload, folder):
+    precisions = [workload.trl_precision] if workload.trl_precision else precisions_to_try()
+    candidates = [
+        replace(workload, trl_precision=precision, trl_micro_batches=(size,))
+        for precision, size in product(precisions, workload.trl_micro_batches)
+    ]
+    if len(candidates) == 1:
+        return candidates[0]
+    return min(candidates, key=lambda candidate: trial_seconds(candidate, folder))
+
+
+def trial_seconds(workload, folder):
+    record, _ = timed("trl", replace(workload, most_steps=TRIAL_STEPS), 0, folder)
+    seconds = sum(record.step_seconds[1:])
+    [size] = workload.trl_micro_batches
+    setting = f"{workload.trl_precision} precision and a micro-batch of {size}"
+    print(f"With {setting}, TRL's steps after the first take {seconds:.2f} s.", flush=True)
+    return seconds
 
 
 def compare(workload, folder):
     write_problems(workload.data, folder / "train.jsonl", held_out=False)
     write_problems(workload.eval_data, folder / "held_out.jsonl", held_out=True)
-    workload = with_fastest_micro_batch(workload, folder)
+    workload = with_fastest_trl(workload, folder)
     times = {trainer: [] for trainer in TRAINERS}
     misses = 0
     for seed in range(workload.seeds):

@@ -14,9 +14,10 @@ ROOT = Path(__file__).parents[1]
 PAGES = (ROOT / "benchmarks/README.md").read_text() + (ROOT / "docs/results.md").read_text()
 COMMANDS = sorted(set(re.findall(r"`python benchmarks/(\w+)\.py([^`]*)`", PAGES)))
 WIDE = "wide", {"max_new_tokens": 2, "group_size": 2, "dtype": "float32"}
+ONE_STEP = "--shape tiny --steps 1 --prompts 1 --tokens 4 --trl-micro-batch 8 --trl-precision mixed"
 TWO_STEPS = (
     "--set model=tiny data=arithmetic eval_data=arithmetic eval_limit=2 target=0 steps_between_scores=2 prompts=1 "
-    "group_size=2 max_new_tokens=4 seeds=1 trl_micro_batches=2"
+    "group_size=2 max_new_tokens=4 seeds=1 trl_micro_batches=2 trl_precision=float32"
 )
 SMALL = {  # The values are further arguments, the module's constants, and something that it must print.
     "agreement": ("", {}, "Stridewise agrees with"),
@@ -30,7 +31,7 @@ SMALL = {  # The values are further arguments, the module's constants, and somet
     "memory": ("", {"SIZES": {"wide": ("qwen2", 5, 1024, 4096, 8, 2, 2000)}, "CASES": [WIDE]}, r"\| 80M \|"),
     "methods": ("--model tiny --prompts 1 --tokens 64 --rounds 1", {}, "shape .* x grpo"),
     "report": ("", {"STEPS": 3, "PROMPTS": 2, "TOKENS": 5, "VOCABULARY": 1000, "CASES": {"default": []}}, "default"),
-    "step": ("--shape tiny --steps 1 --prompts 1 --tokens 4 --trl-micro-batch 8", {}, "times TRL's speed"),
+    "step": (ONE_STEP, {}, "times TRL's speed"),
     "time_to_result": (TWO_STEPS, {}, "after   2 steps(?s:.*)times sooner"),
     "traced_memory": ("--sizes 1.5B --prompts 200", {}, r"1\.5B \| LoRA"),
 }
