@@ -17,7 +17,8 @@ def rows_at_once(logits: Tensor) -> int:
 
 def distribution(logits: Tensor, temperature: float | Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """Return the log-probs, probabilities and entropies of [rows, vocabulary] logits, for sampler and learner alike."""
-    logprobs = _tempered(logits, temperature).log_softmax(dim=-1).clamp_(min=-1e30)  # This makes 0 * log 0 equal 0.
+    logprobs = (logits.float() / temperature).log_softmax(dim=-1)
+    logprobs.clamp_(min=-1e30)  # This makes 0 * log 0 equal 0.
     probabilities = logprobs.exp()
     return logprobs, probabilities, -torch.linalg.vecdot(probabilities, logprobs)
 
@@ -25,11 +26,6 @@ def distribution(logits: Tensor, temperature: float | Tensor) -> tuple[Tensor, T
 def token_statistics(logits: Tensor, targets: Tensor, temperature: float) -> tuple[Tensor, Tensor]:
     """Return each target's log-prob and each row's entropy. If they need a gradient, `logits` is overwritten."""
     return _TokenStatistics.apply(logits, targets, temperature)
-
-
-def _tempered(logits: Tensor, temperature: float | Tensor) -> Tensor:
-    """At the usual temperature of 1 this spares a pass over the logits."""
-    return logits.float() if not isinstance(temperature, Tensor) and temperature == 1 else logits.float() / temperature
 
 
 class _TokenStatistics(torch.autograd.Function):

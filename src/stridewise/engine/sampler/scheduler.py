@@ -109,8 +109,6 @@ class Scheduler:
         cache.expect(self._most_pages())
         self._tokens_drawn = 0
         self._generations_ended = 0
-        self._last_passes = 1
-        """The number of passes that the last batch lasted."""
 
     @property
     def has_work(self) -> bool:
@@ -166,8 +164,7 @@ class Scheduler:
         if not self._shares_rows:
             self._give_each_generation_a_row()
         self._make_room(FEWEST_PASSES)
-        # A CPU attends to empty pages too, so it looks only a little further ahead than the last batch lasted.
-        passes = min(2 * self._last_passes, FEWEST_PASSES) if self._on_cpu else PASSES_AHEAD
+        passes = FEWEST_PASSES if self._on_cpu else PASSES_AHEAD  # A CPU attends to empty pages too.
         while passes > FEWEST_PASSES and self._missing_pages(passes) > self._cache.free:
             passes //= 2  # Looking far ahead evicts nothing.
         for row in self.running:
@@ -176,7 +173,6 @@ class Scheduler:
 
     def advance(self, passes: int) -> None:
         """After `passes` passes, retire the generations that ended, and split the rows of those that disagree."""
-        self._last_passes = passes
         running: list[BatchRow] = []
         for row in self.running:
             self._tokens_drawn += passes * len(row.generations)
