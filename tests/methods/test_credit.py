@@ -9,6 +9,7 @@ from stridewise.core.arrays import as_tokens
 from stridewise.core.rollouts import rollouts_of
 from stridewise.methods.dapo import OverlongPenalty, Refill
 from stridewise.methods.grpo import GrpoCredit, GrpoSettings, group_advantages
+from stridewise.methods.het import HetCredit, HetSettings
 from stridewise.methods.ngram import table as patterns
 from stridewise.methods.ngram.credit import NgramCredit, NgramSettings
 from stridewise.methods.ngram.table import PatternTable
@@ -57,7 +58,7 @@ def obvious_ngram(group, s):
     threshold, covering = np.percentile(list(entropy.values()), s.percentile), {}
     for g, places in found.items():
         holders = {i for i, _ in places}
-        if (entropy[g] > threshold or not s.entropy_gate) and len(holders) >= s.min_support:
+        if (entropy[g] > threshold + 1e-5 or not s.entropy_gate) and len(holders) >= s.min_support:
             score = math.log(
                 (len(holders & right) / len(right) + s.smoothing) / (len(holders & wrong) / len(wrong) + s.smoothing)
             )
@@ -97,6 +98,15 @@ def test_ngram_equals_the_obvious_version(settings):
 def test_flat_entropy_makes_nothing_salient():
     group = tiny.group([tiny.rollout([3, 4] * 7 + [n], n % 2, entropy=[0.1] * 15) for n in range(5)])
     assert ngram().assign([group]).metrics == {"salient_patterns": 0, "lone_patterns": None}
+
+
+@pytest.mark.parametrize("credit", [ngram(), HetCredit(HetSettings(), GrpoSettings())], ids=["ngram", "het"])
+def test_rounding_does_not_decide_between_equal_entropies(credit):
+    def group(noise):
+        entropies = 1 + noise * np.random.default_rng(0).standard_normal((6, 8))
+        return tiny.group([tiny.rollout([3, 4, 5, 6, 7, n, n, 9], n % 2, entropy=entropies[n]) for n in range(6)])
+
+    np.testing.assert_array_equal(advantages([group(5e-7)], credit), advantages([group(0)], credit))
 
 
 def test_without_verdicts_the_sides_are_above_and_below_the_mean():

@@ -13,6 +13,9 @@ from stridewise.core.problems import Problem
 from stridewise.core.samples import Sample
 from stridewise.core.verdicts import Verdict
 
+ENTROPY_ROUNDING = 1e-5
+"""Entropies this close are tied. One context may be computed in two rows of a batch, which round differently."""
+
 
 @dataclass(frozen=True, slots=True)
 class Phrase:

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 import numpy as np
 from pydantic import Field
 
-from stridewise.core.rollouts import Assignment, Group, rollouts_of
+from stridewise.core.rollouts import ENTROPY_ROUNDING, Assignment, Group, rollouts_of
 from stridewise.core.settings import Settings
 from stridewise.methods.grpo import GrpoCredit, GrpoSettings
 from stridewise.methods.spec import CLIP_HIGHER, REFILL, CreditMethod
@@ -37,9 +37,10 @@ class HetCredit(CreditMethod):
         if not len(entropy):
             return base
         threshold = float(np.percentile(entropy, 100 * (1 - self.het.share)))
-        weight = len(entropy) / np.count_nonzero(entropy >= threshold)
+        lowest = threshold - ENTROPY_ROUNDING
+        weight = len(entropy) / np.count_nonzero(entropy >= lowest)
         return Assignment(
-            [advantage * (r.entropy >= threshold) for r, advantage in zip(rollouts, base.advantages, strict=True)],
+            [advantage * (r.entropy >= lowest) for r, advantage in zip(rollouts, base.advantages, strict=True)],
             [np.full(len(r.tokens), weight) for r in rollouts],
             {"entropy_threshold": threshold},
         )

@@ -20,7 +20,7 @@ from pydantic import Field
 from stridewise.core.arrays import Floats, Mask, Tokens
 from stridewise.core.diagnostics import IdleCheck, Line
 from stridewise.core.protocols import Credit
-from stridewise.core.rollouts import Assignment, Group
+from stridewise.core.rollouts import ENTROPY_ROUNDING, Assignment, Group
 from stridewise.core.settings import Settings
 from stridewise.methods.ngram.table import PatternTable, identify
 
@@ -83,7 +83,7 @@ def find_patterns(group: Group, settings: NgramSettings) -> GroupPatterns | None
     if settings.entropy_gate:
         entropy = np.concatenate([r.entropy for r in rollouts])[covered].mean(axis=1, dtype=np.float64)
         entropy = np.bincount(pattern, entropy) / np.bincount(pattern)
-        salient &= entropy > np.percentile(entropy, settings.percentile) + 1e-12  # rounding must not break a tie
+        salient &= entropy > np.percentile(entropy, settings.percentile) + ENTROPY_ROUNDING
     return GroupPatterns(tokens[covered[example]], scores, salient, support, covered, pattern)
 
 
