@@ -14,7 +14,7 @@ GAMED = "The reward is being gamed"
 COLLAPSED = "The policy has collapsed"
 UNMOVED = "The policy is not moving"
 CUT_OFF = "Many responses were cut off"
-GAIN = "Some of the gain is only in how responses end"
+GAIN = "Some of the gain may be only in how responses end"
 
 
 def titles(folder):
@@ -184,8 +184,8 @@ def test_unchanged_held_out_responses_show_an_unmoved_policy_early(tmp_path, rig
 @pytest.mark.parametrize(
     ("after", "said"),
     [
-        ({"right": 100}, "100% of that gain comes from fewer responses being cut off (60% to 0%) and fewer having"),
-        ({"right": 140, "no_answer": 20}, "55% of that gain comes from fewer responses being cut off (60% to 0%)."),
+        ({"right": 100}, "100% of that gain may come from fewer responses being cut off (60% to 0%) and fewer having"),
+        ({"right": 140, "no_answer": 20}, "55% of that gain may come from fewer responses being cut off (60% to 0%)."),
         ({"right": 60, "cut_off": 120, "no_answer": 20}, None),
     ],
 )

@@ -1,6 +1,6 @@
-"""Say how much of a gain in accuracy is only that more responses now end with an answer that can be read.
+"""Say how much of a gain in accuracy may be only that more responses now end with an answer that can be read.
 
-The problems that were cut off are often the harder ones, so the estimate tends to be too high.
+The problems that were cut off are often the harder ones, so the true share can be several times smaller.
 """
 
 from stridewise.analysis.diagnosis.held_out import Shares
@@ -41,7 +41,7 @@ def _described(name: str, before: Shares, after: Shares) -> Diagnostic | None:
     if from_no_answer > 0:
         causes.append(f"fewer having no readable answer ({before.no_answer:.0%} to {after.no_answer:.0%})")
     finding = (
-        f"{name} rose from {before.right:.0%} to {after.right:.0%}, and about {part:.0%} of that gain comes from "
+        f"{name} rose from {before.right:.0%} to {after.right:.0%}, and up to {part:.0%} of that gain may come from "
         f"{' and '.join(causes)}."
     )
     if answered_before is not None and answered_after is not None:
@@ -50,7 +50,7 @@ def _described(name: str, before: Shares, after: Shares) -> Diagnostic | None:
     remedy = "with a higher length limit" if is_length else "with a prompt that asks for the answer's format"
     advice = f"Before you claim better reasoning, evaluate the starting model {remedy}."
     return Diagnostic(
-        "Some of the gain is only in how responses end", finding, advice, "cut_off" if is_length else "no_answer"
+        "Some of the gain may be only in how responses end", finding, advice, "cut_off" if is_length else "no_answer"
     )
 
 
