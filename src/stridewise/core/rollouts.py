@@ -14,7 +14,10 @@ from stridewise.core.samples import Sample
 from stridewise.core.verdicts import Verdict
 
 ENTROPY_ROUNDING = 1e-5
-"""Entropies this close are tied. One context may be computed in two rows of a batch, which round differently."""
+"""Entropies this close are tied. One context may be computed in two rows of a batch, which round differently.
+
+This covers the rounding of float32. That of 16-bit matmuls can be as large as real differences between tokens.
+"""
 
 
 @dataclass(frozen=True, slots=True)
